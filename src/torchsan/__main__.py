@@ -1,0 +1,5 @@
+import sys
+
+from torchsan.cli import main
+
+sys.exit(main())

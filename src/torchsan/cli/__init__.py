@@ -1,0 +1,30 @@
+"""The command line. Each command imports what it needs when it runs, so `--help` answers at once."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from torchsan.cli import demo, explain, report, run
+from torchsan.cli.usage import UsageError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="torchsan",
+        description="Run an unmodified PyTorch GPU script on virtual GPUs, and name the line behind a fault.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in run, demo, explain, report:
+        summary = module.__doc__ or ""
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.set_defaults(execute=module.execute)
+    options = parser.parse_args(arguments)
+    try:
+        status: int = options.execute(options)
+    except UsageError as error:
+        print(f"torchsan: error: {error}", file=sys.stderr)
+        return 2
+    return status

@@ -1,0 +1,46 @@
+"""Run a built-in faulty example, or list them."""
+
+import argparse
+import contextlib
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from torchsan.cli import run
+from torchsan.cli.usage import unknown
+
+FOLDER = Path(__file__).parents[1] / "examples"
+
+
+class Example(NamedTuple):
+    gpus: int
+    summary: str
+
+
+EXAMPLES = {
+    "output-on-cpu": Example(1, "a layer's output is suddenly on the CPU, and the next layer fails"),
+    "split-features": Example(4, "training works, then validation fails with a size mismatch, on several GPUs only"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", nargs="?", help="the example to run")
+
+
+def execute(options: argparse.Namespace) -> int:
+    if options.name is None:
+        for name, example in EXAMPLES.items():
+            print(f"{name:16} {example.summary}")
+        print("\nRun one with `torchsan demo NAME`.")
+        return 0
+    if options.name not in EXAMPLES:
+        raise unknown("example", options.name, EXAMPLES, "torchsan demo")
+    script = f"{options.name.replace('-', '_')}.py"
+    parser = argparse.ArgumentParser()
+    run.add_arguments(parser)
+    # Inside the package, the example would not count as the user's code.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        shutil.copy(FOLDER / script, script)
+        status = run.execute(parser.parse_args(["--gpus", str(EXAMPLES[options.name].gpus), "--run-dir", "run", script]))
+    return 0 if status == 1 else status or 4  # Here the finding is the success.

@@ -1,0 +1,21 @@
+"""Report again on an earlier run."""
+
+import argparse
+
+from torchsan.cli.outputs import add_output_arguments, deliver
+from torchsan.cli.usage import UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_output_arguments(parser)
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="the run's directory")
+
+
+def execute(options: argparse.Namespace) -> int:
+    from torchsan.events import RunDirectory, UnreadableRun
+    from torchsan.supervisor import judge
+
+    try:
+        return deliver(judge(RunDirectory(options.run_dir)), options)
+    except UnreadableRun as error:
+        raise UsageError(error) from error

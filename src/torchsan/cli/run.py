@@ -1,0 +1,78 @@
+"""Run a script or a command under the checks."""
+
+import argparse
+import os
+import shutil
+import sys
+from typing import TYPE_CHECKING
+
+from torchsan.cli.outputs import add_output_arguments, deliver
+from torchsan.cli.usage import UsageError, at_least
+
+if TYPE_CHECKING:
+    from torchsan.events import RunDirectory
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] SCRIPT.py [ARGS...]\n       %(prog)s [OPTIONS] -- COMMAND..."
+    parser.add_argument(
+        "--gpus",
+        metavar="N",
+        type=at_least(0),
+        help="use N virtual GPUs, or with 0 the CPU (default: the real GPUs if there are any, else 2 virtual ones)",
+    )
+    parser.add_argument("--keep-going", action="store_true", help="go on past each fault, and list them all")
+    parser.add_argument("--steps", metavar="K", type=at_least(1), help="stop after K optimizer steps")
+    parser.add_argument("--run-dir", metavar="DIR", help="where to keep the run's events and overwritten files")
+    add_output_arguments(parser)
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def execute(options: argparse.Namespace) -> int:
+    from torchsan.config import ProbeOptions
+    from torchsan.findings import Outcome, Problem, Verdict
+    from torchsan.supervisor import BrokenDriver, CannotStart, choose_gpus, judge, supervise
+
+    command = _command(options.command)
+    try:
+        gpus = choose_gpus(options.gpus)
+    except BrokenDriver as error:
+        problem = Problem(Outcome.UNSUPPORTED, str(error), "repair the driver, or choose virtual GPUs with --gpus N")
+        return deliver(Verdict(problems=[problem]), options)
+    run = _new_run(options.run_dir)
+    print(f"torchsan: running on {gpus}", file=sys.stderr, flush=True)
+    try:
+        supervise(command, ProbeOptions(run.path, gpus.virtual, options.keep_going, options.steps), gpus)
+    except CannotStart as error:
+        raise UsageError(error) from error
+    if not os.path.exists(run.manifest):
+        fix = "choose a --run-dir outside the folders that the command clears"
+        problem = Problem(Outcome.NOTHING_OBSERVED, f"the command deleted the run directory, {run.path}", fix)
+        return deliver(Verdict(problems=[problem]), options)
+    return deliver(judge(run), options)
+
+
+def _command(words: list[str]) -> list[str]:
+    if words in ([], ["--"]):
+        raise UsageError("give a script, as in `torchsan run train.py`, or a command after `--`")
+    if words[0] == "--":
+        return words[1:]
+    script = words[0]
+    try:
+        with open(script, "rb"):
+            return [sys.executable, *words]
+    except OSError as error:
+        hint = f"; to run a command, write `torchsan run -- {script} ...`" if shutil.which(script) else ""
+        raise UsageError(f"cannot read the script {script!r}: {error.strerror}{hint}") from error
+
+
+def _new_run(chosen: str | None) -> "RunDirectory":
+    from torchsan.events import RunDirectory
+    from torchsan.supervisor import automatic_run_directory
+
+    run = automatic_run_directory() if chosen is None else RunDirectory(chosen)
+    try:
+        run.create()
+    except OSError as error:
+        raise UsageError(f"cannot use {run.path} as the run directory: {error.strerror or error}") from error
+    return run

@@ -1,0 +1,20 @@
+"""What a watched process needs to know. It travels in one environment variable."""
+
+import json
+from typing import NamedTuple, Self
+
+OPTIONS_VARIABLE = "TORCHSAN_OPTIONS"
+
+
+class ProbeOptions(NamedTuple):
+    run_dir: str
+    virtual_gpus: int = 0
+    keep_going: bool = False
+    steps: int | None = None
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def decode(cls, text: str) -> Self:
+        return cls(**json.loads(text))

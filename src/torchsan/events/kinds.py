@@ -1,0 +1,29 @@
+"""What can stand in an event log."""
+
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+
+class Kind(StrEnum):
+    # From watched processes.
+    PYTHON_STARTED = "python-started"
+    TORCH_IMPORTED = "torch-imported"
+    OPTIMIZER_CREATED = "optimizer-created"
+    STEP = "step"
+    STEP_LIMIT = "step-limit"
+    FINDING = "finding"
+    RAISED = "raised"
+    UNCAUGHT = "uncaught"
+    FILE = "file"
+    # From either side.
+    PROBLEM = "problem"
+    # From the supervisor.
+    COMMAND_STARTED = "command-started"
+    COMMAND_ENDED = "command-ended"
+
+
+class Event(NamedTuple):
+    process: str
+    time: float
+    kind: str
+    data: dict[str, Any]

@@ -1,0 +1,53 @@
+"""Where things lie in a run directory."""
+
+import json
+import os
+import time
+
+FORMAT = 1
+
+
+class UnreadableRun(Exception):
+    """The directory is not a run that this version can read."""
+
+
+class RunDirectory:
+    # os.path, not pathlib: this is imported at the start of every Python process in the command.
+    def __init__(self, path: str) -> None:
+        self.path = os.path.realpath(path)
+        self.manifest = os.path.join(self.path, "run.json")
+        self.events = os.path.join(self.path, "events")
+        self.originals = os.path.join(self.path, "originals")
+        self.touched = os.path.join(self.path, "touched")
+        self.step_limit_flag = os.path.join(self.events, "step-limit")
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return self.manifest, self.events, self.originals, self.touched
+
+    def create(self) -> None:
+        """Raises FileExistsError rather than write over another run, or over anyone's files."""
+        os.makedirs(self.path, mode=0o700, exist_ok=True)
+        for part in self.parts:
+            if os.path.lexists(part):
+                raise FileExistsError(f"it already holds `{os.path.basename(part)}`")
+        with open(self.manifest, "x", encoding="utf-8") as file:
+            json.dump({"format": FORMAT, "started": time.time()}, file)
+        for folder in self.events, self.originals, self.touched:
+            os.mkdir(folder, mode=0o700)
+
+    def started(self) -> float:
+        """When the run began. Also proves that the directory is a run, in a format that we know."""
+        try:
+            with open(self.manifest, encoding="utf-8") as file:
+                manifest = json.load(file)
+            version, started = manifest["format"], float(manifest["started"])
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UnreadableRun(f"{self.path} is not a run directory: it has no readable run.json") from error
+        if version != FORMAT:
+            raise UnreadableRun(f"{self.path} has format {version!r}, and this torchsan reads format {FORMAT}")
+        return started
+
+    def original_of(self, path: str) -> str:
+        """Where the copy of a file that the command overwrote or deleted is kept."""
+        return os.path.join(self.originals, path.lstrip(os.sep))

@@ -1,0 +1,21 @@
+"""Findings, the rules behind them, and the verdict on a whole run."""
+
+from torchsan.findings import rules
+from torchsan.findings.finding import Edit, Finding, Label
+from torchsan.findings.ordering import merge_and_order
+from torchsan.findings.rule import Rule, Severity
+from torchsan.findings.verdict import FileChange, Outcome, Problem, Verdict
+
+__all__ = [
+    "Edit",
+    "FileChange",
+    "Finding",
+    "Label",
+    "Outcome",
+    "Problem",
+    "Rule",
+    "Severity",
+    "Verdict",
+    "merge_and_order",
+    "rules",
+]

@@ -1,0 +1,76 @@
+"""One fault: where it came from, where it showed, and what to change."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from torchsan.findings import rules
+from torchsan.findings.rule import Rule, Severity
+
+
+@dataclass(frozen=True)
+class Label:
+    """A marked span. It carries its source line, so a report outlives edits to the script."""
+
+    file: str
+    line: int
+    text: str = ""
+    source: str = ""
+    start: int = 0
+    end: int = 0
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any] | None) -> Self | None:
+        return cls(**record) if record else None
+
+
+@dataclass(frozen=True)
+class Edit:
+    """A line as it is, and as it should be."""
+
+    line: int
+    before: str
+    after: str
+
+
+@dataclass
+class Finding:
+    rule: Rule
+    message: str
+    cause: Label | None
+    fix: str
+    symptom: Label | None = None
+    trail: list[Label] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    edit: Edit | None = None
+    subject: str | None = None
+    """What is at fault, where one fault can have causes on several lines."""
+    raises: bool = False
+    module: str | None = None
+    step: int | None = None
+    ranks: list[int] = field(default_factory=list)
+
+    @property
+    def severity(self) -> Severity:
+        return Severity.ERROR if self.raises else self.rule.severity
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for repeats of one fault, on any rank and in any step."""
+        if self.subject is not None:
+            return self.rule.id, self.subject
+        label = self.cause or self.symptom
+        return (self.rule.id, label.file, label.line) if label else (self.rule.id, self.message)
+
+    def to_record(self) -> dict[str, Any]:
+        return {**asdict(self), "rule": self.rule.id}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        parsed = {
+            "rule": rules.CATALOGUE[record["rule"]],
+            "cause": Label.from_record(record["cause"]),
+            "symptom": Label.from_record(record["symptom"]),
+            "trail": [Label(**label) for label in record["trail"]],
+            "edit": Edit(**record["edit"]) if record["edit"] else None,
+        }
+        return cls(**{**record, **parsed})

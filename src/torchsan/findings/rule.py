@@ -1,0 +1,29 @@
+"""What the catalogue knows about a rule."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Severity(StrEnum):
+    NOTE = "note"
+    WARNING = "warning"
+    ERROR = "error"
+
+    @property
+    def weight(self) -> int:
+        return list(Severity).index(self)
+
+
+@dataclass(frozen=True)
+class Rule:
+    id: str
+    severity: Severity
+    """When the fault is silent. Whatever raises on real GPUs is an error."""
+    title: str
+    why: str
+    wrong: str
+    right: str
+
+    @property
+    def family(self) -> str:
+        return self.id.partition("/")[0]

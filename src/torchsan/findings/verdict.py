@@ -1,0 +1,71 @@
+"""What a whole run came to."""
+
+import signal
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from torchsan.findings.finding import Finding, Label
+from torchsan.findings.rule import Severity
+
+
+class Outcome(StrEnum):
+    CLEAN = "clean"
+    FINDINGS = "findings"
+    SCRIPT_FAILED = "script-failed"
+    UNSUPPORTED = "unsupported"
+    INTERNAL_ERROR = "internal-error"
+    NOTHING_OBSERVED = "nothing-observed"
+    INTERRUPTED = "interrupted"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that kept torchsan from doing its job. Never the user's fault."""
+
+    outcome: Outcome
+    message: str
+    fix: str
+    where: Label | None = None
+
+
+@dataclass(frozen=True)
+class FileChange:
+    path: str
+    exists: bool
+    original: str | None
+    """The copy of what was there before the run."""
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+    files: list[FileChange] = field(default_factory=list)
+    command_status: int | None = None
+    has_failed: bool = False
+    interrupted_by: int | None = None
+    steps: int = 0
+    reached_step_limit: bool = False
+    run_dir: str | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.interrupted_by is not None:
+            return Outcome.INTERRUPTED
+        if self._has_finding(Severity.WARNING):
+            return Outcome.FINDINGS
+        if self.problems:
+            return self.problems[0].outcome
+        return Outcome.SCRIPT_FAILED if self.has_failed else Outcome.CLEAN
+
+    def exit_status(self, fail_on: Severity | None = Severity.WARNING) -> int:
+        if self.interrupted_by is not None:
+            return 130 if self.interrupted_by == signal.SIGINT else 143
+        if fail_on is not None and self._has_finding(fail_on):
+            return 1
+        if self.problems:
+            return 4
+        return 3 if self.has_failed else 0
+
+    def _has_finding(self, least: Severity) -> bool:
+        return any(finding.severity.weight >= least.weight for finding in self.findings)

@@ -1,0 +1,73 @@
+"""Keep what a file held before the run first touched it."""
+
+import fcntl
+import os
+import stat
+
+from torchsan.events import EventWriter, Kind, RunDirectory
+
+NOT_FILES = ("/dev/", "/proc/", "/sys/")
+
+
+class Vault:
+    def __init__(self, run: RunDirectory, log: EventWriter) -> None:
+        self._run = run
+        self._log = log
+        self._started = run.started()
+        self._ours = tuple(part + os.sep for part in run.parts)
+        self._scratch = os.path.realpath(os.environ.get("TMPDIR") or "/tmp") + os.sep
+        self._home = os.getcwd() + os.sep
+        self._handled: set[str] = set()
+
+    def protect(self, path: str, *, will_be_unlinked: bool = False) -> None:
+        """Call before changing the file at a resolved path. Raises OSError if its content cannot be kept."""
+        if path in self._handled or path.startswith(self._ours) or f"{os.sep}__pycache__{os.sep}" in path:
+            return
+        if path.startswith(NOT_FILES) and not path.startswith("/dev/shm/"):
+            return
+        import hashlib
+
+        # Ranks race for one checkpoint. The lock makes the others wait until the first has its copy.
+        marker = os.path.join(self._run.touched, hashlib.sha256(os.fsencode(path)).hexdigest())
+        descriptor = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            if os.fstat(descriptor).st_size == 0:
+                self._log.write(Kind.FILE, path=path, kept=self._keep(path, will_be_unlinked))
+                os.write(descriptor, b".")
+        finally:
+            os.close(descriptor)
+        self._handled.add(path)
+
+    def _keep(self, path: str, will_be_unlinked: bool) -> bool:
+        try:
+            status = os.lstat(path)
+        except OSError:
+            return False
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) or self._is_scratch(path, status):
+            return False
+        copy = self._run.original_of(path)
+        try:
+            os.makedirs(os.path.dirname(copy), exist_ok=True)
+            _duplicate(path, copy, may_link=will_be_unlinked and status.st_nlink == 1)
+        except OSError as error:
+            message = f"torchsan could not keep a copy, and so left the file alone ({error.strerror})"
+            raise OSError(error.errno, f"{message}; choose another --run-dir", path) from error
+        return True
+
+    def _is_scratch(self, path: str, status: os.stat_result) -> bool:
+        """A temporary file that native code made during this run, such as a rendezvous file."""
+        return status.st_ctime > self._started and path.startswith(self._scratch) and not path.startswith(self._home)
+
+
+def _duplicate(path: str, copy: str, *, may_link: bool) -> None:
+    import shutil
+
+    if may_link:
+        try:
+            os.link(path, copy, follow_symlinks=False)
+        except (OSError, NotImplementedError):
+            pass  # Another file system.
+        else:
+            return
+    shutil.copy2(path, copy, follow_symlinks=False)

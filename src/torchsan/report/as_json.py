@@ -1,0 +1,46 @@
+"""The JSON report. Fields may be added; none is ever changed or removed."""
+
+import json
+from dataclasses import asdict
+
+from torchsan.findings import Finding, Label, Problem, Verdict
+
+SCHEMA = 1
+
+
+def as_json(verdict: Verdict) -> str:
+    report = {
+        "schema": SCHEMA,
+        "outcome": verdict.outcome,
+        "command_status": verdict.command_status,
+        "findings": [_finding(finding) for finding in verdict.findings],
+        "problems": [_problem(problem) for problem in verdict.problems],
+        "files": [asdict(change) for change in verdict.files],
+        "steps": verdict.steps,
+        "run_dir": verdict.run_dir,
+    }
+    return json.dumps(report, indent=2) + "\n"
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        "rule": finding.rule.id,
+        "family": finding.rule.family,
+        "severity": finding.severity,
+        "message": finding.message,
+        "cause": _place(finding.cause),
+        "symptom": _place(finding.symptom),
+        "ranks": finding.ranks,
+        "fix": f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix,
+        "notes": finding.notes,
+        "module": finding.module,
+        "step": finding.step,
+    }
+
+
+def _problem(problem: Problem) -> dict[str, object]:
+    return {"outcome": problem.outcome, "message": problem.message, "where": _place(problem.where), "fix": problem.fix}
+
+
+def _place(label: Label | None) -> dict[str, object] | None:
+    return {"file": label.file, "line": label.line} if label else None

@@ -1,0 +1,59 @@
+"""Source lines with their spans marked, in the manner of rustc."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from torchsan.findings import Edit, Label
+from torchsan.report.text import printable, short_path, styled
+
+FRAME = "bold blue"
+
+
+class Snippet:
+    """The first label is the main one."""
+
+    def __init__(self, labels: Sequence[Label], style: str) -> None:
+        self._labels = list(dict.fromkeys(labels))
+        self._style = style
+        self._margin = " " * max((len(str(label.line)) for label in labels), default=1)
+
+    def source(self) -> Iterator[Text]:
+        for position, file in enumerate(dict.fromkeys(label.file for label in self._labels)):
+            labels = [label for label in self._labels if label.file == file]
+            place = f"{short_path(file)}:{labels[0].line}:{labels[0].start + 1}"
+            yield styled((f"{self._margin}{'::: ' if position else '--> '}", FRAME), place)
+            yield self.gap()
+            yield from self._lines(labels)
+            yield self.gap()
+
+    def gap(self) -> Text:
+        return styled((f"{self._margin} |", FRAME))
+
+    def remark(self, kind: str, text: str) -> Text:
+        return styled((f"{self._margin} = ", FRAME), (f"{kind}: ", "bold"), text)
+
+    def edit(self, edit: Edit) -> Iterator[Text]:
+        number = (f"{edit.line:>{len(self._margin)}} ", FRAME)
+        yield self.gap()
+        yield styled(number, (f"- {edit.before}", "red"))
+        yield styled(number, (f"+ {edit.after}", "green"))
+        yield self.gap()
+
+    def _lines(self, labels: Sequence[Label]) -> Iterator[Text]:
+        previous = None
+        for line, on_line in groupby(sorted(labels, key=lambda label: label.line), key=lambda label: label.line):
+            marks = list(on_line)
+            if previous is not None and line > previous + 1:
+                yield styled(("...", FRAME))
+            previous = line
+            yield styled((f"{line:>{len(self._margin)}} | ", FRAME), marks[0].source)
+            yield from map(self._mark, marks)
+
+    def _mark(self, label: Label) -> Text:
+        indent = cell_len(printable(label.source[: label.start]))
+        width = max(cell_len(printable(label.source[label.start : label.end])), 1)
+        sign, style = ("^", self._style) if label is self._labels[0] else ("-", FRAME)
+        return styled((f"{self._margin} | ", FRAME), " " * indent, (f"{sign * width} {label.text}".rstrip(), style))

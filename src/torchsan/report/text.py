@@ -1,0 +1,43 @@
+"""Users' text, made safe and short enough for a terminal."""
+
+import os
+import unicodedata
+
+from rich.console import Console
+from rich.text import Text
+
+TAB = "    "
+INVISIBLE = ("Cc", "Cf", "Cs")
+
+
+def console(*, stderr: bool) -> Console:
+    # NO_COLOR leaves rich's bold in place. People who set it expect no escape codes at all.
+    plain = bool(os.environ.get("NO_COLOR"))
+    return Console(stderr=stderr, color_system=None if plain else "auto", soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """Escape codes in a source line or a name are shown, not obeyed."""
+    text = text.replace("\t", TAB)
+    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in INVISIBLE else char for char in text)
+
+
+def styled(*parts: str | tuple[str, str]) -> Text:
+    """A line from plain parts and (text, style) parts. Nothing in them is read as markup."""
+    pairs = [(part, "") if isinstance(part, str) else part for part in parts]
+    return Text.assemble(*((printable(text), style) for text, style in pairs))
+
+
+def short_path(path: str) -> str:
+    return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def ranges(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] reads as "0-2, 5"."""
+    starts = [number for number in numbers if number - 1 not in numbers]
+    ends = [number for number in numbers if number + 1 not in numbers]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

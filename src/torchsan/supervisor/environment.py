@@ -1,0 +1,20 @@
+"""The environment through which the probe reaches every Python process of the command."""
+
+import os
+from pathlib import Path
+
+from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
+from torchsan.rehearsal import TRACKERS_OFF
+from torchsan.supervisor.gpus import VISIBLE, Gpus
+
+BOOTSTRAP = str(Path(__file__).resolve().parents[1] / "activation" / "bootstrap")
+
+
+def command_environment(options: ProbeOptions, gpus: Gpus) -> dict[str, str]:
+    environment = {**(TRACKERS_OFF if gpus.virtual else {}), **os.environ}
+    environment[OPTIONS_VARIABLE] = options.encode()
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")]))
+    environment.pop(VISIBLE, None)
+    if gpus.visible is not None:
+        environment[VISIBLE] = gpus.visible
+    return environment

@@ -1,0 +1,74 @@
+"""Decide between real GPUs, virtual ones and none."""
+
+import ctypes
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+DEFAULT_VIRTUAL_GPUS = 2
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+CUDA_ERROR_NO_DEVICE = 100
+NVIDIA, DISPLAY_CONTROLLER = "0x10de", "0x03"
+
+
+class BrokenDriver(Exception):
+    """The machine has a GPU that CUDA cannot use. Falling back to virtual ones would hide that."""
+
+
+@dataclass(frozen=True)
+class Gpus:
+    virtual: int = 0
+    real: int = 0
+    remark: str = ""
+    visible: str | None = None
+    """CUDA_VISIBLE_DEVICES for the command."""
+
+    def __str__(self) -> str:
+        count = self.virtual or self.real
+        if count == 0:
+            return "the CPU, with no GPU"
+        name = f"{count} {'virtual' if self.virtual else 'real'} GPU{'s' if count > 1 else ''}"
+        return f"{name} ({self.remark})" if self.remark else name
+
+
+def choose_gpus(requested: int | None) -> Gpus:
+    inherited = os.environ.get(VISIBLE)
+    if requested == 0:
+        return Gpus(visible="")
+    if requested is None and (real := count_real_gpus()):
+        return Gpus(real=real, visible=inherited)
+    count = requested or DEFAULT_VIRTUAL_GPUS
+    if inherited is None:
+        return Gpus(virtual=count, remark="" if requested else "no real one was found")
+    if set(inherited.replace(" ", "").split(",")) <= set(map(str, range(count))):
+        return Gpus(virtual=count, remark=f"with {VISIBLE}={inherited}", visible=inherited)
+    return Gpus(virtual=count, remark=f"ignoring {VISIBLE}={inherited}")
+
+
+def count_real_gpus() -> int:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        trouble = "its driver library, libcuda.so.1, cannot be loaded"
+    else:
+        count = ctypes.c_int()
+        status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+        if status == 0:
+            return count.value
+        if status == CUDA_ERROR_NO_DEVICE and VISIBLE in os.environ:
+            return 0
+        trouble = f"its driver fails with CUDA error {status}"
+    if has_nvidia_hardware():
+        raise BrokenDriver(f"this machine has an NVIDIA GPU, but {trouble}")
+    return 0
+
+
+def has_nvidia_hardware(pci: Path = Path("/sys/bus/pci/devices")) -> bool:
+    for device in pci.glob("*"):
+        try:
+            vendor, kind = (device / "vendor").read_text(), (device / "class").read_text()
+        except OSError:
+            continue
+        if vendor.startswith(NVIDIA) and kind.startswith(DISPLAY_CONTROLLER):
+            return True
+    return False

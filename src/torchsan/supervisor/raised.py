@@ -1,0 +1,54 @@
+"""Decide which of the errors that CUDA raised are findings.
+
+A script may try something, catch CUDA's refusal and do without. That is correct code. An error counts if it ended the
+command, if the command failed before it trained again, or if the script swallowed it in every step.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from torchsan.events import Event, Kind
+from torchsan.findings import Finding
+
+
+def fatal_errors(events: Sequence[Event]) -> list[Finding]:
+    """Replicas, workers and spawned ranks hand their errors on as text, so the text is what is matched."""
+    endings = {event.process: event.data["error"] for event in events if event.kind == Kind.UNCAUGHT}
+    latest: dict[str, Event] = {}
+    for event in _raised(events):
+        texts = [endings[event.process]] if event.process in endings else endings.values()
+        if any(event.data["error"] in text for text in texts):
+            latest[event.process] = event
+    return [_finding(event) for event in sorted(latest.values(), key=lambda event: event.time)]
+
+
+def unsurvived_errors(events: Sequence[Event]) -> list[Finding]:
+    """For a failed command. The latest comes first, as the likeliest reason."""
+    last_step = {event.process: event.time for event in events if event.kind == Kind.STEP}
+    return [
+        _finding(event, "this error was caught, and the command then failed")
+        for event in reversed(_raised(events))
+        if event.time > last_step.get(event.process, 0)
+    ]
+
+
+def swallowed_errors(events: Sequence[Event]) -> list[Finding]:
+    trainers = {event.process for event in events if event.kind == Kind.OPTIMIZER_CREATED}
+    stalled = trainers - {event.process for event in events if event.kind == Kind.STEP}
+    in_training = [event for event in _raised(events) if event.process in stalled and event.data["grad_enabled"]]
+    repeats = Counter((event.process, _finding(event).identity) for event in in_training)
+    return [
+        _finding(event, "the script caught this error, and never completed an optimizer step")
+        for event in in_training
+        if event.data["in_training"] or repeats[event.process, _finding(event).identity] > 1
+    ]
+
+
+def _raised(events: Sequence[Event]) -> list[Event]:
+    return [event for event in events if event.kind == Kind.RAISED]
+
+
+def _finding(event: Event, *notes: str) -> Finding:
+    finding = Finding.from_record(event.data["finding"])
+    finding.notes = [*finding.notes, *notes]
+    return finding
