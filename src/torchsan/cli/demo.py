@@ -42,5 +42,7 @@ def execute(options: argparse.Namespace) -> int:
     # Inside the package, the example would not count as the user's code.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         shutil.copy(FOLDER / script, script)
-        status = run.execute(parser.parse_args(["--gpus", str(EXAMPLES[options.name].gpus), "--run-dir", "run", script]))
+        status = run.execute(
+            parser.parse_args(["--gpus", str(EXAMPLES[options.name].gpus), "--run-dir", "run", script])
+        )
     return 0 if status == 1 else status or 4  # Here the finding is the success.

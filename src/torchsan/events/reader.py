@@ -19,7 +19,9 @@ class EventReader:
             entries = sorted(os.scandir(self._folder), key=lambda entry: entry.name)
         except FileNotFoundError:
             return []
-        segments = (entry for entry in entries if entry.name.endswith(".jsonl") and entry.is_file(follow_symlinks=False))
+        segments = (
+            entry for entry in entries if entry.name.endswith(".jsonl") and entry.is_file(follow_symlinks=False)
+        )
         return sorted((event for entry in segments for event in self._tail(entry)), key=lambda event: event.time)
 
     def _tail(self, segment: os.DirEntry[str]) -> Iterator[Event]:

@@ -44,7 +44,9 @@ class FileGuard:
     def _on_remove(self, path: AnyPath, folder: int | None) -> None:
         self._vault.protect(_entry(path, folder), will_be_unlinked=True)
 
-    def _on_rename(self, source: AnyPath, target: AnyPath, source_folder: int | None, target_folder: int | None) -> None:
+    def _on_rename(
+        self, source: AnyPath, target: AnyPath, source_folder: int | None, target_folder: int | None
+    ) -> None:
         old, new = _entry(source, source_folder), _entry(target, target_folder)
         inside = [""]
         if os.path.isdir(old) and not os.path.islink(old):

@@ -18,7 +18,10 @@ def explanation(rule: Rule) -> str:
 
 
 def rules_page(rules: Iterable[Rule]) -> str:
-    parts = ["# Rules", "Generated from the rule catalogue by `make docs`. `torchsan explain RULE` prints the same text."]
+    parts = [
+        "# Rules",
+        "Generated from the rule catalogue by `make docs`. `torchsan explain RULE` prints the same text.",
+    ]
     for family, members in groupby(rules, key=lambda rule: rule.family):
         parts.append(f"## Family `{family}`")
         for rule in members:

@@ -35,7 +35,9 @@ def verdict_lines(verdict: Verdict) -> Iterator[Text]:
 
 def _finding(finding: Finding) -> Iterator[Text]:
     style = STYLES[finding.severity]
-    snippet = Snippet([label for label in (finding.cause, *finding.trail, finding.symptom) if label and label.text], style)
+    snippet = Snippet(
+        [label for label in (finding.cause, *finding.trail, finding.symptom) if label and label.text], style
+    )
     yield styled((f"{finding.severity}[{finding.rule.id}]", style), (f": {finding.message}", "bold"))
     yield from snippet.source()
     for note in filter(None, [_circumstances(finding), *finding.notes]):

@@ -63,7 +63,9 @@ def _why_no_torch(events: Sequence[Event]) -> Iterator[Problem]:
     for crash in crashes:
         if TORCH_MISSING in crash.data["error"]:
             python = pythons.get(crash.process, "python")
-            yield Problem(Outcome.NOTHING_OBSERVED, f"torch is not installed for {python}", f"{python} -m pip install torch")
+            yield Problem(
+                Outcome.NOTHING_OBSERVED, f"torch is not installed for {python}", f"{python} -m pip install torch"
+            )
             return
     if not crashes:  # A script that crashes before its imports, as on a syntax error, has simply failed.
         command = next((event.data["command"] for event in _of(events, Kind.COMMAND_STARTED)), [])

@@ -24,7 +24,8 @@ def fatal_errors(events: Sequence[Event]) -> list[Finding]:
 
 def unsurvived_errors(events: Sequence[Event]) -> list[Finding]:
     """For a failed command. The latest comes first, as the likeliest reason."""
-    last_step = {event.process: event.time for event in events if event.kind == Kind.STEP}
+    steps = (event for event in events if event.kind == Kind.STEP and not event.data.get("at_exit"))
+    last_step = {event.process: event.time for event in steps}
     return [
         _finding(event, "this error was caught, and the command then failed")
         for event in reversed(_raised(events))

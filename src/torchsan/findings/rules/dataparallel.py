@@ -62,8 +62,7 @@ NO_PARAMETERS = Rule(
     "dataparallel/no-parameters-in-replica",
     Severity.ERROR,
     "A replica asks for its `parameters()`, and has none",
-    "A replica's weights are plain attributes, so `parameters()` is empty and `next()` of it raises "
-    "StopIteration.",
+    "A replica's weights are plain attributes, so `parameters()` is empty and `next()` of it raises StopIteration.",
     wrong="device = next(self.parameters()).device",
     right="device = x.device",
 )

@@ -1,0 +1,47 @@
+"""The one place that turns a process with torch into a watched one."""
+
+import atexit
+
+from torchsan import virtual
+from torchsan.activation.endings import explain_uncaught
+from torchsan.activation.reporter import Reporter
+from torchsan.activation.step_limit import StepLimit
+from torchsan.activation.uncaught import UncaughtErrors
+from torchsan.checks import all_checks
+from torchsan.config import ProbeOptions
+from torchsan.events import EventWriter
+from torchsan.probe import backward, bus, data_parallel, loaders, module_returns, modules, optimizers, origins
+from torchsan.probe.happenings import Exit
+from torchsan.probe.lost_writes import LostWrites
+from torchsan.probe.patches import Patches
+
+
+def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) -> Patches:
+    """Everything that this does is undone by the result's `undo`."""
+    patches = Patches()
+    try:
+        for part in origins, modules, optimizers, loaders, backward, data_parallel:
+            part.install(patches)
+        LostWrites(patches)
+        if options.virtual_gpus:
+            module_returns.install(patches)
+            virtual.install(patches, options.virtual_gpus)
+        reporter = Reporter(log, all_checks(), keep_going=options.keep_going)
+        reporter.install(patches)
+        if options.steps is not None:
+            StepLimit(options.steps, options.run_dir, log).install(patches)
+    except BaseException:
+        patches.undo()
+        raise
+
+    def on_uncaught(error: BaseException) -> None:
+        explain_uncaught(error, reporter, on_virtual_gpus=bool(options.virtual_gpus))
+
+    def on_exit() -> None:
+        bus.publish(Exit())
+
+    uncaught.listeners.append(on_uncaught)
+    atexit.register(on_exit)
+    patches.on_undo(lambda: uncaught.listeners.remove(on_uncaught))
+    patches.on_undo(lambda: atexit.unregister(on_exit))
+    return patches

@@ -1,0 +1,33 @@
+"""Find out whose fault the error is that ends the process."""
+
+import traceback
+
+from torchsan.activation.reporter import Reporter
+from torchsan.activation.uncaught import chain_of
+from torchsan.probe import bus
+from torchsan.probe.faults import Failure
+from torchsan.probe.frames import Owner, hide_own_frames, owner_of
+from torchsan.probe.real_cuda import recognise
+from torchsan.virtual.unsupported import report_if_needs_real_gpu
+
+# torch's own errors also surface in our frames, from the C++ that we call, but never with these types.
+BUGS = (AttributeError, KeyError, NameError)
+
+
+def explain_uncaught(error: BaseException, reporter: Reporter, *, on_virtual_gpus: bool) -> None:
+    if not isinstance(error, Exception):
+        return
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if isinstance(error, BUGS) and frames and owner_of(frames[-1].f_code.co_filename) is Owner.TORCHSAN:
+        reporter.internal_error("the probe", error)
+        return
+    chain = chain_of(error)
+    if not any(map(reporter.has_explained, chain)):
+        for link in chain:
+            failure = Failure.of(link, can_go_on=False)
+            if not on_virtual_gpus:
+                bus.publish(recognise(failure))
+            elif not report_if_needs_real_gpu(failure):
+                bus.publish(failure)
+    for link in chain:
+        hide_own_frames(link)

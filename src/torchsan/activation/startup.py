@@ -1,0 +1,72 @@
+"""What every Python process of the command does as it starts. Standard library only, and cheap."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torchsan.activation.imports import AfterImport
+from torchsan.activation.uncaught import UncaughtErrors, describe
+from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
+from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
+from torchsan.rehearsal import FileGuard
+
+
+def start() -> None:
+    options = ProbeOptions.decode(os.environ[OPTIONS_VARIABLE])
+    run = RunDirectory(options.run_dir)
+    log = EventWriter(run)
+    log.write(Kind.PYTHON_STARTED, executable=sys.executable)
+    uncaught = UncaughtErrors(log)
+    uncaught.install()
+    guard = None
+    if options.virtual_gpus:
+        try:
+            guard = FileGuard(run, log)
+        except UnreadableRun as error:
+            os.write(2, f"torchsan: stopping, because overwritten files could not be kept: {error}\n".encode())
+            os._exit(4)
+        guard.install()
+
+    def on_torch(torch: ModuleType) -> None:
+        log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
+        try:
+            from torchsan.activation.activate import activate
+
+            activate(options, log, uncaught)
+        except Exception as error:
+            _give_up(log, torch, error, can_run_unwatched=not options.virtual_gpus)
+        if guard:
+            _guard(guard, torch.serialization._open_zipfile_writer_file, "__init__", position=1)
+            _guard(guard, torch.jit.RecursiveScriptModule, "save", position=1)
+
+    def on_safetensors(native: ModuleType) -> None:
+        if guard:
+            _guard(guard, native, "serialize_file", position=1)
+
+    AfterImport({"torch": on_torch, "safetensors._safetensors_rust": on_safetensors}).install()
+
+
+def _guard(guard: FileGuard, owner: Any, name: str, *, position: int) -> None:
+    """For a function that writes a file from native code, where the audit hook does not see it."""
+    original: Callable[..., Any] = getattr(owner, name)
+
+    @functools.wraps(original)
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        guard.before_write(args[position] if len(args) > position else kwargs.get("filename", kwargs.get("f")))
+        return original(*args, **kwargs)
+
+    setattr(owner, name, guarded)
+
+
+def _give_up(log: EventWriter, torch: ModuleType, error: Exception, *, can_run_unwatched: bool) -> None:
+    log.write(
+        Kind.PROBLEM,
+        outcome="unsupported",
+        message=f"torchsan cannot watch torch {getattr(torch, '__version__', '?')} ({describe(error)})",
+        fix="use torch 2.11 to 2.14, or a newer torchsan",
+    )
+    if not can_run_unwatched:  # Without its GPUs the script would take other paths, or fail as if at fault.
+        raise SystemExit(4)

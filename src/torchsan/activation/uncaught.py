@@ -1,0 +1,55 @@
+"""Hear of the error that ends the process."""
+
+import atexit
+import sys
+from collections.abc import Callable
+from types import TracebackType
+
+from torchsan.events import EventWriter, Kind
+
+MOST_CHARACTERS = 20_000
+
+
+class UncaughtErrors:
+    def __init__(self, log: EventWriter) -> None:
+        self.listeners: list[Callable[[BaseException], None]] = []
+        self._log = log
+        self._last: BaseException | None = None
+
+    def install(self) -> None:
+        previous = sys.excepthook
+
+        def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+            self._hear(error)
+            previous(kind, error, error.__traceback__)
+
+        sys.excepthook = hook
+        # For a script that installs a hook of its own, and does not call ours.
+        atexit.register(lambda: self._hear(getattr(sys, "last_value", None)))
+
+    def _hear(self, error: BaseException | None) -> None:
+        if error is None or error is self._last:
+            return
+        self._last = error
+        for listener in self.listeners:
+            listener(error)
+        self._log.write(Kind.UNCAUGHT, error="\n".join(map(describe, chain_of(error))))
+
+
+def chain_of(error: BaseException | None) -> list[BaseException]:
+    """The error, then those that it was raised from."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is seen for seen in chain):
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
+
+
+def describe(error: BaseException) -> str:
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    if len(text) > MOST_CHARACTERS:
+        text = f"{text[: MOST_CHARACTERS // 2]}\n{text[-MOST_CHARACTERS // 2 :]}"
+    return f"{type(error).__name__}: {text}"

@@ -1,0 +1,1 @@
+"""What nn.DataParallel's scatter, replicas or gather do to the program."""

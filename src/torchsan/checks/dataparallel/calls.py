@@ -1,0 +1,41 @@
+"""What the rules about a failed DataParallel call have in common."""
+
+import weakref
+from typing import Any
+
+from torchsan.checks.labels import label
+from torchsan.findings import Finding, Rule
+from torchsan.probe.parallel_call import ParallelCall, Replica
+from torchsan.probe.rerun import Rerun, rerun
+from torchsan.probe.scene import Scene
+
+ONE_GPU_WORKS = "the same call works on one GPU, with the arguments whole"
+_unsplit: weakref.WeakKeyDictionary[ParallelCall, Rerun] = weakref.WeakKeyDictionary()
+
+
+def unsplit(call: ParallelCall) -> Rerun:
+    """What one GPU makes of the call. Run at most once."""
+    if call not in _unsplit:
+        _unsplit[call] = rerun(call, call.arguments)
+    return _unsplit[call]
+
+
+def summary(error: BaseException) -> str:
+    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+
+
+def at_call(
+    rule: Rule, call: ParallelCall, message: str, *, cause: str, fix: str, failed: Replica | None = None, **more: Any
+) -> Finding:
+    """A finding whose cause is the user's call, and whose symptom is in the replica that failed, if one did."""
+    found = Finding(rule, message, label(call.site, cause), fix, **more)
+    if failed is not None and failed.error is not None:
+        scene = Scene.of(failed.error)
+        what = f"on cuda:{failed.device}, {summary(failed.error)}"
+        found.module = scene.path_of(scene.modules[0]) if scene.modules else None
+        if scene.site in (None, call.site):
+            found.symptom = label(call.site)
+            found.notes.insert(0, what)
+        else:
+            found.symptom = label(scene.site, what)
+    return found

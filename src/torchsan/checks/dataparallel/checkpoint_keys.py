@@ -1,0 +1,59 @@
+"""A checkpoint's keys differ from the model's by the wrapper's `module.`."""
+
+from torch import nn
+
+from torchsan.checks.check import on
+from torchsan.checks.labels import label
+from torchsan.findings import Finding
+from torchsan.findings.rules.dataparallel import CHECKPOINT_KEYS
+from torchsan.probe.faults import StateRejected
+from torchsan.probe.happenings import Exit, StateLoaded, Step
+from torchsan.probe.modules import without_wrappers
+from torchsan.probe.scene import Scene
+
+
+class CheckpointKeys:
+    def __init__(self) -> None:
+        self._unloaded: dict[int, Finding] = {}
+
+    @on(StateRejected)
+    def rejected(self, fault: StateRejected) -> Finding | None:
+        return _mismatch(fault.module, fault.keys, fault.scene, "the load fails")
+
+    @on(StateLoaded)
+    def loaded(self, load: StateLoaded) -> None:
+        """Held back, as the script may notice and load again."""
+        if found := _mismatch(load.module, load.keys, load.scene, "with `strict=False` they are skipped in silence"):
+            self._unloaded[_identity(load.module)] = found
+        else:
+            self._unloaded.pop(_identity(load.module), None)
+
+    @on(Step, Exit)
+    def went_on(self, _: Step | Exit) -> Finding | None:
+        return self._unloaded.popitem()[1] if self._unloaded else None
+
+
+def _identity(module: nn.Module) -> int:
+    """The same for a model and its wrapper."""
+    return id(next(module.parameters(), module))
+
+
+def _mismatch(module: nn.Module, keys: list[str], scene: Scene, consequence: str) -> Finding | None:
+    own = {name for name, _ in (*module.named_parameters(remove_duplicate=False), *module.named_buffers())}
+    missing = {without_wrappers(key): key for key in own.difference(keys)}
+    near_misses = [
+        (key, missing[without_wrappers(key)]) for key in keys if key not in own and without_wrappers(key) in missing
+    ]
+    if not near_misses:
+        return None
+    saved, wanted = near_misses[0]
+    cause = label(scene.site, f"the checkpoint has `{saved}`, and the model wants `{wanted}`")
+    return Finding(
+        CHECKPOINT_KEYS,
+        f"{len(near_misses)} of the checkpoint's keys differ from the model's by `module.`, so {consequence}",
+        cause=cause,
+        symptom=cause,
+        fix='save `model.module.state_dict()`, or strip the prefix: `{k.removeprefix("module."): v for k, v in state.items()}`'
+        if len(saved) > len(wanted)
+        else "load it into `model.module`, or before wrapping the model",
+    )

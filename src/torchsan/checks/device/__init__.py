@@ -1,0 +1,1 @@
+"""A tensor, generator or process on the wrong device."""

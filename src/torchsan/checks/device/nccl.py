@@ -1,0 +1,38 @@
+"""What NCCL refuses: CPU tensors, and two ranks on one GPU."""
+
+import torch
+
+from torchsan.checks.check import on
+from torchsan.checks.device.strays import device_expression, origin_label, with_device
+from torchsan.checks.labels import finding, name_of, where
+from torchsan.findings import Finding
+from torchsan.findings.rules.device import CPU_TENSOR_IN_NCCL, RANKS_SHARE_GPU
+from torchsan.probe.faults import CpuInNccl, SharedGpu
+from torchsan.probe.origins import origin_of
+
+
+@on(CpuInNccl)
+def cpu_tensor(fault: CpuInNccl) -> Finding:
+    origin, own_gpu = origin_of(fault.tensor), torch.device("cuda", torch.cuda.current_device())
+    return finding(
+        CPU_TENSOR_IN_NCCL,
+        fault.scene,
+        f"NCCL is given {name_of(fault.tensor, fault.scene)}, which is on the cpu",
+        cause=origin_label(origin),
+        symptom="NCCL carries GPU tensors only",
+        fix="put it on this rank's GPU",
+        edit=with_device(origin, device_expression(origin, fault.scene, own_gpu)),
+    )
+
+
+@on(SharedGpu)
+def shared_gpu(fault: SharedGpu) -> Finding:
+    return finding(
+        RANKS_SHARE_GPU,
+        fault.scene,
+        f"ranks {fault.ranks[0]} and {fault.ranks[1]} both use {where(fault.tensor)}",
+        cause=origin_label(origin_of(fault.tensor)),
+        symptom="NCCL needs a GPU for each rank",
+        fix="call `torch.cuda.set_device(local_rank)` in each rank, before anything goes to a GPU",
+        subject="ranks",
+    )

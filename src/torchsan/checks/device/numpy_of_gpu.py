@@ -1,0 +1,34 @@
+"""A GPU tensor is handed to NumPy."""
+
+import ast
+
+from torchsan.checks.check import on
+from torchsan.checks.device.strays import origin_label
+from torchsan.checks.labels import finding, labels, name_of, rewritten, where
+from torchsan.findings import Finding
+from torchsan.findings.rules.device import NUMPY_OF_GPU_TENSOR
+from torchsan.probe import source
+from torchsan.probe.faults import NumpyOfGpu
+from torchsan.probe.origins import origin_of
+
+
+@on(NumpyOfGpu)
+def numpy_of_gpu(fault: NumpyOfGpu) -> Finding:
+    site, tensor = fault.scene.site, fault.tensor
+    call = source.call_at(site) if site else None
+    receiver = call.func.value if call and isinstance(call.func, ast.Attribute) and call.func.attr == "numpy" else None
+    conversion = ".detach().cpu()" if tensor.requires_grad else ".cpu()"
+    or_item = ", or keep `.item()` of it" if tensor.numel() == 1 else ""
+    return finding(
+        NUMPY_OF_GPU_TENSOR,
+        fault.scene,
+        f"NumPy cannot read {name_of(tensor, fault.scene)}, which is on {where(tensor)}",
+        cause=None,
+        symptom="needs host memory" if receiver else "converts its arguments to NumPy arrays",
+        trail=labels(origin_label(origin_of(tensor), "the tensor")),
+        fix=f"copy it to the host first with `{conversion}`{or_item}",
+        edit=rewritten(site, receiver, f"{{}}{conversion}") if receiver and isinstance(receiver, _ATOMS) else None,
+    )
+
+
+_ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)

@@ -1,0 +1,42 @@
+"""An optimizer's state was placed before its parameters moved."""
+
+import torch
+
+from torchsan.checks.check import on
+from torchsan.checks.labels import finding, label, labels, where
+from torchsan.compat.internals import tree_leaves
+from torchsan.findings import Finding
+from torchsan.findings.rules.device import OPTIMIZER_STATE
+from torchsan.probe.faults import MixedDevices
+from torchsan.probe.optimizers import state_placement
+from torchsan.probe.origins import origin_of
+
+VERBS = {"load_state_dict": "loads", "constructor": "creates", "first step": "creates"}
+
+
+@on(MixedDevices)
+def optimizer_state(fault: MixedDevices) -> Finding | None:
+    for optimizer in fault.scene.selves(torch.optim.Optimizer):
+        for parameter, state in optimizer.state.items():
+            for tensor in tree_leaves(state):
+                is_refused = any(tensor is operand for operand in fault.operands)
+                if is_refused and isinstance(parameter, torch.Tensor) and tensor.device != parameter.device:
+                    return _finding(fault, optimizer, parameter, tensor)
+    return None
+
+
+def _finding(
+    fault: MixedDevices, optimizer: torch.optim.Optimizer, parameter: torch.Tensor, state: torch.Tensor
+) -> Finding:
+    placement = state_placement(optimizer)
+    site = placement.stack[0] if placement and placement.stack else None
+    verb = VERBS[placement.by] if placement else "creates"
+    return finding(
+        OPTIMIZER_STATE,
+        fault.scene,
+        f"the state of `{type(optimizer).__name__}` is on {where(state)}, and its parameters are on {where(parameter)}",
+        cause=label(site, f"{verb} the state beside the parameters, which are then on {where(state)}"),
+        trail=labels(label(origin_of(parameter).site, "moves the parameters, and not the state")),
+        symptom="the step needs both on one device",
+        fix="move the model first, or after moving it call `optimizer.load_state_dict(optimizer.state_dict())`",
+    )

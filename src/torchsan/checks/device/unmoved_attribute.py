@@ -1,0 +1,66 @@
+"""What a module holds outside its parameters, buffers and submodules does not move with it."""
+
+import ast
+
+from torchsan.checks.check import on
+from torchsan.checks.device.strays import Holder, Stray, origin_label, stray_in
+from torchsan.checks.labels import label, labels, rewritten, where
+from torchsan.findings import Edit, Finding
+from torchsan.findings.rules.device import UNMOVED_ATTRIBUTE, UNREGISTERED_MODULE
+from torchsan.probe import source
+from torchsan.probe.faults import MixedDevices
+from torchsan.probe.modules import assignment_of
+from torchsan.probe.origins import Attribute, How
+
+NOT_MOVED = "`model.to(...)` moves parameters, buffers and submodules, and nothing else"
+
+
+@on(MixedDevices)
+def unmoved(fault: MixedDevices) -> Finding | None:
+    stray = stray_in(fault)
+    if attribute := stray.origin.attribute:
+        return _tensor_attribute(stray, attribute)
+    if stray.origin.how is not How.BATCH and (holder := stray.holder) and holder.is_container:
+        return _container(stray, holder)
+    return None
+
+
+def _tensor_attribute(stray: Stray, attribute: Attribute) -> Finding:
+    made = origin_label(stray.origin)
+    return stray.explained(
+        UNMOVED_ATTRIBUTE,
+        f"`{attribute.owner.__name__}.{attribute.name}` is a plain attribute, and stays on {where(stray.tensor)}",
+        cause=label(attribute.site, "neither a parameter nor a buffer", whole_statement=True),
+        trail=labels(made if made and made.line != attribute.site.line else None),
+        notes=[NOT_MOVED],
+        fix="register it as a buffer",
+        edit=as_buffer(attribute),
+    )
+
+
+def as_buffer(attribute: Attribute) -> Edit | None:
+    statement = source.enclosing(attribute.site, ast.Assign)
+    if (
+        statement is None
+        or len(statement.targets) != 1
+        or not isinstance(target := statement.targets[0], ast.Attribute)
+    ):
+        return None
+    call = f'{ast.unparse(target.value)}.register_buffer("{target.attr}", {ast.unparse(statement.value)}, persistent=False)'
+    return rewritten(attribute.site, statement, call) if "{}" not in call else None
+
+
+def _container(stray: Stray, holder: Holder) -> Finding:
+    name, kind = f"{type(holder.module).__name__}.{holder.name}", type(vars(holder.module)[holder.name]).__name__
+    registry = "Dict" if "dict" in kind.lower() else "List"
+    return stray.explained(
+        UNREGISTERED_MODULE if holder.holds_layers else UNMOVED_ATTRIBUTE,
+        f"`{name}` is a plain {kind}, so what it holds stays on {where(stray.tensor)}",
+        cause=origin_label(stray.origin),
+        trail=labels(label(assignment_of(holder.module, holder.name), f"a module does not look inside a {kind}")),
+        notes=[NOT_MOVED, *(["these weights are not trained or saved either"] if holder.holds_layers else [])],
+        fix=f"keep them in an `nn.Module{registry}` or `nn.Parameter{registry}`"
+        if holder.holds_layers
+        else "register each tensor as a buffer, or create them on the input's device",
+        subject=name,
+    )

@@ -1,0 +1,55 @@
+"""A module, or a part that joined it later, was never moved."""
+
+from torch import nn
+
+from torchsan.checks.check import on
+from torchsan.checks.device.strays import origin_label, stray_in
+from torchsan.checks.labels import label, where
+from torchsan.findings import Finding
+from torchsan.findings.rules.device import UNMOVED_MODULE
+from torchsan.probe.faults import MixedDevices
+from torchsan.probe.frames import Site
+from torchsan.probe.origins import CPU, How, Origin, origin_of
+
+
+@on(MixedDevices)
+def unmoved_module(fault: MixedDevices) -> Finding | None:
+    stray = stray_in(fault)
+    origin = stray.origin
+    owners = [module for module in fault.scene.modules if _holds(module, origin)]
+    if origin.device != CPU or not owners:
+        return None
+    # The largest part that is wholly on the CPU is what was to be moved.
+    module = next((owner for owner in reversed(owners) if not any(map(_is_on_gpu, _origins(owner)))), owners[0])
+    name = fault.scene.path_of(module)
+    if origin.how is How.MOVED:
+        cause, fix = origin_label(origin), "move it back afterwards, or work on a copy"
+    else:
+        cause = label(construction_of(module, origin), "starts on the cpu, and is not moved afterwards")
+        fix = f"call `.to({str(stray.partner.device)!r})` on it once it is complete, and before the optimizer is built"
+    return stray.explained(
+        UNMOVED_MODULE,
+        f"{name} is on the cpu, and its input is on {where(stray.partner)}",
+        cause=cause,
+        fix=fix,
+        subject=name,
+    )
+
+
+def construction_of(module: nn.Module, origin: Origin) -> Site | None:
+    """The line that built this module, not the line inside it that built one layer."""
+    constructors = {getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(module).__mro__}
+    inside = [position for position, site in enumerate(origin.stack[:-1]) if site.code in constructors]
+    return origin.stack[inside[-1] + 1] if inside else origin.site
+
+
+def _origins(module: nn.Module) -> list[Origin]:
+    return [origin_of(tensor) for tensor in (*module.parameters(), *module.buffers())]
+
+
+def _holds(module: nn.Module, origin: Origin) -> bool:
+    return any(own.shares_source_with(origin) for own in _origins(module))
+
+
+def _is_on_gpu(origin: Origin) -> bool:
+    return origin.place >= 0

@@ -1,0 +1,1 @@
+"""Legal on the CPU, but refused or different on CUDA."""

@@ -1,0 +1,121 @@
+"""Python kernels on dispatch keys that torch itself leaves unused."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+C: Any = torch._C
+Key = Any
+KeySet = Any
+Kernel = Callable[..., Any]
+
+INNER = C._parse_dispatch_key("Fake")
+"""Below autograd: sees each operator that computes, after composite ones have been taken apart."""
+OUTER = C._parse_dispatch_key("TESTING_ONLY_GenericMode")
+"""Above autograd and autocast: sees a composite operator whole."""
+AUTOCAST_CUDA, AUTOCAST_CPU, CPU, PYTHON = (
+    getattr(C.DispatchKey, k) for k in ("AutocastCUDA", "AutocastCPU", "CPU", "Python")
+)
+
+include: Callable[[Key, bool], None] = C._dispatch_tls_set_dispatch_key_included
+"""Switch a key on or off, for this thread only."""
+keys_below: Callable[[Key], KeySet] = C._dispatch_keyset_full_after
+INNER_IS_ABOVE_PYTHON: bool = keys_below(INNER).has(PYTHON)
+"""Then a tensor subclass or a mode gets each call after us, and sends its own calls back through us."""
+
+
+def excluded(key: Key) -> AbstractContextManager[None]:
+    guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(C.DispatchKeySet(key))
+    return guard
+
+
+def operator_names() -> list[str]:
+    """Such as "aten::add.Tensor"."""
+    return list(C._dispatch_get_all_op_names())
+
+
+def has_kernel(name: str, key: str) -> bool:
+    return bool(C._dispatch_has_kernel_for_dispatch_key(name, key))
+
+
+def schema_of(name: str) -> Any:
+    packet, _, overload = name.partition(".")
+    return C._dispatch_find_schema_or_throw(packet, overload).schema()
+
+
+class Operator:
+    """One overload. Most are never called, so everything but the name is looked up on first use."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        qualified, _, self.overload = name.partition(".")
+        self.namespace, _, self.packet = qualified.partition("::")
+
+    @functools.cached_property
+    def _op(self) -> Any:
+        return getattr(getattr(getattr(torch.ops, self.namespace), self.packet), self.overload or "default")
+
+    @functools.cached_property
+    def arguments(self) -> list[Any]:
+        return list(self._op._schema.arguments)
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return torch.Tag.nondeterministic_seeded in self._op.tags
+
+    @functools.cached_property
+    def redispatch(self) -> Kernel:
+        """Takes the remaining keys, then the operator's arguments."""
+        boxed: Kernel = self._op._handle.redispatch_boxed
+        if not C._should_allow_numbers_as_tensors(self.packet):
+            return boxed
+        positions = [position for position, argument in enumerate(self.arguments) if str(argument.type) == "Tensor"]
+
+        def redispatch(keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+            # The 1 of `x + 1` arrives as a Python number, which the boxed call does not take for a tensor.
+            for value in args[: len(positions)]:
+                if type(value) in (int, float, bool, complex):
+                    return self(*args, **kwargs)
+            return boxed(keys, *args, **kwargs)
+
+        return redispatch if positions else boxed
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Dispatch from the top. `__torch_function__` has had its turn already."""
+        with C.DisableTorchFunction():
+            return self._op._op(*args, **kwargs)
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
+        """Each argument's schema, with its value."""
+        yield from zip(self.arguments, args, strict=False)
+        yield from ((argument, kwargs[argument.name]) for argument in self.arguments if argument.name in kwargs)
+
+
+class Registrations:
+    """Kernels that stay registered until `close`. Each takes the dispatch keys, then the operator's arguments."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[str, Any] = {}
+
+    def pass_through_by_default(self) -> None:
+        for key in "Fake", "TESTING_ONLY_GenericMode":
+            self._libraries[key] = C._dispatch_library("IMPL", "_", key)
+            self._libraries[key].fallback_fallthrough()
+
+    def add(self, name: str, key: Key, kernel: Kernel) -> None:
+        namespace, _, operator = name.partition("::")
+        if namespace not in self._libraries:
+            self._libraries[namespace] = C._dispatch_library("IMPL", namespace, "")
+        self._libraries[namespace].impl(operator, key, kernel, True)
+
+    def override(self, name: str, key: Key, kernel: Kernel) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            self.add(name, key, kernel)
+
+    def close(self) -> None:
+        while self._libraries:
+            self._libraries.popitem()[1].reset()

@@ -1,0 +1,92 @@
+"""Names for the private parts of tensors, modules and autograd."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.utils import _device, _pytree
+
+C: Any = torch._C
+TensorBase: Any = C.TensorBase
+StorageBase: Any = C.StorageBase
+no_torch_function: Any = C.DisableTorchFunction
+
+tree_leaves: Callable[..., list[Any]] = _pytree.tree_leaves
+tree_map: Callable[..., Any] = _pytree.tree_map
+device_constructors: Callable[[], set[Any]] = _device._device_constructors
+
+ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
+MODULE_CALL_CODE: CodeType = torch.nn.Module._call_impl.__code__
+STEP_WRAPPER_CODE: CodeType = next(
+    constant
+    for constant in torch.optim.Optimizer.profile_hook_step.__code__.co_consts
+    if isinstance(constant, CodeType)
+)
+
+
+def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The tensors that hold the data of one without a storage of its own, values first."""
+    if C._functorch.is_functorch_wrapped_tensor(tensor):
+        return [C._functorch.get_unwrapped(tensor)]
+    with no_torch_function():
+        if tensor.layout == torch.sparse_coo:
+            return [tensor._values(), tensor._indices()]
+        if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+            return [tensor.values(), tensor.crow_indices(), tensor.col_indices()]
+        if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+            return [tensor.values(), tensor.ccol_indices(), tensor.row_indices()]
+    return []
+
+
+def contents_of(wrapper: Any) -> list[torch.Tensor]:
+    """The tensors inside a wrapper subclass such as DTensor, or none."""
+    if not hasattr(wrapper, "__tensor_flatten__"):
+        return []
+    inside = (getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0])
+    return [tensor for tensor in inside if isinstance(tensor, torch.Tensor)]
+
+
+def default_device() -> torch.device | None:
+    """`torch.get_default_device()` calls a factory, and so cannot be used inside one."""
+    for position in reversed(range(C._len_torch_function_stack())):
+        if isinstance(mode := C._get_function_stack_at(position), _device.DeviceContext):
+            return mode.device
+    return None
+
+
+def treat_as_builtin(function: Any, operator: str) -> None:
+    """Let TorchScript compile calls of a Python stand-in as the operator that it stands in for."""
+    torch.jit._builtins._register_builtin(function, operator)
+
+
+def is_inside_torchscript() -> bool:
+    return bool(C._profiler.symbolize_tracebacks([C._profiler.gather_traceback(False, True, False)])[0])
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    return "_is_replica" in vars(module)
+
+
+def is_buffer(module: torch.nn.Module, name: str) -> bool:
+    return name in vars(module).get("_buffers", ())
+
+
+def is_saved_buffer(module: torch.nn.Module, name: str) -> bool:
+    return is_buffer(module, name) and name not in module._non_persistent_buffers_set
+
+
+def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
+    """What a module holds besides torch's own bookkeeping."""
+    return {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
+
+
+def leaf_behind_copy(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The leaf, if this tensor is nothing but a chain of copies of it."""
+    node: Any = tensor.grad_fn
+    while node is not None and node.name() == "ToCopyBackward0":
+        node = node.next_functions[0][0]
+    return None if node is tensor.grad_fn else getattr(node, "variable", None)
+
+
+_BOOKKEEPING = {*vars(torch.nn.Module()), "_flat_weights", "_flat_weight_refs", "_former_parameters"}

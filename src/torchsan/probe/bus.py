@@ -1,0 +1,41 @@
+"""Carries happenings from where they are seen to whoever listens."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torchsan.probe.patches import Patches
+
+T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    is_muted = False
+
+
+_listeners: dict[type, list[Callable[[Any], object]]] = {}
+_thread = _Thread()
+
+
+def subscribe(patches: Patches, kind: type[T], listener: Callable[[T], object]) -> None:
+    """The listener also hears of subclasses."""
+    _listeners.setdefault(kind, []).append(listener)
+    patches.on_undo(lambda: _listeners[kind].remove(listener))
+
+
+def publish(happening: object) -> None:
+    if not _thread.is_muted:
+        for kind in type(happening).__mro__:
+            for listener in _listeners.get(kind, ()):
+                listener(happening)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """What torchsan does to look into a fault is not the script's doing."""
+    previous, _thread.is_muted = _thread.is_muted, True
+    try:
+        yield
+    finally:
+        _thread.is_muted = previous

@@ -1,0 +1,117 @@
+"""Errors, as happenings. A refusal is one that CUDA would raise; a failure is one that torch has raised."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchsan.probe import bus
+from torchsan.probe.frames import Stack
+from torchsan.probe.scene import Scene
+
+
+@dataclass(eq=False)
+class Fault:
+    error: BaseException
+    scene: Scene = field(default_factory=Scene.here, kw_only=True)
+    can_go_on: bool = field(default=True, kw_only=True)
+    is_forgiven: bool = field(default=False, kw_only=True)
+    """Set by a listener, under `--keep-going`, if the publisher can go on."""
+
+
+def refuse(fault: Fault) -> None:
+    """Raise the fault's error. Returns only if the run is to go on past it."""
+    if not forgives(fault):
+        raise fault.error
+
+
+def forgives(fault: Fault) -> bool:
+    bus.publish(fault)
+    return fault.is_forgiven
+
+
+@dataclass(eq=False)
+class MixedDevices(Fault):
+    operation: str
+    operands: list[torch.Tensor]
+    """Those that had to agree."""
+
+
+@dataclass(eq=False)
+class NeedsCpu(Fault):
+    what: str
+    tensor: torch.Tensor
+    is_pinning: bool = False
+
+
+@dataclass(eq=False)
+class NumpyOfGpu(Fault):
+    tensor: torch.Tensor
+
+
+@dataclass(eq=False)
+class WrongGenerator(Fault):
+    expected: str
+    found: str
+    created: Stack
+    """Empty if a library made it."""
+    default_device_set: Stack
+
+
+@dataclass(eq=False)
+class InvalidOrdinal(Fault):
+    index: int
+
+
+@dataclass(eq=False)
+class CudaAfterFork(Fault):
+    inherited: torch.Tensor | None = None
+
+
+@dataclass(eq=False)
+class MisplacedGradient(Fault):
+    gradient: torch.Tensor
+    expected: torch.device
+
+
+@dataclass(eq=False)
+class CpuInNccl(Fault):
+    operation: str
+    tensor: torch.Tensor
+
+
+@dataclass(eq=False)
+class SharedGpu(Fault):
+    tensor: torch.Tensor
+    ranks: tuple[int, int]
+
+
+@dataclass(eq=False)
+class MissingKernel(Fault):
+    operation: str
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class BannedInAutocast(Fault):
+    operation: str
+
+
+@dataclass(eq=False)
+class Failure(Fault):
+    """An error from torch or the script, with nothing known about it but its traceback."""
+
+    @classmethod
+    def of(cls, error: BaseException, *details: Any, can_go_on: bool = True) -> "Failure":
+        return cls(error, *details, scene=Scene.of(error), can_go_on=can_go_on)
+
+
+@dataclass(eq=False)
+class ParametersRejected(Failure):
+    parameters: list[torch.Tensor]
+
+
+@dataclass(eq=False)
+class StateRejected(Failure):
+    module: torch.nn.Module
+    keys: list[str]

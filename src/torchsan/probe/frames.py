@@ -1,0 +1,133 @@
+"""Which frames are the user's, and where in them execution stands."""
+
+import functools
+import itertools
+import os
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+
+class Owner(IntEnum):
+    TORCHSAN = 0
+    PLATFORM = 1  # Python and torch.
+    LIBRARY = 2
+    USER = 3
+
+
+class Site(NamedTuple):
+    """One instruction. Its line and columns are worked out only when someone asks."""
+
+    code: CodeType
+    instruction: int
+
+    @property
+    def file(self) -> str:
+        return _absolute(self.code.co_filename)
+
+    @property
+    def position(self) -> tuple[int | None, int | None, int | None, int | None]:
+        positions = itertools.islice(self.code.co_positions(), max(self.instruction, 0) // 2, None)
+        return next(positions, (None, None, None, None))
+
+    @property
+    def line(self) -> int:
+        return self.position[0] or self.code.co_firstlineno
+
+
+Stack = tuple[Site, ...]
+"""Innermost first."""
+
+
+def _folders(*paths: str) -> tuple[str, ...]:
+    return tuple({os.path.join(resolve(path), "") for path in paths for resolve in (os.path.abspath, os.path.realpath)})
+
+
+_OURS = _folders(os.path.dirname(os.path.dirname(__file__)))
+_TORCH = _folders(os.path.dirname(torch.__file__))
+_INSTALLED = _folders(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts"))
+_STANDARD = _folders(sysconfig.get_path("stdlib"))
+_absolute = functools.cache(os.path.abspath)  # Cached on first sight, before the script can change directory.
+
+
+@functools.cache
+def owner_of(filename: str) -> Owner:
+    if filename.startswith("<"):
+        return Owner.PLATFORM if filename.startswith("<frozen") else Owner.LIBRARY
+    path = _absolute(filename)
+    if path.startswith(_OURS):
+        return Owner.TORCHSAN
+    if path.startswith(_TORCH):
+        return Owner.PLATFORM
+    if path.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)):
+        return Owner.LIBRARY
+    return Owner.PLATFORM if path.startswith(_STANDARD) else Owner.USER
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def caller() -> FrameType | None:
+    """The innermost frame that is not torchsan's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and owner_of(frame.f_code.co_filename) is Owner.TORCHSAN:
+        frame = frame.f_back
+    return frame
+
+
+def user_caller() -> Site | None:
+    """The call that got us here, if the user's own code made it."""
+    frame = caller()
+    if frame is None or owner_of(frame.f_code.co_filename) is not Owner.USER:
+        return None
+    return Site(frame.f_code, frame.f_lasti)
+
+
+def user_stack() -> Stack:
+    sites = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:  # Runs for each factory call and transfer, hence no generator.
+        code = frame.f_code
+        if owner_of(code.co_filename) is Owner.USER:
+            sites.append(Site(code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(sites) or best_sites(Site(frame.f_code, frame.f_lasti) for frame in live_frames())
+
+
+def live_frames() -> list[FrameType]:
+    """This thread's frames. A helper thread with none of the user's is taken to work for the main thread."""
+    frames = list(outward(sys._getframe(1)))
+    main = threading.main_thread().ident
+    if main != threading.get_ident() and all(owner_of(f.f_code.co_filename) is not Owner.USER for f in frames):
+        frames += outward(sys._current_frames().get(main or 0))
+    return frames
+
+
+def best_sites(sites: Iterable[Site]) -> Stack:
+    """The user's, or for a program that is itself an installed package, those of libraries."""
+    by_owner: dict[Owner, list[Site]] = {Owner.USER: [], Owner.LIBRARY: []}
+    for place in sites:
+        by_owner.get(owner_of(place.code.co_filename), []).append(place)
+    return tuple(by_owner[Owner.USER] or by_owner[Owner.LIBRARY])
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """The script's traceback should read as it does without torchsan."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        if owner_of(entry.tb_frame.f_code.co_filename) is not Owner.TORCHSAN:
+            entries.append(entry)
+        entry = entry.tb_next
+    for entry, following in itertools.zip_longest(entries, entries[1:]):
+        entry.tb_next = following
+    error.__traceback__ = entries[0] if entries else None

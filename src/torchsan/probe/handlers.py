@@ -1,0 +1,56 @@
+"""Whether the script is ready for an error. If so, `--keep-going` must still raise it."""
+
+import ast
+import contextlib
+from types import FrameType
+
+from torchsan.probe import source
+from torchsan.probe.frames import Owner, Site, owner_of
+from torchsan.probe.scene import Scene
+
+ENDINGS = ("exit", "_exit", "quit")
+
+
+def would_be_handled(error: BaseException, scene: Scene) -> bool:
+    return any(_is_handled_in(frame, site, error) for frame, site in scene.frames)
+
+
+def _is_handled_in(frame: FrameType, site: Site, error: BaseException) -> bool:
+    if not site.code.co_exceptiontable:
+        return False
+    # Libraries catch everything in order to pass it on, from a thread or a worker.
+    takes_catch_all = owner_of(site.code.co_filename) is Owner.USER
+    nodes = source.nodes_around(site)
+    for inner, node in zip(nodes, nodes[1:], strict=False):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            break
+        for caught in _caught_by(node) if inner in _body(node) else ():
+            kind = Exception if caught is None else source.value_of(caught, frame)
+            is_specific = kind not in (Exception, BaseException)
+            with contextlib.suppress(TypeError):
+                if isinstance(error, kind) and (takes_catch_all or is_specific):
+                    return True
+    return False
+
+
+def _body(node: ast.AST) -> list[ast.stmt]:
+    return node.body if isinstance(node, ast.Try | ast.With) else []
+
+
+def _caught_by(node: ast.AST) -> list[ast.expr | None]:
+    if isinstance(node, ast.With):
+        calls = (item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call))
+        catchers = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
+        return [kind for call in calls if source.called_name(call) in catchers for kind in call.args]
+    kinds = [handler.type for handler in getattr(node, "handlers", ()) if not _gives_up(handler)]
+    return [one for kind in kinds for one in (kind.elts if isinstance(kind, ast.Tuple) else [kind])]
+
+
+def _gives_up(handler: ast.ExceptHandler) -> bool:
+    """It logs the error, say, and then raises or exits in any case."""
+    if any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(handler)):
+        return False
+    last = handler.body[-1]
+    if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
+        return source.called_name(last.value) in ENDINGS
+    return isinstance(last, ast.Raise)

@@ -1,0 +1,70 @@
+"""What the probe and the virtual GPUs see, errors apart."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchsan.probe.frames import Site
+from torchsan.probe.scene import Scene
+
+
+@dataclass
+class OptimizerCreated:
+    pass
+
+
+@dataclass
+class Step:
+    optimizer: torch.optim.Optimizer
+    count: int
+
+
+@dataclass
+class Exit:
+    """The interpreter is shutting down."""
+
+
+@dataclass
+class TensorAssigned:
+    """A tensor became a plain attribute of a module, outside any forward pass."""
+
+    module: nn.Module
+    name: str
+    tensor: torch.Tensor
+
+
+@dataclass
+class NonLeafGradientRead:
+    tensor: torch.Tensor
+    site: Site
+
+
+@dataclass
+class ModuleReturn:
+    """Only for calls during which a GPU's values were written into CPU memory."""
+
+    module: nn.Module
+    inputs: list[torch.Tensor]
+    output: Any
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class StateLoaded:
+    module: nn.Module
+    keys: list[str]
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class CompileSkipped:
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class Unsupported:
+    what: str
+    fix: str
+    scene: Scene = field(default_factory=Scene.here)

@@ -1,0 +1,66 @@
+"""What is assigned to modules, and what is loaded into them."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchsan.compat.internals import MODULE_CALL_CODE, is_buffer, is_replica
+from torchsan.probe import bus, data_parallel
+from torchsan.probe.faults import StateRejected, forgives
+from torchsan.probe.frames import Site, outward, user_caller
+from torchsan.probe.happenings import StateLoaded, TensorAssigned
+from torchsan.probe.origins import Attribute, origin_of, set_origin
+from torchsan.probe.patches import Patches
+
+_assignments: dict[tuple[type, str], Site] = {}
+
+
+def assignment_of(module: nn.Module, name: str) -> Site | None:
+    """The user's line that last set this attribute on a module of this class."""
+    return _assignments.get((type(module), name))
+
+
+def without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part != "module")
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(nn.Module, "__setattr__", _setattr)
+    patches.wrap(nn.Module, "load_state_dict", _load_state_dict)
+
+
+def _setattr(original: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
+    original(module, name, value)
+    if torch.compiler.is_compiling() or (site := user_caller()) is None:
+        return
+    if is_replica(module):
+        data_parallel.note_write(module, name, value, site)
+        return
+    _assignments[type(module), name] = site
+    is_plain_tensor = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
+    if is_plain_tensor and not is_buffer(module, name) and not _in_forward():
+        set_origin(value, origin_of(value).noted(attribute=Attribute(type(module), name, site)))
+        bus.publish(TensorAssigned(module, name, value))
+
+
+def _in_forward() -> bool:
+    return any(frame.f_code is MODULE_CALL_CODE for frame in outward(sys._getframe()))
+
+
+def _load_state_dict(
+    original: Callable[..., Any], module: nn.Module, /, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        result = original(module, state_dict, *args, **kwargs)
+    except RuntimeError as error:
+        if not forgives(StateRejected.of(error, module, list(state_dict))):
+            raise
+        own_keys = {without_wrappers(key): key for key in module.state_dict()}
+        renamed = OrderedDict((own_keys.get(without_wrappers(key), key), value) for key, value in state_dict.items())
+        return original(module, renamed, *args, **kwargs)
+    bus.publish(StateLoaded(module, list(state_dict)))
+    return result

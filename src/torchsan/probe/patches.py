@@ -1,0 +1,51 @@
+"""Every change that torchsan makes to a process goes through here, so that all can be undone."""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._undo: list[Callable[[], object]] = []
+
+    def set(self, owner: Any, **values: Any) -> None:
+        for name, value in values.items():
+            previous = vars(owner).get(name, ABSENT)
+            _put(owner, name, value)
+            self.on_undo(functools.partial(_put, owner, name, previous))
+
+    def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
+        """As `set`, for functions that are to go by the names of those that they replace."""
+        for name, function in functions.items():
+            self.set(owner, **{name: functools.update_wrapper(function, getattr(owner, name))})
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Replace a function by `around`, which gets the original as its first argument."""
+        declared = vars(owner).get(name)
+        original = declared.__func__ if isinstance(declared, classmethod) else getattr(owner, name)
+
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        if isinstance(owner, ModuleType):  # So that pickle finds it again.
+            replacement.__module__, replacement.__qualname__ = owner.__name__, name
+        self.set(owner, **{name: classmethod(replacement) if isinstance(declared, classmethod) else replacement})
+
+    def on_undo(self, action: Callable[[], object]) -> None:
+        self._undo.append(action)
+
+    def undo(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+
+def _put(owner: Any, name: str, value: Any) -> None:
+    if value is ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)

@@ -1,0 +1,92 @@
+"""The source behind a site. Read only once something is wrong."""
+
+import ast
+import functools
+import linecache
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, TypeVar
+
+from torchsan.probe.frames import Site
+
+N = TypeVar("N", bound=ast.AST)
+
+
+def line_of(file: str, number: int) -> str:
+    return linecache.getline(file, number).rstrip("\r\n")
+
+
+def column_of(text: str, offset: int) -> int:
+    """Python counts columns in UTF-8 bytes."""
+    return len(text.encode(errors="surrogateescape")[:offset].decode(errors="ignore"))
+
+
+@functools.cache
+def _tree(file: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse("".join(linecache.getlines(file)))
+    except (SyntaxError, ValueError):  # Edited since it was started.
+        return ast.Module([], [])
+
+
+@functools.lru_cache(maxsize=1024)
+def _nodes_around(file: str, position: tuple[int | None, ...]) -> tuple[ast.AST, ...]:
+    line, end_line, column, end_column = position
+    if line is None or end_line is None or column is None or end_column is None:
+        return ()
+
+    def search(parent: ast.AST) -> list[ast.AST]:
+        for node in ast.iter_child_nodes(parent):
+            if not isinstance(node, ast.stmt | ast.expr):
+                if found := search(node):
+                    return [*found, node]
+            elif (node.lineno, node.col_offset) <= (line, column) and (end_line, end_column) <= _end(node):
+                return [*search(node), node]
+        return []
+
+    return tuple(search(_tree(file)))
+
+
+def _end(node: ast.stmt | ast.expr) -> tuple[int, int]:
+    return node.end_lineno or node.lineno, node.end_col_offset or 0
+
+
+def nodes_around(site: Site) -> tuple[ast.AST, ...]:
+    """The nodes that enclose the instruction, innermost first. Empty where there is no source."""
+    return _nodes_around(site.file, site.position)
+
+
+def enclosing(site: Site, kind: type[N]) -> N | None:
+    return next((node for node in nodes_around(site) if isinstance(node, kind)), None)
+
+
+def call_at(site: Site) -> ast.Call | None:
+    nodes = nodes_around(site)
+    return nodes[0] if nodes and isinstance(nodes[0], ast.Call) else None
+
+
+def called_name(call: ast.Call) -> str | None:
+    """`zeros` for `torch.zeros(3)` and for `zeros(3)`."""
+    return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
+
+
+def value_of(node: ast.AST, frame: FrameType) -> Any:
+    """What a name or a dotted name holds in a frame, or None. Runs none of the user's code."""
+    if isinstance(node, ast.Name):
+        scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
+        return next((scope[node.id] for scope in scopes if node.id in scope), None)
+    if isinstance(node, ast.Attribute):
+        held = getattr(value_of(node.value, frame), "__dict__", {})
+        scopes = (held, *(held.get(table, {}) for table in ("_parameters", "_buffers", "_modules")))
+        return next((scope[node.attr] for scope in scopes if node.attr in scope), None)
+    return None
+
+
+def values_in(node: ast.AST, frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """The names that a piece of code reads, in source order, each with its value."""
+    names = [part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)]
+    for name in sorted(names, key=lambda name: (name.lineno, name.col_offset)):
+        if isinstance(name.ctx, ast.Load) or isinstance(node, ast.AugAssign):
+            yield ast.unparse(name), value_of(name, frame)

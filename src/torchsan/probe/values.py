@@ -1,0 +1,33 @@
+"""Look into what scripts hold: tensors in any nesting of containers, on whatever device."""
+
+from typing import Any
+
+import torch
+
+from torchsan.compat.internals import tree_leaves
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def same_values(one: Any, other: Any) -> bool:
+    """Tensors are compared by value, so a moved or cast copy is the same."""
+    ones, others = tree_leaves(one), tree_leaves(other)
+    return len(ones) == len(others) and all(map(_same_leaf, ones, others))
+
+
+def same_shapes(one: Any, other: Any) -> bool:
+    ones, others = ([getattr(leaf, "shape", None) for leaf in tree_leaves(value)] for value in (one, other))
+    return ones == others
+
+
+def _same_leaf(one: Any, other: Any) -> bool:
+    if isinstance(one, torch.Tensor) and isinstance(other, torch.Tensor):
+        if one.shape != other.shape or not one.layout == other.layout == torch.strided:
+            return one.shape == other.shape
+        cast = one.detach().cpu().to(other.dtype)
+        return torch.allclose(cast, other.detach().cpu(), rtol=0, atol=0, equal_nan=True)
+    if isinstance(one, int | float | str) and isinstance(other, int | float | str):
+        return one == other
+    return one is other

@@ -1,0 +1,52 @@
+"""Virtual GPUs: plain CPU tensors whose origin says that they are elsewhere. Read `kernels`, then `mixing`."""
+
+from torchsan.compat.dispatcher import Registrations
+from torchsan.compat.self_test import run_self_test
+from torchsan.probe.patches import Patches
+from torchsan.virtual import (
+    autocast,
+    comm,
+    composites,
+    cuda_api,
+    devices,
+    factories,
+    generators,
+    gradients,
+    kernels,
+    legacy_types,
+    nccl,
+    optimizers,
+    storages,
+    streams,
+    sync_batch_norm,
+    tensors,
+    threads,
+    transfers,
+    unsupported,
+)
+
+
+def install(patches: Patches, count: int) -> None:
+    run_self_test()
+    registrations = Registrations()
+    patches.on_undo(registrations.close)
+    registrations.pass_through_by_default()
+    devices.install(patches, count)
+    for operators in kernels, composites, autocast, nccl, sync_batch_norm:
+        operators.install(patches, registrations)
+    for part in (
+        cuda_api,
+        streams,
+        generators,
+        tensors,
+        transfers,
+        factories,
+        legacy_types,
+        storages,
+        gradients,
+        optimizers,
+        comm,
+        unsupported,
+        threads,
+    ):
+        part.install(patches)

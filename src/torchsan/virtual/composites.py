@@ -1,0 +1,110 @@
+"""Operators that must be seen whole: CUDA checks their arguments up front, or they keep some on the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import OUTER, KeySet, Operator, Registrations
+from torchsan.probe.faults import NeedsCpu, refuse
+from torchsan.probe.origins import ANYWHERE, CPU, origin_of, set_origin
+from torchsan.probe.patches import Patches
+from torchsan.virtual import factories
+from torchsan.virtual.arithmetic import HALF
+from torchsan.virtual.mixing import leading_origin, place_of, refuse_mix
+from torchsan.virtual.operands import Call, index_of, map_tensors, tensors_in
+from torchsan.virtual.state import state
+from torchsan.virtual.transfers import move
+
+BELOW = dispatcher.keys_below(OUTER)
+RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
+FROM_NOTHING: list[str] = []
+"""These can return a tensor that no operand has touched, such as the identity for `matrix_power(x, 0)`."""
+
+
+def _settled(call: Call) -> Any:
+    origin = leading_origin(call.tensors())
+    state.last = origin.device
+    result = call.run()
+    for tensor in tensors_in((result,)):
+        if origin_of(tensor).place == ANYWHERE:
+            set_origin(tensor, origin.derived)
+    return result
+
+
+def _in_fp32(call: Call) -> Any:
+    """A fused CUDA kernel keeps its intermediates in fp32."""
+    dtypes = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
+    if len(dtypes) != 1 or (half := dtypes.pop()) not in HALF or not call.args[0].is_cuda:
+        return call.run()
+    if torch.is_autocast_enabled("cuda"):
+        return call.run()  # Autocast has yet to choose the dtype, and will then call again.
+    widened = call.with_tensors(lambda tensor: tensor.float() if tensor.dtype == half else tensor)
+    return map_tensors(lambda tensor: tensor.to(half), widened.run())
+
+
+def _recurrent(call: Call) -> Any:
+    sequence = call.args[0]
+    for operand in call.operands():
+        places = {place_of(sequence), place_of(operand.tensor)}
+        if operand.name in ("hx", "params") and len(places) > 1 and ANYWHERE not in places:
+            kind = "hidden" if operand.name == "hx" else "parameter"
+            message = (
+                f"Input and {kind} tensors are not at the same device, found input tensor at {sequence.device} and "
+                f"{kind} tensor at {operand.tensor.device}"
+            )
+            refuse_mix(message, call.operator.packet, [sequence, operand.tensor])
+    return _in_fp32(call)
+
+
+def _pack(call: Call) -> Any:
+    lengths = call.args[1]
+    if place_of(lengths) >= 0:
+        kind = lengths.type().rpartition(".")[2].removesuffix("Tensor")
+        message = f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.dim()}D {lengths.device} {kind} tensor"
+        refuse(NeedsCpu(RuntimeError(message), "the lengths of a packed sequence", lengths))
+    return _with_cpu_lengths(call)
+
+
+def _with_cpu_lengths(call: Call) -> Any:
+    data, lengths = call.run()
+    set_origin(lengths, factories.new_origin(CPU, call.operator.packet, names_device=True))
+    if origin_of(data).place == ANYWHERE:
+        set_origin(data, origin_of(call.args[0]).derived)
+    return data, lengths
+
+
+def _tensor_split(call: Call) -> Any:
+    if place_of(points := call.args[1]) >= 0:
+        message = f"tensor_split expected tensor_indices_or_sections to be on cpu, but it's on {points.device}"
+        refuse(NeedsCpu(RuntimeError(message), "the split points of `tensor_split`", points))
+    return call.run()
+
+
+def _ctc_loss(call: Call) -> Any:
+    """Its targets and lengths may be anywhere."""
+    home = index_of(call.args[0])
+    return call.with_tensors(lambda tensor: move(tensor, home)).run()
+
+
+RULES: dict[str, Callable[[Call], Any]] = {
+    **dict.fromkeys(RECURRENT, _recurrent),
+    **dict.fromkeys(FROM_NOTHING, _settled),
+    **dict.fromkeys(["ctc_loss.Tensor", "ctc_loss.IntList"], _ctc_loss),
+    "scaled_dot_product_attention": _in_fp32,
+    "_pack_padded_sequence": _pack,
+    "_pad_packed_sequence": _with_cpu_lengths,
+    "tensor_split.tensor_indices_or_sections": _tensor_split,
+}
+
+
+def _kernel(rule: Callable[[Call], Any], operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    return rule(Call(operator, keys & BELOW, args, kwargs))
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    for name, rule in RULES.items():
+        operator = Operator(f"aten::{name}")
+        registrations.add(operator.name, OUTER, functools.partial(_kernel, rule, operator))

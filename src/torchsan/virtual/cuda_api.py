@@ -1,0 +1,142 @@
+"""What `torch.cuda` and `torch.accelerator` stand on. Their Python code runs as it is."""
+
+import sys
+import uuid
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchsan.probe.patches import Patches
+from torchsan.virtual.devices import Device, device_count, exchange_device, initialise, machine, usable, visible_gpus
+from torchsan.virtual.stand_ins import nothing
+from torchsan.virtual.state import state
+
+CUDA_VERSION, CUDNN_VERSION = "12.8", 91002
+WITHOUT_EFFECT = """
+    _cuda_synchronize _cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_clearCublasWorkspaces _cuda_setMemoryFraction
+    _cuda_resetPeakMemoryStats _cuda_resetAccumulatedMemoryStats _cuda_resetPeakHostMemoryStats
+    _cuda_resetAccumulatedHostMemoryStats _cuda_set_sync_debug_mode _cuda_set_cudnn_benchmark_limit
+    _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_cudaCachingAllocator_enable _host_emptyCache
+    _accelerator_synchronizeDevice _accelerator_emptyCache _accelerator_emptyHostCache _accelerator_resetPeakStats
+    _accelerator_resetAccumulatedStats
+""".split()
+DEVICE_SETTERS = (
+    "_cuda_setDevice _accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice"
+)
+COUNTED = """
+    allocation segment active inactive_split allocated_bytes reserved_bytes active_bytes inactive_split_bytes
+    requested_bytes
+""".split()
+
+
+@dataclass(frozen=True)
+class Properties:
+    """Those of an A100 with 40 GB."""
+
+    uuid: uuid.UUID
+    pci_bus_id: int
+    name: str = "torchsan virtual GPU"
+    major: int = 8
+    minor: int = 0
+    total_memory: int = 40 << 30
+    multi_processor_count: int = 108
+    L2_cache_size: int = 40 << 20
+    warp_size: int = 32
+    max_threads_per_block: int = 1024
+    max_threads_per_multi_processor: int = 2048
+    regs_per_multiprocessor: int = 65536
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 163 << 10
+    shared_memory_per_multiprocessor: int = 164 << 10
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    gcnArchName: str = name
+
+
+def _properties(index: int) -> Properties:
+    physical = visible_gpus()[index]
+    return Properties(uuid.UUID(int=physical), physical)
+
+
+def _memory_statistics(index: int) -> dict[str, Any]:
+    """Every figure is there, and is zero: memory is not counted."""
+    usable(index)
+    figures = dict.fromkeys(["current", "peak", "allocated", "freed"], 0)
+    return {
+        **{name: {pool: dict(figures) for pool in ("all", "small_pool", "large_pool")} for name in COUNTED},
+        **{name: dict(figures) for name in ("oversize_allocations", "oversize_segments")},
+        **dict.fromkeys(["num_alloc_retries", "num_ooms", "max_split_size", "num_device_alloc", "num_device_free"], 0),
+    }
+
+
+def _free_and_total(index: int) -> tuple[int, int]:
+    total = _properties(usable(index)).total_memory
+    return total, total
+
+
+def _runtime() -> SimpleNamespace:
+    success = SimpleNamespace(success=0)
+    return SimpleNamespace(
+        cudaMemGetInfo=_free_and_total, cudaError=success, cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0
+    )
+
+
+def _replace_in_torch_cuda(patches: Patches, **replacements: Any) -> None:
+    """Its submodules import these by name."""
+    modules = [module for name, module in sys.modules.items() if name.split(".")[:2] == ["torch", "cuda"]]
+    for name, replacement in replacements.items():
+        stock = getattr(torch.cuda, name)
+        for module in modules:
+            if vars(module).get(name) is stock:
+                patches.set(module, **{name: replacement})
+
+
+def install(patches: Patches) -> None:
+    _replace_in_torch_cuda(
+        patches,
+        device_count=device_count,
+        is_available=lambda: device_count() > 0,
+        is_current_stream_capturing=lambda: False,
+        _lazy_init=initialise,
+        _is_in_bad_fork=lambda: machine.is_bad_fork,
+        _exchange_device=exchange_device,
+        _maybe_exchange_device=exchange_device,
+    )
+    # Seeding must neither start CUDA nor wait for its start.
+    patches.set(torch.cuda.random, _lazy_call=lambda call, **_: call(), current_device=lambda: state.current)
+    patches.set(torch.cuda, _get_device_properties=_properties, _cudart=_runtime())
+    patches.set(torch.cuda.nvtx, _nvtx=_Nvtx())
+    patches.set(
+        torch._C,
+        **dict.fromkeys(WITHOUT_EFFECT, nothing),
+        **dict.fromkeys(DEVICE_SETTERS.split(), exchange_device),
+        **dict.fromkeys(["_cuda_getDevice", "_accelerator_getDeviceIndex"], lambda: state.current),
+        **dict.fromkeys(["_accelerator_getAccelerator", "_get_accelerator"], lambda *_: Device("cuda")),
+        **dict.fromkeys(["_cuda_memoryStats", "_accelerator_getDeviceStats"], _memory_statistics),
+        **dict.fromkeys(["_cuda_get_sync_debug_mode", "_cuda_get_cudnn_benchmark_limit"], lambda: 0),
+        _accelerator_isAllocatorInitialized=lambda: machine.visible is not None,
+        _accelerator_getMemoryInfo=_free_and_total,
+        _cuda_getArchFlags=lambda: f"sm_{Properties.major}{Properties.minor}",
+        _cuda_getAllocatorBackend=lambda: "native",
+        _cuda_getMemoryFraction=lambda index: 1.0,
+        _cuda_canDeviceAccessPeer=lambda one, other: one != other,
+        _cuda_hostMemoryStats=dict,
+        _cuda_memorySnapshot=lambda *_: {"segments": [], "device_traces": []},
+    )
+    patches.set(torch.version, cuda=torch.version.cuda or CUDA_VERSION)
+    patches.set(torch.backends.cuda, is_built=lambda: True)
+    # RNNs must not hand their weights to a cuDNN that is not there.
+    patches.set(
+        torch.backends.cudnn.m, is_available=lambda: True, version=lambda: CUDNN_VERSION, is_acceptable=lambda _: False
+    )
+
+
+class _Nvtx:
+    """Marks for a profiler that is not attached."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args, **kwargs: 0

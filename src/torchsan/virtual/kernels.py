@@ -1,0 +1,149 @@
+"""One kernel per operator, below autograd: see that the operands agree, run it on the CPU, and stamp the results."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import INNER, INNER_IS_ABOVE_PYTHON, PYTHON, KeySet, Operator, Registrations, include
+from torchsan.probe.faults import CudaAfterFork, refuse
+from torchsan.probe.frames import user_stack
+from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, origin_of, storages_of
+from torchsan.probe.patches import Patches
+from torchsan.virtual import arithmetic, generators, mixing, unsupported
+from torchsan.virtual.devices import HOST, machine, resolve
+from torchsan.virtual.operands import Call, tensors_in
+from torchsan.virtual.state import state
+
+BELOW = dispatcher.keys_below(INNER)
+METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_to", "sym_size", "sym_stride"}
+NOT_VIEWS = {"lift_fresh"}
+"""Declared as a view, and the only operator that sees a tensor built from Python data."""
+Runner = Callable[[Call, Origin], Any]
+
+
+class Kernel(Operator):
+    @functools.cached_property
+    def runner(self) -> Runner | None:
+        """For the few operators that a GPU runs differently."""
+        return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
+
+    def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        if INNER_IS_ABOVE_PYTHON and keys.has(PYTHON):
+            return self.redispatch(keys & BELOW, *args, **kwargs)
+        target = state.target
+        if kwargs and kwargs.get("device") is not None:
+            target = _take_device(kwargs) or target
+        origin = target or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
+        include(INNER, False)  # What the CPU's kernel calls is its own business.
+        try:
+            if origin is None or self.runner is not None or machine.is_bad_fork:
+                return self._run_with_care(Call(self, keys & BELOW, args, kwargs), origin, target)
+            state.last = origin.device
+            result = self.redispatch(keys & BELOW, *args, **kwargs)
+        except NotImplementedError as error:
+            unsupported.refuse_if_kernel_is_cuda_only(self, error, origin)
+            raise
+        finally:
+            include(INNER, True)
+        _stamp(result, target or origin.derived)
+        return result
+
+    def _run_with_care(self, call: Call, agreed: Origin | None, target: Origin | None) -> Any:
+        origin = agreed or mixing.reconcile(call)
+        if isinstance(origin, list):
+            result = call.run()
+            for tensor, its_origin in zip(result if isinstance(result, list) else (), origin, strict=False):
+                _stamp(tensor, its_origin.derived)
+            return result
+        if machine.is_bad_fork and origin.place >= 0 and target is None:
+            inherited = next(tensor for tensor in call.tensors() if tensor.is_cuda)
+            refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
+        state.last = origin.device
+        result = self.runner(call, origin) if self.runner else call.run()
+        _stamp(result, target or origin.derived)
+        return result
+
+
+def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | None:
+    """The heaviest origin, if all the tensors are in one place. This runs for every operator."""
+    for value in values:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            try:
+                origin = value.untyped_storage()._origin
+            except RuntimeError:
+                origin = origin_of(value)
+        elif kind is list:
+            if (
+                value
+                and type(value[0]) not in (int, float, bool)
+                and (heaviest := _agreed_origin(value, heaviest)) is None
+            ):
+                return None
+            continue
+        elif isinstance(value, Tensor):
+            origin = origin_of(value)
+        else:
+            continue
+        origin.was_used = True
+        if heaviest is None:
+            heaviest = origin
+        elif origin.place != heaviest.place:
+            return None
+        elif origin.weight > heaviest.weight:
+            heaviest = origin
+    return heaviest
+
+
+def _stamp(result: Any, origin: Origin) -> None:
+    """Memory that already has a device keeps it: the result may be an operand, or a view of one."""
+    if type(result) is Tensor and result.layout is torch.strided:
+        storage: Any = result.untyped_storage()
+        if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
+            storage._origin = origin
+    elif result is not None:
+        for tensor in tensors_in((result,)):
+            for storage in storages_of(tensor):
+                if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
+                    storage._origin = origin
+
+
+def _take_device(kwargs: dict[str, Any]) -> Origin | None:
+    """For callers that go past the Python factories: C++, TorchScript and `torch.ops`."""
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    if kwargs["device"].type != "cuda" or (index := resolve(kwargs["device"])) is None:
+        return None
+    kwargs["device"] = HOST
+    return Origin(index, How.CREATED, user_stack())
+
+
+def _needs_kernel(name: str) -> bool:
+    """Views share their base's origin, and a composite operator is seen through those that it calls."""
+    packet = name.partition("::")[2].partition(".")[0]
+    if packet in METADATA_ONLY:
+        return False
+    if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
+        return False
+    aliases = (value.alias_info for value in dispatcher.schema_of(name).returns)
+    return packet in NOT_VIEWS or not any(alias and not alias.is_write for alias in aliases)
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    for name in dispatcher.operator_names():
+        if name.startswith("aten::") and _needs_kernel(name):
+            registrations.add(name, INNER, Kernel(name).run)
+
+    def load_library(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """Extensions such as torchvision's."""
+        before = set(dispatcher.operator_names())
+        original(*args, **kwargs)
+        for name in set(dispatcher.operator_names()) - before:
+            if (dispatcher.has_kernel(name, "CPU") or dispatcher.has_kernel(name, "CUDA")) and _needs_kernel(name):
+                registrations.add(name, INNER, Kernel(name).run)
+
+    patches.wrap(type(torch.ops), "load_library", load_library)

@@ -1,0 +1,62 @@
+"""One call of an operator, for the paths that are not taken by every call."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self
+
+from torch import Tensor
+
+from torchsan.compat.dispatcher import KeySet, Operator
+from torchsan.probe.origins import CPU, origin_of
+
+
+class Operand(NamedTuple):
+    tensor: Tensor
+    name: str
+    is_written: bool
+    is_keyword_only: bool
+
+
+class Call(NamedTuple):
+    operator: Operator
+    keys: KeySet
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run(self) -> Any:
+        return self.operator.redispatch(self.keys, *self.args, **self.kwargs)
+
+    def tensors(self) -> list[Tensor]:
+        return tensors_in((*self.args, *self.kwargs.values()))
+
+    def operands(self) -> list[Operand]:
+        return [
+            Operand(tensor, schema.name, bool(schema.alias_info and schema.alias_info.is_write), schema.kwarg_only)
+            for schema, value in self.operator.named(self.args, self.kwargs)
+            for tensor in tensors_in((value,))
+        ]
+
+    def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> Self:
+        kwargs = {name: map_tensors(convert, value) for name, value in self.kwargs.items()}
+        return self._replace(args=map_tensors(convert, self.args), kwargs=kwargs)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += tensors_in(value)
+    return found
+
+
+def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(convert, item) for item in value)
+    return convert(value) if isinstance(value, Tensor) else value
+
+
+def index_of(tensor: Tensor) -> int:
+    """The device that a tensor says it is on."""
+    index = origin_of(tensor).device
+    return CPU if index == CPU or tensor.is_meta else index

@@ -1,0 +1,50 @@
+"""Optimizers and gradient clipping group their tensors by device in C++, which sees only one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.probe.origins import ANYWHERE, CPU
+from torchsan.probe.patches import Patches
+from torchsan.virtual.mixing import place_of, refuse_mix
+
+APART = (
+    "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
+    "and float32/64"
+)
+
+
+def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
+    if (
+        not lists
+        or any(tensor is None for tensor in lists[0])
+        or {len(column) for column in lists} - {0, len(lists[0])}
+    ):
+        return original(lists, with_indices)  # It has the words for that.
+    positions: dict[torch.device, list[int]] = {}
+    for position, lead in enumerate(lists[0]):
+        assert lead is not None
+        _check_row(lead, [column[position] for column in lists[1:] if column])
+        positions.setdefault(lead.device, []).append(position)
+    groups = {}
+    for device, chosen in positions.items():
+        part = [[column[position] for position in chosen] if column else [] for column in lists]
+        for (_, dtype), (grouped, indices) in original(part, with_indices).items():
+            groups[device, dtype] = grouped, [chosen[index] for index in indices]
+    return groups or original(lists, with_indices)
+
+
+def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
+    """Any fp32 CPU tensor passes for a step count here, and is refused by the first operator that reads it."""
+    home = place_of(lead)
+    for tensor in others:
+        if tensor is None or ANYWHERE in (home, place := place_of(tensor)) or place == home:
+            continue
+        if place != CPU or tensor.dtype not in (torch.float32, torch.float64):
+            refuse_mix(APART, "the optimizer", [lead, tensor])
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group)

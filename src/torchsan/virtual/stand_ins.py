@@ -1,0 +1,31 @@
+"""Classes that pass for C types, which cannot be patched."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def stand_in(real: Any, construct: Callable[..., Any], is_instance: Callable[[Any], bool] | None = None) -> type:
+    class Meta(type):
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return construct(*args, **kwargs)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return is_instance(instance) if is_instance else isinstance(instance, real)
+
+        def __subclasscheck__(cls, subclass: type) -> bool:
+            return subclass is cls or issubclass(subclass, real)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(real, name)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
+
+    return Meta(real.__name__, (), {"__module__": real.__module__, "__doc__": real.__doc__})
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """For what has no effect where all work is synchronous and memory is the host's."""

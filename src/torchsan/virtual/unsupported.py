@@ -1,0 +1,98 @@
+"""What only a real GPU can do. It ends the run as `unsupported`: neither clean, nor the script's fault."""
+
+import functools
+import os
+import re
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from torchsan.compat.dispatcher import Operator
+from torchsan.probe import bus
+from torchsan.probe.faults import Failure
+from torchsan.probe.happenings import CompileSkipped, Unsupported
+from torchsan.probe.origins import CPU, Origin
+from torchsan.probe.patches import Patches
+
+GO_AROUND = "switch this part off for the rehearsal, or run on real GPUs by leaving out --gpus"
+NO_CPU_KERNEL = re.compile(r"Could not run '([\w:.]+)' with arguments from the '\w*CPU' backend")
+SIGNS_OF_REAL_CUDA = re.compile(
+    "|".join(
+        [
+            r"not compiled with CUDA|compiled without CUDA|not linked with support for cuda|without ATen_cuda",
+            r"no NVIDIA driver|driver version is insufficient|NVML|libcuda\w*\.so|CUDA_HOME|active drivers",
+            r"instantiate dummy base class|'torch\._C' has no attribute '_(cuda|nccl|cudnn)|ProcessGroupNCCL",
+            r"Cannot access accelerator device|with arguments from the 'CUDA' backend",
+            # An extension sees that the memory is the host's.
+            r"must be (a CUDA tensor|on CUDA)|Expected [\w.]+(\.device\(\))?\.is_cuda\(\) to be true",
+            NO_CPU_KERNEL.pattern,
+        ]
+    )
+)
+TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+GPU_ONLY_PACKAGES = ("triton", "cupy", "pycuda", "pynvml")
+GPU_ONLY_FUNCTIONS = {
+    "CUDA graphs": ["CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables"],
+    "the GPU's sensors": [
+        "utilization",
+        "memory_usage",
+        "temperature",
+        "power_draw",
+        "clock_rate",
+        "device_memory_used",
+    ],
+}
+
+
+class NeedsRealGpu(RuntimeError):
+    pass
+
+
+def needs_real_gpu(what: str, fix: str = GO_AROUND) -> NoReturn:
+    """Reported even if the script catches it, as it then takes another path than on real GPUs."""
+    bus.publish(Unsupported(what, fix))
+    raise NeedsRealGpu(f"torchsan: {what}")
+
+
+def refuse_if_kernel_is_cuda_only(operator: Operator, error: Exception, origin: Origin | None) -> None:
+    if origin is not None and origin.device != CPU and (missing := NO_CPU_KERNEL.search(str(error))):
+        needs_real_gpu(f"`{missing[1]}` has no CPU kernel for virtual GPUs to run")
+
+
+def report_if_needs_real_gpu(failure: Failure) -> bool:
+    """For an error that ends the script, from code that went past the emulation."""
+    text = str(failure.error)
+    if NeedsRealGpu.__name__ in f"{type(failure.error).__name__} {text}":
+        return True
+    if any(site.code.co_name == "<module>" and site.file.startswith(TORCH) for _, site in failure.scene.frames):
+        what = f"a part of torch {torch.__version__} cannot be imported on virtual GPUs ({text[:120]})"
+        bus.publish(Unsupported(what, "please report this", failure.scene))
+        return True
+    folders = {folder for _, site in failure.scene.frames[:1] for folder in site.file.split(os.sep)}
+    if not SIGNS_OF_REAL_CUDA.search(text) and folders.isdisjoint(GPU_ONLY_PACKAGES):
+        return False
+    reason = next(iter(text.strip().splitlines()), type(failure.error).__name__)[:120]
+    bus.publish(Unsupported(f"this code goes past torch to the CUDA driver ({reason})", GO_AROUND, failure.scene))
+    return True
+
+
+def _unavailable(what: str, original: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
+    needs_real_gpu(f"virtual GPUs cannot emulate {what}")
+
+
+def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The compiler would need a real device for its fake tensors."""
+    torch.compiler.set_stance("force_eager")
+    if not kwargs.get("disable"):
+        bus.publish(CompileSkipped())
+    return original(*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    for what, names in GPU_ONLY_FUNCTIONS.items():
+        for name in names:
+            target = getattr(torch.cuda, name)
+            owner, attribute = (target, "__new__") if isinstance(target, type) else (torch.cuda, name)
+            patches.wrap(owner, attribute, functools.partial(_unavailable, what))
+    patches.wrap(torch, "compile", _compile)
