@@ -3,6 +3,7 @@
 import atexit
 
 from torchsan import virtual
+from torchsan.activation import children
 from torchsan.activation.endings import explain_uncaught
 from torchsan.activation.reporter import Reporter
 from torchsan.activation.step_limit import StepLimit
@@ -10,7 +11,7 @@ from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks
 from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter
-from torchsan.probe import backward, bus, data_parallel, loaders, module_returns, modules, optimizers, origins
+from torchsan.probe import warning_sites, backward, bus, data_parallel, loaders, module_returns, modules, optimizers, origins
 from torchsan.probe.happenings import Exit
 from torchsan.probe.lost_writes import LostWrites
 from torchsan.probe.patches import Patches
@@ -20,9 +21,10 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
     """Everything that this does is undone by the result's `undo`."""
     patches = Patches()
     try:
-        for part in origins, modules, optimizers, loaders, backward, data_parallel:
+        for part in origins, modules, optimizers, loaders, backward, data_parallel, warning_sites:
             part.install(patches)
         LostWrites(patches)
+        children.install(patches, uncaught)
         if options.virtual_gpus:
             module_returns.install(patches)
             virtual.install(patches, options.virtual_gpus)

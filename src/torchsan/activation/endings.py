@@ -12,10 +12,12 @@ from torchsan.virtual.unsupported import report_if_needs_real_gpu
 
 # torch's own errors also surface in our frames, from the C++ that we call, but never with these types.
 BUGS = (AttributeError, KeyError, NameError)
+FROM_CHILDREN = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedException")
+"""A launcher passing on the error of a rank, which has explained it itself."""
 
 
 def explain_uncaught(error: BaseException, reporter: Reporter, *, on_virtual_gpus: bool) -> None:
-    if not isinstance(error, Exception):
+    if not isinstance(error, Exception) or type(error).__name__ in FROM_CHILDREN:
         return
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, BUGS) and frames and owner_of(frames[-1].f_code.co_filename) is Owner.TORCHSAN:

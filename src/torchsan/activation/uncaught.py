@@ -20,14 +20,14 @@ class UncaughtErrors:
         previous = sys.excepthook
 
         def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-            self._hear(error)
+            self.hear(error)
             previous(kind, error, error.__traceback__)
 
         sys.excepthook = hook
         # For a script that installs a hook of its own, and does not call ours.
-        atexit.register(lambda: self._hear(getattr(sys, "last_value", None)))
+        atexit.register(lambda: self.hear(getattr(sys, "last_value", None)))
 
-    def _hear(self, error: BaseException | None) -> None:
+    def hear(self, error: BaseException | None) -> None:
         if error is None or error is self._last:
             return
         self._last = error

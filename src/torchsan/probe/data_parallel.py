@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ def note_write(module: nn.Module, name: str, value: Any, site: Site) -> None:
 
 
 def install(patches: Patches) -> None:
+    patches.set(sys.modules[__name__], latest_call=None)
     stock = importlib.import_module("torch.nn.parallel.data_parallel")
     patches.wrap(nn.DataParallel, "forward", _forward)
     patches.wrap(nn.parallel, "data_parallel", _functional)

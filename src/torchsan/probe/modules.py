@@ -13,7 +13,7 @@ from torchsan.probe import bus, data_parallel
 from torchsan.probe.faults import StateRejected, forgives
 from torchsan.probe.frames import Site, outward, user_caller
 from torchsan.probe.happenings import StateLoaded, TensorAssigned
-from torchsan.probe.origins import Attribute, origin_of, set_origin
+from torchsan.probe.origins import CPU, Attribute, origin_of, set_origin
 from torchsan.probe.patches import Patches
 
 _assignments: dict[tuple[type, str], Site] = {}
@@ -41,9 +41,13 @@ def _setattr(original: Callable[..., None], module: nn.Module, name: str, value:
         data_parallel.note_write(module, name, value, site)
         return
     _assignments[type(module), name] = site
-    is_plain_tensor = isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter)
-    if is_plain_tensor and not is_buffer(module, name) and not _in_forward():
-        set_origin(value, origin_of(value).noted(attribute=Attribute(type(module), name, site)))
+    if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or is_buffer(module, name):
+        return
+    origin, is_lasting = origin_of(value), not _in_forward()
+    # What a forward pass on the CPU computes and keeps is a cache, and will be stale once the module moves.
+    if is_lasting or (origin.is_derived and origin.place == CPU):
+        set_origin(value, origin.noted(attribute=Attribute(type(module), name, site)))
+    if is_lasting:
         bus.publish(TensorAssigned(module, name, value))
 
 

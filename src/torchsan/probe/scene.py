@@ -59,6 +59,7 @@ class Scene:
         for root in reversed(self.modules):
             for path, candidate in root.named_modules():
                 if candidate is module and path:
+                    path = f"{type(root).__name__}.{path}" if path[0].isdigit() else path
                     return f"`{path}` ({type(module).__name__})"
         return f"`{type(module).__name__}`"
 

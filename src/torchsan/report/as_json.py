@@ -28,10 +28,11 @@ def _finding(finding: Finding) -> dict[str, object]:
         "family": finding.rule.family,
         "severity": finding.severity,
         "message": finding.message,
-        "cause": _place(finding.cause),
-        "symptom": _place(finding.symptom),
+        "cause": finding.cause and _place(finding.cause),
+        "symptom": finding.symptom and _place(finding.symptom),
         "ranks": finding.ranks,
         "fix": f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix,
+        "trail": [{**_place(label), "text": label.text} for label in finding.trail],
         "notes": finding.notes,
         "module": finding.module,
         "step": finding.step,
@@ -39,8 +40,8 @@ def _finding(finding: Finding) -> dict[str, object]:
 
 
 def _problem(problem: Problem) -> dict[str, object]:
-    return {"outcome": problem.outcome, "message": problem.message, "where": _place(problem.where), "fix": problem.fix}
+    return {"outcome": problem.outcome, "message": problem.message, "where": problem.where and _place(problem.where), "fix": problem.fix}
 
 
-def _place(label: Label | None) -> dict[str, object] | None:
-    return {"file": label.file, "line": label.line} if label else None
+def _place(label: Label) -> dict[str, object]:
+    return {"file": label.file, "line": label.line}

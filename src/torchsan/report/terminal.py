@@ -87,7 +87,7 @@ def _summary(verdict: Verdict) -> str:
         case Outcome.FINDINGS:
             return found
         case Outcome.CLEAN if verdict.steps == 0:
-            headline = "no fault found, but no optimizer step ran, so training was not checked"
+            headline = "no fault found, but no optimizer step ran"
         case Outcome.CLEAN:
             headline = f"clean after {steps}" + (", stopped by --steps" if verdict.reached_step_limit else "")
         case Outcome.SCRIPT_FAILED:

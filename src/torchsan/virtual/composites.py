@@ -20,8 +20,16 @@ from torchsan.virtual.transfers import move
 
 BELOW = dispatcher.keys_below(OUTER)
 RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
-FROM_NOTHING: list[str] = []
-"""These can return a tensor that no operand has touched, such as the identity for `matrix_power(x, 0)`."""
+FROM_NOTHING = [
+    "linalg_cond",
+    "linalg_cond.p_str",
+    "linalg_matrix_rank",
+    "linalg_matrix_rank.atol_rtol_float",
+    "linalg_matrix_rank.atol_rtol_tensor",
+    "linalg_matrix_rank.tol_tensor",
+    "logdet",
+]
+"""These can return a tensor that no operand has touched, such as the rank of an empty matrix."""
 
 
 def _settled(call: Call) -> Any:

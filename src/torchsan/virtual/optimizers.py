@@ -1,5 +1,6 @@
 """Optimizers and gradient clipping group their tensors by device in C++, which sees only one."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from torchsan.probe.origins import ANYWHERE, CPU
 from torchsan.probe.patches import Patches
 from torchsan.virtual.mixing import place_of, refuse_mix
 
+ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
+"""Their foreach form, the default on CUDA, uses other formulas. Unless it is asked for, results stay the CPU's."""
 APART = (
     "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
     "and float32/64"
@@ -47,4 +50,7 @@ def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
 
 
 def install(patches: Patches) -> None:
+    for name in ROUND_DIFFERENTLY:
+        module = sys.modules[f"torch.optim.{name}"]
+        patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group)

@@ -9,6 +9,7 @@ import torch
 
 from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, OUTER, include
 from torchsan.probe.patches import Patches
+from torchsan.virtual.state import state
 
 
 def _switch(on: bool) -> None:
@@ -27,6 +28,7 @@ def _entering(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def install(patches: Patches) -> None:
     _switch(True)
+    patches.on_undo(vars(state).clear)
     patches.on_undo(lambda: _switch(False))
     patches.set(threading.Thread, _bootstrap_inner=_entering(threading.Thread._bootstrap_inner))  # type: ignore[attr-defined]
     patches.wrap(_thread, "start_new_thread", lambda start, function, *rest: start(_entering(function), *rest))

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -30,7 +31,6 @@ SIGNS_OF_REAL_CUDA = re.compile(
         ]
     )
 )
-TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 GPU_ONLY_PACKAGES = ("triton", "cupy", "pycuda", "pynvml")
 GPU_ONLY_FUNCTIONS = {
     "CUDA graphs": ["CUDAGraph", "graph", "graph_pool_handle", "make_graphed_callables"],
@@ -65,7 +65,7 @@ def report_if_needs_real_gpu(failure: Failure) -> bool:
     text = str(failure.error)
     if NeedsRealGpu.__name__ in f"{type(failure.error).__name__} {text}":
         return True
-    if any(site.code.co_name == "<module>" and site.file.startswith(TORCH) for _, site in failure.scene.frames):
+    if any(_is_importing_torch(frame) for frame, _ in failure.scene.frames):
         what = f"a part of torch {torch.__version__} cannot be imported on virtual GPUs ({text[:120]})"
         bus.publish(Unsupported(what, "please report this", failure.scene))
         return True
@@ -75,6 +75,10 @@ def report_if_needs_real_gpu(failure: Failure) -> bool:
     reason = next(iter(text.strip().splitlines()), type(failure.error).__name__)[:120]
     bus.publish(Unsupported(f"this code goes past torch to the CUDA driver ({reason})", GO_AROUND, failure.scene))
     return True
+
+
+def _is_importing_torch(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "<module>" and str(frame.f_globals.get("__name__")).startswith("torch.")
 
 
 def _unavailable(what: str, original: Any, /, *args: Any, **kwargs: Any) -> NoReturn:

@@ -14,6 +14,7 @@ from torchsan.findings.rules.dataparallel import BOUND_TO_ORIGINAL, PINNED_TO_ON
 from torchsan.probe import data_parallel
 from torchsan.probe.faults import MixedDevices
 from torchsan.probe.modules import assignment_of
+from torchsan.probe.origins import Attribute
 from torchsan.probe.parallel_call import ParallelCall
 
 
@@ -26,6 +27,8 @@ def pinned(fault: MixedDevices) -> Finding | None:
     if found := _bound_to_original(call, stray):
         return found
     attribute, holder, gpu = stray.origin.attribute, stray.holder, where(stray.tensor)
+    if attribute is None and holder and not holder.is_container and (site := assignment_of(holder.module, holder.name)):
+        attribute = Attribute(type(holder.module), holder.name, site)
     more = {"trail": labels(label(call.site, f"runs a replica on cuda:{replica.device}"))}
     if attribute:
         message = f"`{attribute.owner.__name__}.{attribute.name}` is a plain attribute, so it stays on {gpu} for every replica"

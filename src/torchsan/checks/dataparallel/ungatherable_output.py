@@ -83,9 +83,14 @@ def _source_of_shapes(
     for left, right in zip(runs[0].results, runs[1].results, strict=False):
         for a, b in zip(left.values, right.values, strict=False):
             are_shapes = isinstance(a, torch.Size) and isinstance(b, torch.Size)
-            if left.site == right.site and are_shapes and (sizes & set(zip(a, b, strict=False)) or len(a) != len(b)):
+            if left.site == right.site and are_shapes and _differ_alike(a, b, sizes):
                 return label(left.site, f"gives {list(a)} in one replica, and {list(b)} in another"), fix
     return label(runs[0].returned_at, "returned here", whole_statement=True), fix
+
+
+def _differ_alike(one: torch.Size, another: torch.Size, sizes: set[tuple[int, int]]) -> bool:
+    """A vector of that length, such as a packed sequence's batch sizes, is a sign of the cause but not the cause."""
+    return len(one) != len(another) or (len(one) > 1 and not sizes.isdisjoint(zip(one, another, strict=True)))
 
 
 @on(Failure)

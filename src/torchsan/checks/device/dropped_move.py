@@ -22,11 +22,13 @@ def dropped_move(fault: MixedDevices) -> Finding | None:
         if statement is None and copy.was_used:
             continue
         receiver = _receiver(statement.value) if statement else None
+        if receiver in _loop_variables(copy.site):
+            receiver = None
         return stray.explained(
             DROPPED_MOVE,
             f"{stray.name} is still on {where(stray.tensor)}, because its copy on {where(stray.partner)} is never used",
             cause=label(copy.site, "returns a copy, and leaves the tensor where it is"),
-            fix="go on with the result",
+            fix="go on with the result" if receiver else "store the result where the tensor is read from later",
             edit=rewritten(copy.site, statement, f"{receiver} = {{}}") if receiver else None,
         )
     return None
@@ -43,6 +45,13 @@ def _bare_chain(site: Site) -> ast.Expr | None:
         if not isinstance(outer, ast.Attribute) and getattr(outer, "func", None) is not inner:
             return None
     return None
+
+
+def _loop_variables(site: Site) -> set[str]:
+    """Assigning to one of these leaves the collection as it was."""
+    loops = (node for node in source.nodes_around(site) if isinstance(node, ast.For))
+    passing = (loop for loop in loops if len(loop.body) == 1)
+    return {node.id for loop in passing for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
 
 
 def _receiver(node: ast.expr) -> str | None:

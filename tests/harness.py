@@ -1,0 +1,134 @@
+"""Two ways to run a program under torchsan: in this process, which is quick, and by the real command."""
+
+import ast
+import contextlib
+import json
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch._dynamo  # Imported before any patch, so that it keeps no reference to one.
+
+from torchsan.activation.activate import activate
+from torchsan.activation.uncaught import UncaughtErrors
+from torchsan.config import ProbeOptions
+from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.probe import bus
+from torchsan.probe.happenings import Exit
+from torchsan.supervisor import judge
+
+PROGRAMS = Path(__file__).parent / "programs"
+PRELUDE = "import torch; import torch.nn.functional as F; from torch import nn\n"
+TIMEOUT = 180
+
+
+@contextlib.contextmanager
+def watched(folder, gpus, **options):
+    """Yields the run directory, and a function that takes the error which ends the program."""
+    run = RunDirectory(str(folder / "run"))
+    run.create()
+    log = EventWriter(run)
+    uncaught = UncaughtErrors(log)
+    errors = []
+    with mock.patch.dict(os.environ), contextlib.chdir(folder):
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        log.write(Kind.TORCH_IMPORTED)
+        patches = activate(ProbeOptions(run.path, gpus, **options), log, uncaught)
+        try:
+            yield run, errors.append
+            for error in errors:
+                uncaught.hear(error)
+            bus.publish(Exit())
+        finally:
+            torch.set_default_device(None)
+            torch.set_default_dtype(torch.float32)
+            torch.set_grad_enabled(True)
+            torch.compiler.set_stance("default")
+            patches.undo()
+    log.write(Kind.COMMAND_ENDED, status=len(errors), interrupted_by=None)
+
+
+def verdict_on(folder, script, gpus, *arguments, **options):
+    with watched(folder, gpus, **options) as (run, ended_by), mock.patch.object(sys, "argv", [script, *arguments]):
+        try:
+            runpy.run_path(str(script), run_name="__main__")
+        except SystemExit as stop:
+            if stop.code:
+                ended_by(stop)
+        except Exception as error:
+            ended_by(error)
+            print(repr(error))
+    return judge(run)
+
+
+def write_script(folder, source, name="train.py", prelude=PRELUDE):
+    script = folder / name
+    script.write_text(prelude + textwrap.dedent(source).lstrip("\n"), encoding="utf-8")
+    return script
+
+
+def marked_lines(script, mark="cause"):
+    """The lines of each simple statement that ends its first line with the mark."""
+    text = script.read_text(encoding="utf-8")
+    marked = {number for number, line in enumerate(text.splitlines(), 1) if line.endswith(f"# {mark}")}
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.stmt) and not hasattr(node, "body") and node.lineno in marked:
+            marked.update(range(node.lineno, node.end_lineno + 1))
+    return marked
+
+
+def header_of(script):
+    docstring = ast.get_docstring(ast.parse(script.read_text(encoding="utf-8")))
+    return dict(re.findall(r"^(rule|gpus|launch): (.+)$", docstring, re.MULTILINE))
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+    report: dict | None
+
+    @property
+    def rules(self):
+        return [finding["rule"] for finding in self.report["findings"]]
+
+
+def command_line(*arguments):
+    return [sys.executable, "-m", "torchsan", *map(str, arguments)]
+
+
+def torchsan(folder, *arguments, stdin="", env=None):
+    """`run` also writes its JSON report, which comes back parsed."""
+    report = folder / "report.json"
+    report.unlink(missing_ok=True)
+    if arguments[0] == "run":
+        arguments = ("run", "--json", report, *arguments[1:])
+    process = subprocess.run(
+        command_line(*arguments),
+        cwd=folder,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+        env={**os.environ, **(env or {})},
+    )
+    print(process.stdout, process.stderr, sep="\n")
+    parsed = json.loads(report.read_text()) if report.exists() else None
+    return Result(process.returncode, process.stdout, process.stderr, parsed)
+
+
+def torchrun(ranks):
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+    launcher = [sys.executable, "-m", "torch.distributed.run"]
+    return ["--", *launcher, f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
