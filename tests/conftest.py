@@ -1,8 +1,7 @@
 import pytest
 import torch
-from hypothesis import settings
-
 from harness import verdict_on, watched, write_script
+from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -11,7 +11,17 @@ from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks
 from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter
-from torchsan.probe import warning_sites, backward, bus, data_parallel, loaders, module_returns, modules, optimizers, origins
+from torchsan.probe import (
+    backward,
+    bus,
+    data_parallel,
+    loaders,
+    module_returns,
+    modules,
+    optimizers,
+    origins,
+    warning_sites,
+)
 from torchsan.probe.happenings import Exit
 from torchsan.probe.lost_writes import LostWrites
 from torchsan.probe.patches import Patches

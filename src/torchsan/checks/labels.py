@@ -64,5 +64,7 @@ def name_of(tensor: torch.Tensor, scene: Scene) -> str:
     for module in scene.modules[:1] if name is None else ():
         owned = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())
         wanted = tensor if tensor._base is None else tensor._base
-        name = next((f"{type(module).__name__}.{key}" for key, value in owned if value is tensor or value is wanted), None)
+        name = next(
+            (f"{type(module).__name__}.{key}" for key, value in owned if value is tensor or value is wanted), None
+        )
     return f"`{name}`" if name else f"a {str(tensor.dtype).removeprefix('torch.')} {shape_of(tensor)} tensor"

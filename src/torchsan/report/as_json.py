@@ -40,7 +40,12 @@ def _finding(finding: Finding) -> dict[str, object]:
 
 
 def _problem(problem: Problem) -> dict[str, object]:
-    return {"outcome": problem.outcome, "message": problem.message, "where": problem.where and _place(problem.where), "fix": problem.fix}
+    return {
+        "outcome": problem.outcome,
+        "message": problem.message,
+        "where": problem.where and _place(problem.where),
+        "fix": problem.fix,
+    }
 
 
 def _place(label: Label) -> dict[str, object]:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from torchsan.findings import Rule, Severity
+from torchsan.findings.rules import CATALOGUE
 
 WIDTH = 100
 
@@ -36,3 +37,7 @@ def _paragraphs(rule: Rule) -> Iterator[str]:
     for heading, code in ("Instead of:", rule.wrong), ("write:", rule.right):
         yield heading
         yield textwrap.indent(code, "    ")
+
+
+if __name__ == "__main__":
+    print(rules_page(CATALOGUE.values()), end="")

@@ -14,21 +14,43 @@ from torchsan.virtual.stand_ins import nothing
 from torchsan.virtual.state import state
 
 CUDA_VERSION, CUDNN_VERSION = "12.8", 91002
-WITHOUT_EFFECT = """
-    _cuda_synchronize _cuda_emptyCache _cuda_ipc_collect _cuda_sleep _cuda_clearCublasWorkspaces _cuda_setMemoryFraction
-    _cuda_resetPeakMemoryStats _cuda_resetAccumulatedMemoryStats _cuda_resetPeakHostMemoryStats
-    _cuda_resetAccumulatedHostMemoryStats _cuda_set_sync_debug_mode _cuda_set_cudnn_benchmark_limit
-    _cuda_record_memory_history _cuda_record_memory_history_legacy _cuda_cudaCachingAllocator_enable _host_emptyCache
-    _accelerator_synchronizeDevice _accelerator_emptyCache _accelerator_emptyHostCache _accelerator_resetPeakStats
-    _accelerator_resetAccumulatedStats
-""".split()
+WITHOUT_EFFECT = [
+    "_cuda_synchronize",
+    "_cuda_emptyCache",
+    "_cuda_ipc_collect",
+    "_cuda_sleep",
+    "_cuda_clearCublasWorkspaces",
+    "_cuda_setMemoryFraction",
+    "_cuda_resetPeakMemoryStats",
+    "_cuda_resetAccumulatedMemoryStats",
+    "_cuda_resetPeakHostMemoryStats",
+    "_cuda_resetAccumulatedHostMemoryStats",
+    "_cuda_set_sync_debug_mode",
+    "_cuda_set_cudnn_benchmark_limit",
+    "_cuda_record_memory_history",
+    "_cuda_record_memory_history_legacy",
+    "_cuda_cudaCachingAllocator_enable",
+    "_host_emptyCache",
+    "_accelerator_synchronizeDevice",
+    "_accelerator_emptyCache",
+    "_accelerator_emptyHostCache",
+    "_accelerator_resetPeakStats",
+    "_accelerator_resetAccumulatedStats",
+]
 DEVICE_SETTERS = (
     "_cuda_setDevice _accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice"
 )
-COUNTED = """
-    allocation segment active inactive_split allocated_bytes reserved_bytes active_bytes inactive_split_bytes
-    requested_bytes
-""".split()
+COUNTED = [
+    "allocation",
+    "segment",
+    "active",
+    "inactive_split",
+    "allocated_bytes",
+    "reserved_bytes",
+    "active_bytes",
+    "inactive_split_bytes",
+    "requested_bytes",
+]
 
 
 @dataclass(frozen=True)

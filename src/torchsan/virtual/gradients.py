@@ -18,6 +18,8 @@ from torchsan.virtual.devices import device_at
 from torchsan.virtual.operands import index_of
 from torchsan.virtual.transfers import move
 
+_stock_grad = TensorBase.grad.__get__
+
 
 def send_gradient_home(tensor: Tensor) -> None:
     """For an operand that CUDA reads across devices."""
@@ -31,19 +33,15 @@ def send_gradient_home(tensor: Tensor) -> None:
     tensor.grad_fn.register_prehook(hook)
 
 
-def _follow(gradient: Tensor | None, tensor: Tensor) -> Tensor | None:
-    if gradient is not None and (owner := origin_of(tensor)).place != origin_of(gradient).place:
+def _get_grad(self: Tensor) -> Tensor | None:
+    """C++ accumulates gradients without regard to devices, so they are put right when Python looks."""
+    gradient: Tensor | None = _stock_grad(self)
+    if gradient is None:
+        if not self.is_leaf and (site := user_caller()):
+            bus.publish(NonLeafGradientRead(self, site))
+    elif (owner := origin_of(self)).place != origin_of(gradient).place:
         set_origin(gradient, owner.derived)
     return gradient
-
-
-def _get_grad(self: Tensor) -> Tensor | None:
-    gradient = TensorBase.grad.__get__(self)
-    if gradient is not None:
-        return _follow(gradient, self)
-    if not self.is_leaf and (site := user_caller()):
-        bus.publish(NonLeafGradientRead(self, site))
-    return None
 
 
 def _set_grad(self: Tensor, gradient: Any) -> None:

@@ -28,7 +28,7 @@ Runner = Callable[[Call, Origin], Any]
 class Kernel(Operator):
     @functools.cached_property
     def runner(self) -> Runner | None:
-        """For the few operators that a GPU runs differently."""
+        """For the few operators that a GPU runs differently: random ones, and some for dtypes other than fp32."""
         return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
 
     def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,7 +40,8 @@ class Kernel(Operator):
         origin = target or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
         include(INNER, False)  # What the CPU's kernel calls is its own business.
         try:
-            if origin is None or self.runner is not None or machine.is_bad_fork:
+            is_special = self.runner is not None and (self.is_random or args[0].dtype is not torch.float32)
+            if origin is None or is_special or machine.is_bad_fork:
                 return self._run_with_care(Call(self, keys & BELOW, args, kwargs), origin, target)
             state.last = origin.device
             result = self.redispatch(keys & BELOW, *args, **kwargs)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.probe.origins import ANYWHERE, CPU
+from torchsan.probe.origins import ANYWHERE, CPU, origin_of
 from torchsan.probe.patches import Patches
+from torchsan.virtual.devices import device_at
 from torchsan.virtual.mixing import place_of, refuse_mix
 
 ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
@@ -26,6 +27,8 @@ def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]
         or {len(column) for column in lists} - {0, len(lists[0])}
     ):
         return original(lists, with_indices)  # It has the words for that.
+    if (device := _only_device(lists)) is not None:
+        return {(device, dtype): group for (_, dtype), group in original(lists, with_indices).items()}
     positions: dict[torch.device, list[int]] = {}
     for position, lead in enumerate(lists[0]):
         assert lead is not None
@@ -37,6 +40,13 @@ def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]
         for (_, dtype), (grouped, indices) in original(part, with_indices).items():
             groups[device, dtype] = grouped, [chosen[index] for index in indices]
     return groups or original(lists, with_indices)
+
+
+def _only_device(lists: Sequence[Sequence[Any]]) -> torch.device | None:
+    """The usual case, in every step: all is on one device, but for the step counts."""
+    devices = {origin_of(tensor).device for column in lists for tensor in column if tensor is not None and tensor.dim()}
+    devices.update(origin_of(tensor).device for tensor in lists[0])
+    return device_at(index) if len(devices) == 1 and (index := devices.pop()) != CPU else None
 
 
 def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:

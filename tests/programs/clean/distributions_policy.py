@@ -36,6 +36,12 @@ for _ in range(3):
     opt.step()
 
 ones = torch.ones(3, device="cuda")
-for dist in D.Beta(ones, ones), D.Dirichlet(ones), D.Poisson(ones), D.Bernoulli(ones / 2), D.MultivariateNormal(ones, ones.diag()):
+for dist in (
+    D.Beta(ones, ones),
+    D.Dirichlet(ones),
+    D.Poisson(ones),
+    D.Bernoulli(ones / 2),
+    D.MultivariateNormal(ones, ones.diag()),
+):
     draw = dist.sample((2,))
     assert draw.is_cuda and dist.log_prob(draw).is_cuda

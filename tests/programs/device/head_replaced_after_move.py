@@ -33,4 +33,4 @@ for epoch in range(3):
     loss = F.cross_entropy(model_ft(inputs), labels)
     loss.backward()
     optimizer_ft.step()
-    print("Epoch {} Loss: {:.4f}".format(epoch, loss.item()))
+    print(f"Epoch {epoch} Loss: {loss.item():.4f}")

@@ -19,8 +19,7 @@ class MultiTask(nn.Module):
         super().__init__()
         self.trunk = nn.Sequential(nn.Linear(9, 16), nn.ReLU())
         self.heads = {  # cause
-            name: nn.Sequential(nn.LayerNorm(16), nn.Linear(16, size))
-            for name, size in tasks.items()
+            name: nn.Sequential(nn.LayerNorm(16), nn.Linear(16, size)) for name, size in tasks.items()
         }
         if FIXED:
             self.heads = nn.ModuleDict(self.heads)

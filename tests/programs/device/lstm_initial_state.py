@@ -16,7 +16,7 @@ FIXED = "--fixed" in sys.argv
 
 class CharRNN(nn.Module):
     def __init__(self, n_chars, n_hidden=16, n_layers=2):
-        super(CharRNN, self).__init__()
+        super().__init__()
         self.n_hidden, self.n_layers = n_hidden, n_layers
         self.emb = nn.Embedding(n_chars, 8)
         self.lstm = nn.LSTM(8, n_hidden, n_layers)
@@ -42,8 +42,8 @@ h = net.init_hidden(4)
 for i in range(0, 24, 6):
     h = tuple(each.detach() for each in h)
     net.zero_grad()
-    out, h = net(text[i:i + 6], h)
-    loss = F.cross_entropy(out.view(-1, 20), text[i + 1:i + 7].reshape(-1))
+    out, h = net(text[i : i + 6], h)
+    loss = F.cross_entropy(out.view(-1, 20), text[i + 1 : i + 7].reshape(-1))
     loss.backward()
     opt.step()
     print("loss: %.3f" % loss.item())

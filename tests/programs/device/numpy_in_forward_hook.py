@@ -21,6 +21,7 @@ def recorder(name):
         if FIXED:
             kept = kept.cpu()
         activations[name] = kept.numpy()  # cause
+
     return hook
 
 

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test bench docs
+
+demo: $(VENV)/.runtime
+	$(BIN)/torchsan demo output-on-cpu
+
+test: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/pytest --numprocesses 2
+
+bench: $(VENV)/.runtime
+	$(BIN)/python benchmarks/overhead.py
+
+docs: $(VENV)/.runtime
+	$(BIN)/python -m torchsan.report.explanation > docs/rules.md
+
+$(VENV)/.runtime: pyproject.toml requirements/pins.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --constraint requirements/pins.txt --editable .
+	touch $@
+
+$(VENV)/.development: $(VENV)/.runtime requirements/development.txt
+	$(BIN)/pip install --quiet --constraint requirements/pins.txt --requirement requirements/development.txt
+	touch $@

@@ -1,0 +1,219 @@
+"""What CUDA allows and refuses. The same table runs on a real GPU where there is one."""
+
+import copy
+import io
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+pytestmark = [pytest.mark.usefixtures("any_gpu"), pytest.mark.filterwarnings("ignore")]
+TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
+
+
+def run(code):
+    c, g = torch.rand(3, 3), torch.rand(3, 3, device="cuda")
+    names = {"torch": torch, "F": F, "nn": nn, "np": np, "copy": copy, "c": c, "g": g}
+    names |= {"ci": torch.tensor([0, 2]), "gi": torch.tensor([0, 2], device="cuda"), "scalar": torch.tensor(2.0)}
+    *setup, last = code.split("; ")
+    exec("\n".join(setup), names)
+    return eval(last, names)
+
+
+ON_GPU = [
+    "g + scalar",
+    "scalar * g",
+    "g > scalar",
+    "torch.where(g > 0, g, scalar)",
+    "torch.where(torch.tensor(True), g, g)",
+    "g.masked_fill(g > 0, scalar)",
+    "g.fill_(scalar)",
+    "g[ci]",
+    "g[c > 0.5]",
+    "g[[0, 1]]",
+    "g[ci] = g[:2]; g",
+    "g[gi] = scalar; g",
+    "g[0] = c[0]; g",
+    "g.copy_(c)",
+    "c.to(0)",
+    "c.to(g)",
+    "c.type_as(g)",
+    "c.type('torch.cuda.FloatTensor')",
+    "g.new_zeros(2)",
+    "g.new_tensor([1])",
+    "g.new(2)",
+    "torch.zeros(2, device=0)",
+    "torch.zeros(2, device=torch.device(0))",
+    "torch.zeros_like(c, device='cuda')",
+    "torch.tensor(g)",
+    "torch.as_tensor(np.ones(2), device='cuda')",
+    "torch.cuda.FloatTensor(2)",
+    "torch.normal(g, g)",
+    "F.one_hot(gi)",
+    "torch.linalg.matrix_rank(g[:0])",
+    "g.to_sparse().coalesce().indices()",
+    "torch.sparse_coo_tensor(ci[None], g[0, :2])",
+    "copy.deepcopy(g)",
+    "torch.ops.aten.zeros.default([2], device=torch.device('cuda'))",
+    "torch._foreach_add([g, c], [g, c])[0]",
+    "F.ctc_loss(g.log_softmax(1)[:, None], torch.tensor([[1]]), torch.tensor([3]), torch.tensor([1]))",
+    "torch.func.grad(lambda x: (x * g).sum())(g)",
+    "torch.vmap(torch.dot)(g, g)",
+    "layer = nn.LazyLinear(2).cuda(); layer(g)",
+]
+ON_CPU = [
+    "c[0] = g[0]; c",
+    "c[gi[0]]",
+    "g.cpu()",
+    "g.type(torch.FloatTensor)",
+    "torch.zeros_like(g, device='cpu')",
+    "torch.tensor([g[0, 0], g[0, 1]])",
+    "torch.full((2,), g[0, 0])",
+    "torch.from_numpy(g.numpy(force=True))",
+    "torch._foreach_add([g, c], [g, c])[1]",
+    "nn.utils.rnn.pack_padded_sequence(g, torch.tensor([3, 2, 1])).batch_sizes",
+    "torch.cuda.get_rng_state()",
+]
+REFUSED = {
+    "g + c": TWO_DEVICES,
+    "g + torch.ones(1)": TWO_DEVICES,
+    "scalar.add_(g.sum())": TWO_DEVICES,
+    "c + g.sum()": TWO_DEVICES,
+    "torch.where(c > 0, g, g)": TWO_DEVICES,
+    "torch._foreach_add_([g], [c])": TWO_DEVICES,
+    "g[gi] = c[:2]; g": TWO_DEVICES,
+    "g @ c": "but got mat2 is on cpu, different from other tensors on cuda:0 (when checking argument in method wrapper_CUDA_mm)",
+    "torch.cat([g, c])": "got tensors is on cpu, different from other tensors on cuda:0",
+    "torch.stack([g.sum(), scalar])": "wrapper_CUDA_cat",
+    "F.embedding(ci, g)": "got index is on cpu, different from other tensors on cuda:0 (when checking argument in method wrapper_CUDA__index_select)",
+    "F.cross_entropy(g[:2], ci)": "wrapper_CUDA_nll_loss_forward",
+    "c[gi]": "indices should be either on cpu or on the same device as the indexed tensor (cpu)",
+    "g.masked_fill(c > 0, 0)": "expected self and mask to be on the same device, but got mask on cpu and self on cuda:0",
+    "F.conv1d(g[None], c[:, :, None])": "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",
+    "nn.GRU(3, 3).cuda()(g, c[:1])": "Input and hidden tensors are not at the same device, found input tensor at cuda:0 and hidden tensor at cpu",
+    "nn.utils.rnn.pack_padded_sequence(g[:, :2], gi + 1, enforce_sorted=True)": "'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:0 Long tensor",
+    "g.tensor_split(gi)": "tensor_split expected tensor_indices_or_sections to be on cpu, but it's on cuda:0",
+    "torch.rand(1, device='cuda', generator=torch.Generator())": "Expected a 'cuda' device type for generator but found 'cpu'",
+    "torch.rand(1, generator=torch.Generator('cuda'))": "Expected a 'cpu' device type for generator but found 'cuda'",
+    "g.pin_memory()": "cannot pin 'torch.cuda.FloatTensor' only dense CPU tensors can be pinned",
+    "torch.zeros(1, device='cuda', pin_memory=True)": "Only dense CPU tensors can be pinned",
+    "g.grad = c; g": "attempting to assign a gradient with device type 'cpu' to a tensor with device type 'cuda'",
+    "g.long() @ g.long()": "\"addmm_cuda\" not implemented for 'Long'",
+}
+
+
+@pytest.mark.parametrize("code", ON_GPU)
+def test_result_is_on_the_gpu(code):
+    assert run(code).device == torch.device("cuda:0")
+
+
+@pytest.mark.parametrize("code", ON_CPU)
+def test_result_is_on_the_cpu(code):
+    assert run(code).device == torch.device("cpu")
+
+
+@pytest.mark.parametrize(("code", "text"), REFUSED.items(), ids=REFUSED)
+def test_refused_in_cudas_words(code, text):
+    with pytest.raises(RuntimeError, match=re.escape(text)):
+        run(code)
+
+
+@pytest.mark.parametrize("code", ["g.numpy()", "np.asarray(g)", "np.mean([g.sum()])", "g.requires_grad_().numpy()"])
+def test_numpy_is_refused_with_a_type_error(code):
+    with pytest.raises(TypeError, match="can't convert cuda:0 device type tensor to numpy"):
+        run(code)
+
+
+def test_missing_gpu_can_be_named_but_not_used():
+    missing = torch.device("cuda", 99)
+    with pytest.raises(torch.AcceleratorError, match="CUDA error: invalid device ordinal"):
+        torch.zeros(1, device=missing)
+    with pytest.raises(AssertionError, match="Invalid device id"):
+        torch.cuda.get_device_properties(missing)
+
+
+def test_tensor_prints_its_device():
+    assert repr(torch.ones(2).cuda()) == "tensor([1., 1.], device='cuda:0')"
+
+
+def test_a_move_copies():
+    array = np.ones(2, dtype="float32")
+    on_gpu = torch.as_tensor(array, device="cuda")
+    array[:] = 0
+    assert on_gpu.tolist() == [1, 1]
+    assert on_gpu.cuda() is on_gpu
+
+
+def test_gradients_travel_back_across_devices():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    weight.register_hook(lambda gradient: seen.append(gradient.device.type))
+    collected = torch.zeros(2)
+    collected[:] = weight.cuda() * 3
+    collected.sum().backward()
+    assert (seen, weight.grad.device.type, weight.grad.tolist()) == (["cpu"], "cpu", [3, 3])
+
+
+@pytest.mark.parametrize(("map_location", "expected"), [(None, "cuda:0"), ("cpu", "cpu"), ({"cuda:0": "cpu"}, "cpu")])
+def test_checkpoint_remembers_its_device(map_location, expected):
+    file = io.BytesIO()
+    torch.save(torch.arange(3, device="cuda"), file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location=map_location)
+    assert (str(loaded.device), loaded.tolist()) == (expected, [0, 1, 2])
+
+
+def test_gpu_has_a_random_stream_of_its_own():
+    torch.manual_seed(0)
+    on_gpu, then_on_cpu = torch.rand(4, device="cuda"), torch.rand(4)
+    torch.manual_seed(0)
+    assert torch.equal(torch.rand(4), then_on_cpu)
+    assert torch.equal(torch.rand(4, device="cuda"), on_gpu)
+    assert not torch.equal(on_gpu.cpu(), then_on_cpu)
+
+
+def test_random_state_is_a_seed_and_an_offset():
+    state, ones = torch.cuda.get_rng_state(), torch.ones(64, device="cuda")
+    first, second = F.dropout(ones), F.dropout(ones)
+    torch.cuda.set_rng_state(state)
+    assert len(state) == 16
+    assert torch.equal(F.dropout(ones), first)
+    assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype"),
+    [
+        ("g @ g", torch.bfloat16),
+        ("c @ c", torch.float32),
+        ("g.double() @ g.double()", torch.float64),
+        ("(g @ g).softmax(0)", torch.float32),
+        ("(g @ g).sum(dtype=torch.bfloat16)", torch.bfloat16),
+        ("torch.addcmul(g @ g, g, g)", torch.float32),
+        ("nn.LSTM(3, 3).cuda()(g)[0]", torch.float16),
+        ("F.scaled_dot_product_attention(g[None, None], g[None, None], g[None, None])", torch.bfloat16),
+    ],
+)
+def test_autocast_dtype(code, dtype):
+    with torch.autocast("cuda", torch.bfloat16):
+        assert run(code).dtype == dtype
+
+
+def test_cpu_autocast_leaves_gpu_tensors_alone():
+    with torch.autocast("cpu"):
+        assert (run("g @ g").dtype, run("c @ c").dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_streams_nest():
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        assert torch.cuda.current_stream() == side != torch.cuda.default_stream()
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+
+
+def test_pinned_memory():
+    assert not torch.ones(1).is_pinned()
+    assert torch.ones(1).pin_memory().is_pinned()
+    assert torch.ones(1, pin_memory=True).is_pinned()
+    assert not (torch.ones(1).pin_memory() + 1).is_pinned()
