@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -56,16 +57,21 @@ def watched(folder, gpus, **options):
     log.write(Kind.COMMAND_ENDED, status=len(errors), interrupted_by=None)
 
 
-def verdict_on(folder, script, gpus, *arguments, **options):
-    with watched(folder, gpus, **options) as (run, ended_by), mock.patch.object(sys, "argv", [script, *arguments]):
-        try:
-            runpy.run_path(str(script), run_name="__main__")
-        except SystemExit as stop:
-            if stop.code:
-                ended_by(stop)
-        except Exception as error:
+@contextlib.contextmanager
+def _ending(ended_by):
+    """Not a `try` around the script, which `--keep-going` would take for the script's own handler."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if getattr(error, "code", 1):
             ended_by(error)
-            print(repr(error))
+            traceback.print_exception(error)
+
+
+def verdict_on(folder, script, gpus, *arguments, **options):
+    arguments = mock.patch.object(sys, "argv", [str(script), *arguments])
+    with watched(folder, gpus, **options) as (run, ended_by), arguments, _ending(ended_by):
+        runpy.run_path(str(script), run_name="__main__")
     return judge(run)
 
 

@@ -34,7 +34,7 @@ ON_GPU = [
     "g[ci]",
     "g[c > 0.5]",
     "g[[0, 1]]",
-    "g[ci] = g[:2]; g",
+    "g[ci] = g[:2] + 1; g",
     "g[gi] = scalar; g",
     "g[0] = c[0]; g",
     "g.copy_(c)",

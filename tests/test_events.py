@@ -21,8 +21,8 @@ def new_run(folder):
     return run
 
 
-@given(st.lists(st.text(), min_size=1, max_size=5), st.data())
-def test_torn_record_is_harmless_and_is_read_once_it_is_complete(texts, data):
+@given(st.lists(st.text(), min_size=1, max_size=5), st.floats(0, 1))
+def test_torn_record_is_harmless_and_is_read_once_it_is_complete(texts, share):
     with tempfile.TemporaryDirectory() as folder:
         run = new_run(folder)
         log = EventWriter(run)
@@ -30,7 +30,7 @@ def test_torn_record_is_harmless_and_is_read_once_it_is_complete(texts, data):
             log.write(Kind.UNCAUGHT, error=text)
         (segment,) = Path(run.events).iterdir()
         whole = segment.read_bytes()
-        cut = data.draw(st.integers(0, len(whole)))
+        cut = int(share * len(whole))
         reader = EventReader(run)
         segment.write_bytes(whole[:cut])
         early = reader.read_new()

@@ -39,23 +39,24 @@ def start() -> None:
         except Exception as error:
             _give_up(log, torch, error, can_run_unwatched=not options.virtual_gpus)
         if guard:
-            _guard(guard, torch.serialization._open_zipfile_writer_file, "__init__", position=1)
-            _guard(guard, torch.jit.RecursiveScriptModule, "save", position=1)
+            _guard(guard, torch._C.PyTorchFileWriter, "__init__")
+            _guard(guard, torch._C.ScriptModule, "save")
+            _guard(guard, torch._C.ScriptFunction, "save")
 
     def on_safetensors(native: ModuleType) -> None:
         if guard:
-            _guard(guard, native, "serialize_file", position=1)
+            _guard(guard, native, "serialize_file")
 
     AfterImport({"torch": on_torch, "safetensors._safetensors_rust": on_safetensors}).install()
 
 
-def _guard(guard: FileGuard, owner: Any, name: str, *, position: int) -> None:
-    """For a function that writes a file from native code, where the audit hook does not see it."""
+def _guard(guard: FileGuard, owner: Any, name: str) -> None:
+    """For a function that writes a file from native code, unseen by the audit hook. The path is its second argument."""
     original: Callable[..., Any] = getattr(owner, name)
 
     @functools.wraps(original)
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        guard.before_write(args[position] if len(args) > position else kwargs.get("filename", kwargs.get("f")))
+        guard.before_write(args[1] if len(args) > 1 else kwargs.get("filename"))
         return original(*args, **kwargs)
 
     setattr(owner, name, guarded)

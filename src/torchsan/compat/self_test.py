@@ -15,7 +15,7 @@ class IncompatibleTorch(Exception):
 
 
 def run_self_test() -> None:
-    if torch.__version__ < OLDEST:
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST:
         raise IncompatibleTorch(f"it is older than {OLDEST[0]}.{OLDEST[1]}")
     for test in _keys_see_operators, _storages_keep_attributes, _autocast_lists_are_shipped:
         if not test():

@@ -12,8 +12,7 @@ import torch
 from torch import nn
 
 from torchsan.compat.internals import tree_leaves, tree_map
-from torchsan.probe import bus, optimizers
-from torchsan.probe.faults import forgives
+from torchsan.probe import bus, faults, optimizers
 from torchsan.probe.frames import Site, hide_own_frames, user_stack
 from torchsan.probe.origins import How, Origin, origin_of, set_origin
 from torchsan.probe.parallel_call import (
@@ -79,23 +78,26 @@ def _record(run: Callable[[], Any], module: nn.Module, arguments: Arguments, dim
     device_ids = [device if isinstance(device, int) else torch.device(device).index or 0 for device in devices]
     call = ParallelCall(module, arguments, dim, device_ids, user_stack(), optimizers.steps_done)
     outer, _thread.call = _thread.call, call
+    forgiven = faults.forgiven_count
     try:
         output = run()
     except Exception as error:
-        if not device_ids or not forgives(ParallelFailure.of(error, call)):
+        if faults.forgiven_count == forgiven and not faults.forgives(ParallelFailure.of(error, call)):
             raise
-        args, kwargs = on_first_gpu(call, tuple(arguments))
-        return module.to(device_ids[0])(*args, **kwargs)
     finally:
         _thread.call = outer
+    if faults.forgiven_count != forgiven:  # Under `--keep-going`, the script goes on with what one GPU makes of it.
+        device = next((weight.get_device() for weight in module.parameters() if weight.is_cuda), device_ids[0])
+        args, kwargs = moved_to(device, tuple(arguments))
+        return module.to(device)(*args, **kwargs)
     if call.replicas:
         _note_gathered(call, output)
         latest_call = call
     return output
 
 
-def on_first_gpu(call: ParallelCall, values: Any) -> Any:
-    return tree_map(lambda leaf: leaf.to(call.device_ids[0]) if isinstance(leaf, torch.Tensor) else leaf, values)
+def moved_to(device: int, values: Any) -> Any:
+    return tree_map(lambda leaf: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf, values)
 
 
 def _note_gathered(call: ParallelCall, output: Any) -> None:

@@ -9,6 +9,8 @@ from torchsan.probe import bus
 from torchsan.probe.frames import Stack
 from torchsan.probe.scene import Scene
 
+forgiven_count = 0
+
 
 @dataclass(eq=False)
 class Fault:
@@ -26,7 +28,9 @@ def refuse(fault: Fault) -> None:
 
 
 def forgives(fault: Fault) -> bool:
+    global forgiven_count
     bus.publish(fault)
+    forgiven_count += fault.is_forgiven
     return fault.is_forgiven
 
 

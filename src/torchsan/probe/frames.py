@@ -54,7 +54,12 @@ _OURS = _folders(os.path.dirname(os.path.dirname(__file__)))
 _TORCH = _folders(os.path.dirname(torch.__file__))
 _INSTALLED = _folders(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts"))
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
-_absolute = functools.cache(os.path.abspath)  # Cached on first sight, before the script can change directory.
+
+
+@functools.cache
+def _absolute(filename: str) -> str:
+    """Cached on first sight, before the script can change directory."""
+    return os.path.abspath(filename)
 
 
 @functools.cache

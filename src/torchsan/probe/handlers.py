@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+from itertools import pairwise
 from types import FrameType
 
 from torchsan.probe import source
@@ -21,7 +22,7 @@ def _is_handled_in(frame: FrameType, site: Site, error: BaseException) -> bool:
     # Libraries catch everything in order to pass it on, from a thread or a worker.
     takes_catch_all = owner_of(site.code.co_filename) is Owner.USER
     nodes = source.nodes_around(site)
-    for inner, node in zip(nodes, nodes[1:], strict=False):
+    for inner, node in pairwise(nodes):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             break
         for caught in _caught_by(node) if inner in _body(node) else ():

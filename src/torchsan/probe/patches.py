@@ -32,6 +32,8 @@ class Patches:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return around(original, *args, **kwargs)
 
+        # The compiler and profilers tell functions apart by their code.
+        replacement.__code__ = replacement.__code__.replace(co_name=name)  # type: ignore[attr-defined]
         if isinstance(owner, ModuleType):  # So that pickle finds it again.
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
         self.set(owner, **{name: classmethod(replacement) if isinstance(declared, classmethod) else replacement})

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchsan.compat.internals import tree_leaves, tree_map
 from torchsan.probe import bus
-from torchsan.probe.data_parallel import on_first_gpu, watch_sequence_layers
+from torchsan.probe.data_parallel import moved_to, watch_sequence_layers
 from torchsan.probe.frames import Owner, Site, owner_of, user_stack
 from torchsan.probe.parallel_call import Arguments, ParallelCall, SequenceInput
 
@@ -47,7 +47,7 @@ def rerun(call: ParallelCall, arguments: Arguments) -> Rerun:
     with bus.muted(), _no_trace_left(call.device_ids[0]):
         module = _throwaway(call.module)
         watch_sequence_layers(module, record.sequence_inputs)
-        args, kwargs = tree_map(_cloned, on_first_gpu(call, tuple(arguments)))
+        args, kwargs = tree_map(_cloned, moved_to(call.device_ids[0], tuple(arguments)))
         try:
             with _Recorder(record):
                 record.output = module(*args, **kwargs)

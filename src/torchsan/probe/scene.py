@@ -47,8 +47,8 @@ class Scene:
 
     def selves(self, kind: type[T]) -> list[T]:
         """The objects of a class whose methods are running, innermost first."""
-        found = (frame.f_locals.get("self") for frame, site in self.frames if _has_self(site.code))
-        return list({id(value): value for value in found if issubclass(type(value), kind)}.values())  # type: ignore[misc]
+        found: Iterator[Any] = (frame.f_locals.get("self") for frame, site in self.frames if _has_self(site.code))
+        return list({id(value): value for value in found if issubclass(type(value), kind)}.values())
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
@@ -66,10 +66,7 @@ class Scene:
     def named_values(self) -> Iterator[tuple[str, Any]]:
         """What the user's innermost statement reads, by the user's own names."""
         if self.site and (frame := self.frame_running(self.site.code)):
-            for node in source.nodes_around(self.site):
-                yield from source.values_in(node, frame)
-                if isinstance(node, ast.stmt) or hasattr(node, "generators"):
-                    return
+            yield from _read_at(self.site, frame)
 
     def name_of(self, value: object) -> str | None:
         return next((name for name, held in self.named_values() if held is value), None)
@@ -80,9 +77,17 @@ class Scene:
         for frame, site in self.frames:
             if site == self.site:
                 break
-            values += frame.f_locals.values()
+            values += (*frame.f_locals.values(), *(value for _, value in _read_at(site, frame)))
         values += (value for _, value in self.named_values())
         return tensors_in(values)
+
+
+def _read_at(site: Site, frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """Nearest to the instruction first."""
+    for node in source.nodes_around(site):
+        yield from source.values_in(node, frame)
+        if isinstance(node, ast.stmt) or hasattr(node, "generators"):
+            return
 
 
 def _owner(frame: FrameType) -> Owner:

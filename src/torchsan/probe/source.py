@@ -79,8 +79,8 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
         return next((scope[node.id] for scope in scopes if node.id in scope), None)
     if isinstance(node, ast.Attribute):
         held = getattr(value_of(node.value, frame), "__dict__", {})
-        scopes = (held, *(held.get(table, {}) for table in ("_parameters", "_buffers", "_modules")))
-        return next((scope[node.attr] for scope in scopes if node.attr in scope), None)
+        tables = (held, *(held.get(table, {}) for table in ("_parameters", "_buffers", "_modules")))
+        return next((scope[node.attr] for scope in tables if node.attr in scope), None)
     return None
 
 

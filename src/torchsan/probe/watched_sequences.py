@@ -45,7 +45,7 @@ class WatchedTuple(WatchedSequence, tuple[Any, ...]):
     pass
 
 
-WATCHED = {list: WatchedList, tuple: WatchedTuple}
+WATCHED: dict[type, Any] = {list: WatchedList, tuple: WatchedTuple}
 
 
 def _has_literal_index(site: Site) -> bool:

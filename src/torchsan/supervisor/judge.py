@@ -68,7 +68,7 @@ def _why_no_torch(events: Sequence[Event]) -> Iterator[Problem]:
             )
             return
     if not crashes:  # A script that crashes before its imports, as on a syntax error, has simply failed.
-        command = next((event.data["command"] for event in _of(events, Kind.COMMAND_STARTED)), [])
+        command: list[str] = next((event.data["command"] for event in _of(events, Kind.COMMAND_STARTED)), [])
         yield nothing_observed(command, python_started=bool(pythons))
 
 

@@ -29,7 +29,7 @@ _answers: dict[int, tuple[torch.device, Origin]] = {}
 
 
 def remember_answer(device: torch.device, origin: Origin) -> None:
-    """`torch.zeros(n, device=x.device)` is on the CPU only because `x` is. Each answer is a new object, so we can tell."""
+    """`torch.zeros(n, device=x.device)` is on the CPU only because `x` is. Each answer is a new object, which tells."""
     if len(_answers) >= MOST_ANSWERS:
         _answers.clear()
     _answers[id(device)] = device, origin

@@ -70,7 +70,8 @@ def _set_default_tensor_type(original: Callable[..., None], legacy_type: Any) ->
 def install(patches: Patches) -> None:
     for name, host_type in HOST_TYPES.items():
         for module, on_gpu in (torch, False), (torch.cuda, True):
-            construct, is_instance = (functools.partial(f, host_type, on_gpu) for f in (_construct, _is_instance))
+            construct = functools.partial(_construct, host_type, on_gpu)
+            is_instance = functools.partial(_is_instance, host_type, on_gpu)
             patches.set(module, **{name: stand_in(getattr(module, name), construct, is_instance)})
     patches.wrap(Tensor, "__new__", _new_tensor)
     patches.replace(Tensor, type=_type)

@@ -1,7 +1,6 @@
 """What CUDA does with operands on different devices: which mixes it allows, and its words for the others."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -17,6 +16,11 @@ from torchsan.virtual.state import anywhere, state
 from torchsan.virtual.unsupported import needs_real_gpu
 
 EXPECTED = "Expected all tensors to be on the same device, but "
+CHECKED_BY_INNER: dict[str, tuple[str, dict[str, str]]] = {
+    "stack": ("cat", {}),
+    "embedding": ("index_select", {"weight": "self", "indices": "index"}),
+}
+"""These have no CUDA kernel. The operator that they call raises, under its own name and its own arguments' names."""
 NEVER_SCALARS = {"addcmul": ("self", "tensor1"), "addcdiv": ("self", "tensor1", "tensor2")}
 
 
@@ -57,20 +61,22 @@ def refuse_mix(message: str, operation: str, tensors: Sequence[Tensor]) -> Origi
         needs_real_gpu("TorchScript mixes devices here, or moves a tensor unseen", "run it with PYTORCH_JIT=0")
     known = [tensor for tensor in tensors if place_of(tensor) != ANYWHERE]
     refuse(MixedDevices(RuntimeError(message), operation, known))
-    # Where a fix would put them is open. Letting them pass anywhere spares the follow-on errors.
-    gpus = [place for place in map(place_of, known) if place >= 0]
-    pardon = anywhere(state.current if state.current in gpus else gpus[0])
+    # From here on the strays pass anywhere, which spares the follow-on errors.
+    lead, gpus = leading_origin(known), {place for place in map(place_of, known) if place >= 0}
+    pardon = anywhere(state.current if state.current in gpus else lead.place)
     for tensor in known:
         if place_of(tensor) == CPU:
             set_origin(tensor, pardon)
-    return pardon
+    return lead if len(gpus) == 1 else pardon
 
 
 def _ordinary(call: Call) -> Origin:
     operands = [operand for operand in call.operands() if place_of(operand.tensor) != ANYWHERE]
     if len({place_of(operand.tensor) for operand in operands}) < 2:
         return leading_origin(call.tensors())
-    if wrapper := generated_device_check(call.operator.name):
+    inner, names = CHECKED_BY_INNER.get(call.operator.packet, (call.operator.name, {}))
+    if wrapper := generated_device_check(inner):
+        operands = [operand._replace(name=names.get(operand.name, operand.name)) for operand in operands]
         return _checked_by_wrapper(call, wrapper, operands)
     return _elementwise(call, operands)
 
@@ -150,7 +156,7 @@ def _index(call: Call) -> Origin:
     for index in tensors_in(call.args[1]):
         if home != ANYWHERE and place_of(index) not in (CPU, ANYWHERE, home):
             message = f"indices should be either on cpu or on the same device as the indexed tensor ({indexed.device})"
-            return refuse_mix(message, "indexing", [indexed, index])
+            return anywhere(refuse_mix(message, "indexing", [indexed, index]).device)  # Either could be moved.
     on_gpu = [index for index in tensors_in(call.args[1]) if place_of(index) >= 0]
     return origin_of(on_gpu[0] if on_gpu and home == ANYWHERE else indexed)
 
@@ -196,7 +202,7 @@ def _convolution(call: Call) -> Origin:
     return _checked_by_wrapper(call, "wrapper_CUDA__cudnn_convolution", operands)
 
 
-RULES: dict[str, Callable[[Call], Any]] = {
+RULES: dict[str, Callable[[Call], Origin | list[Origin]]] = {
     **dict.fromkeys(["copy", "copy_"], _copy),
     **dict.fromkeys(["_foreach_copy", "_foreach_copy_"], lambda call: list(map(origin_of, call.args[0]))),
     **dict.fromkeys(["fill", "fill_", "resize_as_", "set_", "_ctc_loss", "_pack_padded_sequence"], _first_decides),

@@ -83,5 +83,5 @@ def _type_as(self: Tensor, other: Tensor) -> Any:
 def install(patches: Patches) -> None:
     patches.wrap(torch._C._nn, "_parse_to", _parse_to)
     patches.replace(Tensor, to=_to, cuda=_cuda, cpu=_cpu, type_as=_type_as)
-    lazy = torch.nn.parameter.UninitializedTensorMixin
+    lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]
     patches.set(lazy, _allowed_methods=[*lazy._allowed_methods, Tensor.to, Tensor.cuda, Tensor.cpu])

@@ -50,7 +50,7 @@ def pinned(fault: MixedDevices) -> Finding | None:
 
 def _bound_to_original(call: ParallelCall, stray: Stray) -> Finding | None:
     originals = {id(module): module for module in call.module.modules()}
-    running = {site.code for _, site in stray.scene.frames}
+    running: set[object] = {site.code for _, site in stray.scene.frames}
     for module in originals.values():
         for name, value in plain_attributes(module).items():
             function = value.func if isinstance(value, functools.partial) else value

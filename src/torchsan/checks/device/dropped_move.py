@@ -1,6 +1,7 @@
 """A tensor was copied to the GPU, and the script goes on with the original."""
 
 import ast
+from itertools import pairwise
 
 from torchsan.checks.check import on
 from torchsan.checks.device.strays import stray_in
@@ -37,7 +38,7 @@ def dropped_move(fault: MixedDevices) -> Finding | None:
 def _bare_chain(site: Site) -> ast.Expr | None:
     """The statement, if it is nothing but a chain of method calls, as in `x.to(device).float()`."""
     nodes = source.nodes_around(site)
-    for inner, outer in zip(nodes, nodes[1:], strict=False):
+    for inner, outer in pairwise(nodes):
         if isinstance(outer, ast.Expr):
             return outer
         if isinstance(outer, ast.Attribute) and (outer.attr.endswith("_") or outer.attr == "backward"):
