@@ -85,18 +85,34 @@ REFUSED = {
     "torch.where(c > 0, g, g)": TWO_DEVICES,
     "torch._foreach_add_([g], [c])": TWO_DEVICES,
     "g[gi] = c[:2]; g": TWO_DEVICES,
-    "g @ c": "but got mat2 is on cpu, different from other tensors on cuda:0 (when checking argument in method wrapper_CUDA_mm)",
+    "g @ c": (
+        "but got mat2 is on cpu, different from other tensors on cuda:0 (when checking "
+        "argument in method wrapper_CUDA_mm)"
+    ),
     "torch.cat([g, c])": "got tensors is on cpu, different from other tensors on cuda:0",
     "torch.stack([g.sum(), scalar])": "wrapper_CUDA_cat",
-    "F.embedding(ci, g)": "got index is on cpu, different from other tensors on cuda:0 (when checking argument in method wrapper_CUDA__index_select)",
+    "F.embedding(ci, g)": (
+        "got index is on cpu, different from other tensors on cuda:0 (when checking argument in "
+        "method wrapper_CUDA__index_select)"
+    ),
     "F.cross_entropy(g[:2], ci)": "wrapper_CUDA_nll_loss_forward",
     "c[gi]": "indices should be either on cpu or on the same device as the indexed tensor (cpu)",
-    "g.masked_fill(c > 0, 0)": "expected self and mask to be on the same device, but got mask on cpu and self on cuda:0",
-    "F.conv1d(g[None], c[:, :, None])": "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same",
-    "nn.GRU(3, 3).cuda()(g, c[:1])": "Input and hidden tensors are not at the same device, found input tensor at cuda:0 and hidden tensor at cpu",
-    "nn.utils.rnn.pack_padded_sequence(g[:, :2], gi + 1, enforce_sorted=True)": "'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:0 Long tensor",
+    "g.masked_fill(c > 0, 0)": (
+        "expected self and mask to be on the same device, but got mask on cpu and self on cuda:0"
+    ),
+    "F.conv1d(g[None], c[:, :, None])": (
+        "Input type (torch.cuda.FloatTensor) and weight type (torch.FloatTensor) should be the same"
+    ),
+    "nn.GRU(3, 3).cuda()(g, c[:1])": (
+        "Input and hidden tensors are not at the same device, found input tensor at cuda:0 and hidden tensor at cpu"
+    ),
+    "nn.utils.rnn.pack_padded_sequence(g[:, :2], gi + 1, enforce_sorted=True)": (
+        "'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:0 Long tensor"
+    ),
     "g.tensor_split(gi)": "tensor_split expected tensor_indices_or_sections to be on cpu, but it's on cuda:0",
-    "torch.rand(1, device='cuda', generator=torch.Generator())": "Expected a 'cuda' device type for generator but found 'cpu'",
+    "torch.rand(1, device='cuda', generator=torch.Generator())": (
+        "Expected a 'cuda' device type for generator but found 'cpu'"
+    ),
     "torch.rand(1, generator=torch.Generator('cuda'))": "Expected a 'cpu' device type for generator but found 'cuda'",
     "g.pin_memory()": "cannot pin 'torch.cuda.FloatTensor' only dense CPU tensors can be pinned",
     "torch.zeros(1, device='cuda', pin_memory=True)": "Only dense CPU tensors can be pinned",

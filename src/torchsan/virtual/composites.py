@@ -71,7 +71,10 @@ def _pack(call: Call) -> Any:
     lengths = call.args[1]
     if place_of(lengths) >= 0:
         kind = lengths.type().rpartition(".")[2].removesuffix("Tensor")
-        message = f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.dim()}D {lengths.device} {kind} tensor"
+        message = (
+            f"'lengths' argument should be a 1D CPU int64 tensor, but got {lengths.dim()}D "
+            f"{lengths.device} {kind} tensor"
+        )
         refuse(NeedsCpu(RuntimeError(message), "the lengths of a packed sequence", lengths))
     return _with_cpu_lengths(call)
 

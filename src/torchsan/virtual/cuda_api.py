@@ -153,7 +153,10 @@ def install(patches: Patches) -> None:
     patches.set(torch.backends.cuda, is_built=lambda: True)
     # RNNs must not hand their weights to a cuDNN that is not there.
     patches.set(
-        vars(torch.backends.cudnn)["m"], is_available=lambda: True, version=lambda: CUDNN_VERSION, is_acceptable=lambda _: False
+        vars(torch.backends.cudnn)["m"],
+        is_available=lambda: True,
+        version=lambda: CUDNN_VERSION,
+        is_acceptable=lambda _: False,
     )
 
 

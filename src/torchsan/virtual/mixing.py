@@ -183,7 +183,10 @@ def _where(call: Call) -> Origin:
 def _masked_fill(call: Call) -> Origin:
     filled, mask = call.args[:2]
     if ANYWHERE not in (place_of(filled), place_of(mask)) and place_of(filled) != place_of(mask):
-        message = f"expected self and mask to be on the same device, but got mask on {mask.device} and self on {filled.device}"
+        message = (
+            "expected self and mask to be on the same device, but got mask on "
+            f"{mask.device} and self on {filled.device}"
+        )
         return refuse_mix(message, "masked_fill", [filled, mask])
     return leading_origin([filled, mask])
 

@@ -29,7 +29,10 @@ def _device(self: Tensor) -> Any:
 
 def _numpy(self: Tensor, *, force: bool = False) -> Any:
     if origin_of(self).place >= 0 and not force and not self.is_meta:
-        message = f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first."
+        message = (
+            f"can't convert {self.device} device type tensor to numpy. Use Tensor.cpu() to copy "
+            "the tensor to host memory first."
+        )
         refuse(NumpyOfGpu(TypeError(message), self))
         force = True
     return TensorBase.numpy(self.cpu() if force else self, force=force)

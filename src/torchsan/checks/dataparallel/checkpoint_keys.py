@@ -53,7 +53,10 @@ def _mismatch(module: nn.Module, keys: list[str], scene: Scene, consequence: str
         f"{len(near_misses)} of the checkpoint's keys differ from the model's by `module.`, so {consequence}",
         cause=cause,
         symptom=cause,
-        fix='save `model.module.state_dict()`, or strip the prefix: `{k.removeprefix("module."): v for k, v in state.items()}`'
+        fix=(
+            "save `model.module.state_dict()`, or strip the prefix: "
+            '`{k.removeprefix("module."): v for k, v in state.items()}`'
+        )
         if len(saved) > len(wanted)
         else "load it into `model.module`, or before wrapping the model",
     )

@@ -31,7 +31,10 @@ def pinned(fault: MixedDevices) -> Finding | None:
         attribute = Attribute(type(holder.module), holder.name, site)
     more = {"trail": labels(label(call.site, f"runs a replica on cuda:{replica.device}"))}
     if attribute:
-        message = f"`{attribute.owner.__name__}.{attribute.name}` is a plain attribute, so it stays on {gpu} for every replica"
+        message = (
+            f"`{attribute.owner.__name__}.{attribute.name}` is a plain attribute, so it "
+            f"stays on {gpu} for every replica"
+        )
         cause = label(attribute.site, "replicas get copies of parameters and buffers only", whole_statement=True)
         return stray.explained(
             PINNED_TO_ONE_GPU, message, cause=cause, fix="register it as a buffer", edit=as_buffer(attribute), **more
@@ -58,7 +61,10 @@ def _bound_to_original(call: ParallelCall, stray: Stray) -> Finding | None:
                 site = assignment_of(module, name)
                 return stray.explained(
                     BOUND_TO_ORIGINAL,
-                    f"`{type(module).__name__}.{name}` is bound to the original module, whose weights are on {where(stray.tensor)}",
+                    (
+                        f"`{type(module).__name__}.{name}` is bound to the original module, whose "
+                        f"weights are on {where(stray.tensor)}"
+                    ),
                     cause=label(site, "replicas copy this reference as it is", whole_statement=True),
                     fix="make it an ordinary method, or store a name and look the method up in `forward`",
                 )

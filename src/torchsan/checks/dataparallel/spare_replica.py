@@ -17,7 +17,10 @@ def spare_replica(failure: ParallelFailure) -> Finding | None:
         SPARE_REPLICA,
         call,
         f"the replica on cuda:{failed.device} is called with keyword arguments alone",
-        cause=f"a batch of {call.batch_size} makes {fed} chunks, and the keyword arguments go to {len(call.replicas)} GPUs",
+        cause=(
+            f"a batch of {call.batch_size} makes {fed} chunks, and the keyword arguments "
+            f"go to {len(call.replicas)} GPUs"
+        ),
         failed=failed,
         fix="pass them all by position or all by keyword, or drop the short batch with `drop_last=True`",
     )

@@ -53,7 +53,10 @@ def _obstacles(call: ParallelCall) -> Iterator[tuple[str, Label | None, str]]:
     for other in call.replicas[1:]:
         for one, another in zip(tensors_in(first.output), tensors_in(other.output), strict=False):
             if _but(one.shape, call.dim) != _but(another.shape, call.dim):
-                message = f"the replicas return {shape_of(one)} and {shape_of(another)}, which differ outside dimension {call.dim}"
+                message = (
+                    f"the replicas return {shape_of(one)} and {shape_of(another)}, which differ "
+                    f"outside dimension {call.dim}"
+                )
                 yield message, *_source_of_shapes(call, first, other, one.shape, another.shape)
 
 

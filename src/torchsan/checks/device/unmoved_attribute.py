@@ -46,7 +46,10 @@ def as_buffer(attribute: Attribute) -> Edit | None:
         or not isinstance(target := statement.targets[0], ast.Attribute)
     ):
         return None
-    call = f'{ast.unparse(target.value)}.register_buffer("{target.attr}", {ast.unparse(statement.value)}, persistent=False)'
+    call = (
+        f'{ast.unparse(target.value)}.register_buffer("{target.attr}", '
+        f"{ast.unparse(statement.value)}, persistent=False)"
+    )
     return rewritten(attribute.site, statement, call) if "{}" not in call else None
 
 
