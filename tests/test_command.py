@@ -177,13 +177,16 @@ def test_signal_reaches_the_script_once(tmp_path, number, to_group, status, hear
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
         signal.signal(number, lambda number, frame: heard.append(number))
     print("ready", flush=True)
-    while not heard:
+    deadline = time.time() + 30
+    while not heard and time.time() < deadline:
         time.sleep(0.05)
     time.sleep(1)
     print(*heard)
     """
     script = write_script(tmp_path, WARNING + waiting)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A test run in the background has SIGINT ignored, and torchsan would leave it so.
+    pipes["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command_line("run", "--gpus", 1, script), start_new_session=True, **pipes) as process:
         assert process.stdout.readline() == "ready\n"
         family = psutil.Process(process.pid).children(recursive=True)

@@ -84,8 +84,9 @@ def _claim_gpu(group: Any, tensor: Tensor) -> None:
     gpu = visible_gpus()[place_of(tensor)]
     owner, rank = _first_claimant(group.group_name, gpu, group.rank()), group.rank()
     if owner != rank:
+        version = ".".join(map(str, VERSION))
         message = (
-            f"NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details), NCCL version {'.'.join(map(str, VERSION))}\n"
+            f"NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details), NCCL version {version}\n"
             "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
             f"Duplicate GPU detected : rank {rank} and rank {owner} both on CUDA device {gpu}"
         )
