@@ -72,7 +72,7 @@ def verdict_on(folder, script, gpus, *arguments, **options):
     arguments = mock.patch.object(sys, "argv", [str(script), *arguments])
     with watched(folder, gpus, **options) as (run, ended_by), arguments, _ending(ended_by):
         runpy.run_path(str(script), run_name="__main__")
-    return judge(run)
+    return judge([run])
 
 
 def write_script(folder, source, name="train.py", prelude=PRELUDE):

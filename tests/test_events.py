@@ -53,17 +53,17 @@ def test_newer_format_is_refused(tmp_path):
     run = new_run(tmp_path)
     Path(run.manifest).write_text(json.dumps({"format": 99, "started": 0}))
     with pytest.raises(UnreadableRun, match="format 99"):
-        judge(run)
+        judge([run])
 
 
 def test_run_whose_supervisor_was_killed_is_not_clean(tmp_path):
     run = new_run(tmp_path)
     EventWriter(run).write(Kind.TORCH_IMPORTED)
-    assert judge(run).outcome == Outcome.INTERRUPTED
+    assert judge([run]).outcome == Outcome.INTERRUPTED
 
 
 def test_stored_run_of_format_1_opens_whole():
-    verdict = judge(RunDirectory(str(STORED / "run-format-1")))
+    verdict = judge([RunDirectory(str(STORED / "run-format-1"))])
     (finding,) = verdict.findings
     assert (finding.rule.id, finding.severity, finding.cause.line) == ("device/output-left-gpu", "error", 13)
     assert finding.edit.after.strip() == "out = torch.zeros(x.shape, device=x.device)"

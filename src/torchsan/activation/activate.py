@@ -6,15 +6,18 @@ from torchsan import virtual
 from torchsan.activation import children
 from torchsan.activation.endings import explain_uncaught
 from torchsan.activation.reporter import Reporter
+from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter
+from torchsan.events import EventWriter, RunDirectory
 from torchsan.probe import (
     backward,
     bus,
+    checkpoints,
     data_parallel,
+    distributed,
     loaders,
     module_returns,
     modules,
@@ -22,7 +25,7 @@ from torchsan.probe import (
     origins,
     warning_sites,
 )
-from torchsan.probe.happenings import Exit
+from torchsan.probe.happenings import Crash, Exit
 from torchsan.probe.lost_writes import LostWrites
 from torchsan.probe.patches import Patches
 
@@ -31,13 +34,17 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
     """Everything that this does is undone by the result's `undo`."""
     patches = Patches()
     try:
-        for part in origins, modules, optimizers, loaders, backward, data_parallel, warning_sites:
+        for part in origins, modules, optimizers, loaders, backward, data_parallel, checkpoints, warning_sites:
             part.install(patches)
         LostWrites(patches)
         children.install(patches, uncaught)
         if options.virtual_gpus:
             module_returns.install(patches)
             virtual.install(patches, options.virtual_gpus)
+        # After the virtual GPUs, so that it sees the backend that the script asked for.
+        distributed.install(patches, RunDirectory(options.run_dir))
+        if options.batches is not None:
+            ShortEpochs(options.batches).install(patches)
         reporter = Reporter(log, all_checks(), keep_going=options.keep_going)
         reporter.install(patches)
         if options.steps is not None:
@@ -48,6 +55,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
 
     def on_uncaught(error: BaseException) -> None:
         explain_uncaught(error, reporter, on_virtual_gpus=bool(options.virtual_gpus))
+        bus.publish(Crash())
 
     def on_exit() -> None:
         bus.publish(Exit())

@@ -22,7 +22,7 @@ def start() -> None:
     uncaught = UncaughtErrors(log)
     uncaught.install()
     guard = None
-    if options.virtual_gpus:
+    if options.is_rehearsal:
         try:
             guard = FileGuard(run, log)
         except UnreadableRun as error:

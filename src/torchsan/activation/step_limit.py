@@ -8,7 +8,7 @@ import torch.multiprocessing
 
 from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.probe import bus
-from torchsan.probe.happenings import Step
+from torchsan.probe.happenings import Crash, Step
 from torchsan.probe.patches import Patches
 
 
@@ -28,6 +28,7 @@ class StepLimit:
             self._log.write(Kind.STEP_LIMIT)
             os.close(os.open(self._flag, os.O_WRONLY | os.O_CREAT, 0o600))
         if step.count >= self._limit:
+            bus.publish(Crash())
             raise SystemExit(0)  # Runs the script's `finally` blocks, and passes its `except Exception`.
 
     def _join(self, original: Callable[..., bool], /, *args: Any, **kwargs: Any) -> bool:

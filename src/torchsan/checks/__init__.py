@@ -1,6 +1,7 @@
 """One small module per rule. A check takes a happening and returns a finding or None; it never prints or patches."""
 
 from torchsan.checks.check import Check, checks_of
+from torchsan.checks.collective import unused_parameters
 from torchsan.checks.dataparallel import (
     batchnorm_single_sample,
     checkpoint_keys,
@@ -16,6 +17,7 @@ from torchsan.checks.dataparallel import (
     wrong_dimension,
 )
 from torchsan.checks.device import (
+    ddp_device_ids,
     dropped_move,
     forked_process,
     gradient,
@@ -26,6 +28,7 @@ from torchsan.checks.device import (
     non_leaf_parameter,
     numpy_of_gpu,
     optimizer_state,
+    other_ranks_gpu,
     output_left_gpu,
     unmoved_attribute,
     unmoved_module,
@@ -33,6 +36,7 @@ from torchsan.checks.device import (
 )
 from torchsan.checks.labels import label
 from torchsan.checks.portability import refused
+from torchsan.checks.replica import same_shuffle, stale_optimizer
 
 __all__ = ["Check", "all_checks", "label"]
 
@@ -41,6 +45,7 @@ def all_checks() -> list[Check]:
     """For an error, the first check to explain it wins, so the specific stand before the general."""
     return checks_of(
         # Operands on two devices.
+        ddp_device_ids,
         optimizer_state,
         unsplit_argument.hides_its_tensors,
         pinned,
@@ -70,5 +75,9 @@ def all_checks() -> list[Check]:
         forked_process,
         gradient,
         nccl,
+        other_ranks_gpu.OtherRanksGpu(),
+        unused_parameters,
+        same_shuffle.SameShuffle(),
+        stale_optimizer.StaleOptimizer(),
         refused,
     )

@@ -15,13 +15,8 @@ from torchsan.probe.scene import Scene
 def label(site: Site | None, text: str = "", *, whole_statement: bool = False) -> Label | None:
     if site is None:
         return None
-    line, end_line, start, end = site.position
-    if whole_statement and (statement := source.enclosing(site, ast.stmt)) and statement.lineno == line:
-        end_line, start, end = statement.end_lineno, statement.col_offset, statement.end_col_offset
-    code = source.line_of(site.file, site.line)
-    first = len(code) - len(code.lstrip()) if start is None else source.column_of(code, start)
-    last = source.column_of(code, end) if end is not None and end_line == line else len(code.rstrip())
-    return Label(site.file, site.line, text, code, first, last)
+    file, line, code, start, end = source.span_of(site, whole_statement=whole_statement)
+    return Label(file, line, text, code, start, end)
 
 
 def labels(*candidates: Label | None) -> list[Label]:

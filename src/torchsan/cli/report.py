@@ -8,7 +8,7 @@ from torchsan.cli.usage import UsageError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_output_arguments(parser)
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="the run's directory")
+    parser.add_argument("run_dirs", metavar="RUN_DIR", nargs="+", help="the run's directory, or one for each node")
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -16,6 +16,6 @@ def execute(options: argparse.Namespace) -> int:
     from torchsan.supervisor import judge
 
     try:
-        return deliver(judge(RunDirectory(options.run_dir)), options)
+        return deliver(judge([RunDirectory(path) for path in dict.fromkeys(options.run_dirs)]), options)
     except UnreadableRun as error:
         raise UsageError(error) from error

@@ -1,7 +1,6 @@
 """Run a script or a command under the checks."""
 
 import argparse
-import os
 import shutil
 import sys
 from typing import TYPE_CHECKING
@@ -23,6 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--keep-going", action="store_true", help="go on past each fault, and list them all")
     parser.add_argument("--steps", metavar="K", type=at_least(1), help="stop after K optimizer steps")
+    parser.add_argument(
+        "--batches", metavar="K", type=at_least(1), help="shorten each DataLoader epoch to about K batches"
+    )
+    parser.add_argument("--watch-only", action="store_true", help="report a hang, but never end the command")
     parser.add_argument("--run-dir", metavar="DIR", help="where to keep the run's events and overwritten files")
     add_output_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -30,10 +33,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from torchsan.config import ProbeOptions
+    from torchsan.events import UnreadableRun
     from torchsan.findings import Outcome, Problem, Verdict
-    from torchsan.supervisor import BrokenDriver, CannotStart, choose_gpus, judge, supervise
+    from torchsan.report.terminal import print_finding
+    from torchsan.supervisor import BrokenDriver, CannotStart, choose_gpus, supervise
 
     command = _command(options.command)
+    if options.watch_only and (options.steps or options.batches):
+        raise UsageError("--watch-only never stops or shortens the command, so it cannot go with --steps or --batches")
     try:
         gpus = choose_gpus(options.gpus)
     except BrokenDriver as error:
@@ -41,15 +48,15 @@ def execute(options: argparse.Namespace) -> int:
         return deliver(Verdict(problems=[problem]), options)
     run = _new_run(options.run_dir)
     print(f"torchsan: running on {gpus}", file=sys.stderr, flush=True)
+    probe = ProbeOptions(run.path, gpus.virtual, options.keep_going, options.steps, options.batches)
     try:
-        supervise(command, ProbeOptions(run.path, gpus.virtual, options.keep_going, options.steps), gpus)
+        verdict = supervise(command, probe, gpus, watch_only=options.watch_only, tell=print_finding)
     except CannotStart as error:
         raise UsageError(error) from error
-    if not os.path.exists(run.manifest):
+    except UnreadableRun as error:
         fix = "choose a --run-dir outside the folders that the command clears"
-        problem = Problem(Outcome.NOTHING_OBSERVED, f"the command deleted the run directory, {run.path}", fix)
-        return deliver(Verdict(problems=[problem]), options)
-    return deliver(judge(run), options)
+        verdict = Verdict(problems=[Problem(Outcome.NOTHING_OBSERVED, str(error), fix)])
+    return deliver(verdict, options)
 
 
 def _command(words: list[str]) -> list[str]:
@@ -67,12 +74,16 @@ def _command(words: list[str]) -> list[str]:
 
 
 def _new_run(chosen: str | None) -> "RunDirectory":
-    from torchsan.events import RunDirectory
-    from torchsan.supervisor import automatic_run_directory
+    from torchsan.events import RunDirectory, UnreadableRun
+    from torchsan.supervisor import automatic_run_directory, is_over
 
     run = automatic_run_directory() if chosen is None else RunDirectory(chosen)
     try:
         run.create()
     except OSError as error:
         raise UsageError(f"cannot use {run.path} as the run directory: {error.strerror or error}") from error
+    except UnreadableRun as error:
+        raise UsageError(f"cannot use {run.path} as the run directory: it already holds `run.json`") from error
+    if is_over(run):  # One that is still going on belongs to another node of this job.
+        raise UsageError(f"cannot use {run.path} as the run directory: it already holds a finished run")
     return run

@@ -21,6 +21,8 @@ AUTOCAST_CUDA, AUTOCAST_CPU, CPU, PYTHON = (
     getattr(C.DispatchKey, k) for k in ("AutocastCUDA", "AutocastCPU", "CPU", "Python")
 )
 
+BACKEND_SELECT = C.DispatchKey.BackendSelect
+
 include: Callable[[Key, bool], None] = C._dispatch_tls_set_dispatch_key_included
 """Switch a key on or off, for this thread only."""
 keys_below: Callable[[Key], KeySet] = C._dispatch_keyset_full_after

@@ -64,6 +64,14 @@ def is_inside_torchscript() -> bool:
     return bool(C._profiler.symbolize_tracebacks([C._profiler.gather_traceback(False, True, False)])[0])
 
 
+def is_in_backward() -> bool:
+    return bool(C._current_graph_task_id() != -1)
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in vars(module)
 

@@ -11,6 +11,12 @@ class ProbeOptions(NamedTuple):
     virtual_gpus: int = 0
     keep_going: bool = False
     steps: int | None = None
+    batches: int | None = None
+
+    @property
+    def is_rehearsal(self) -> bool:
+        """Whether the script reaches its checkpoint code with weights that are worth nothing."""
+        return self.virtual_gpus > 0 or self.batches is not None
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

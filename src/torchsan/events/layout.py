@@ -5,6 +5,8 @@ import os
 import time
 
 FORMAT = 1
+OTHER_NODE_SECONDS = 0.2
+"""For a node that has just created the manifest to fill it."""
 
 
 class UnreadableRun(Exception):
@@ -17,24 +19,29 @@ class RunDirectory:
         self.path = os.path.realpath(path)
         self.manifest = os.path.join(self.path, "run.json")
         self.events = os.path.join(self.path, "events")
+        self.ranks = os.path.join(self.path, "ranks")
         self.originals = os.path.join(self.path, "originals")
         self.touched = os.path.join(self.path, "touched")
         self.step_limit_flag = os.path.join(self.events, "step-limit")
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return self.manifest, self.events, self.originals, self.touched
+        return self.manifest, self.events, self.ranks, self.originals, self.touched
 
     def create(self) -> None:
-        """Raises FileExistsError rather than write over another run, or over anyone's files."""
+        """Several nodes may do this at once. Raises FileExistsError rather than write over anyone's files."""
         os.makedirs(self.path, mode=0o700, exist_ok=True)
-        for part in self.parts:
-            if os.path.lexists(part):
-                raise FileExistsError(f"it already holds `{os.path.basename(part)}`")
-        with open(self.manifest, "x", encoding="utf-8") as file:
-            json.dump({"format": FORMAT, "started": time.time()}, file)
-        for folder in self.events, self.originals, self.touched:
-            os.mkdir(folder, mode=0o700)
+        taken = [part for part in self.parts if os.path.lexists(part)]
+        if taken and not os.path.lexists(self.manifest):
+            raise FileExistsError(f"it already holds `{os.path.basename(taken[0])}`")
+        try:
+            with open(self.manifest, "x", encoding="utf-8") as file:
+                json.dump({"format": FORMAT, "started": time.time()}, file)
+        except FileExistsError:
+            time.sleep(OTHER_NODE_SECONDS)
+            self.started()
+        for folder in self.parts[1:]:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
 
     def started(self) -> float:
         """When the run began. Also proves that the directory is a run, in a format that we know."""

@@ -1,7 +1,7 @@
 """Findings, the rules behind them, and the verdict on a whole run."""
 
 from torchsan.findings import rules
-from torchsan.findings.finding import Edit, Finding, Label
+from torchsan.findings.finding import Edit, Finding, Label, ranges
 from torchsan.findings.ordering import merge_and_order
 from torchsan.findings.rule import Rule, Severity
 from torchsan.findings.verdict import FileChange, Outcome, Problem, Verdict
@@ -17,5 +17,6 @@ __all__ = [
     "Severity",
     "Verdict",
     "merge_and_order",
+    "ranges",
     "rules",
 ]

@@ -74,3 +74,11 @@ class Finding:
             "edit": Edit(**record["edit"]) if record["edit"] else None,
         }
         return cls(**{**record, **parsed})
+
+
+def ranges(numbers: list[int]) -> str:
+    """[0, 1, 2, 5] reads as "0-2, 5"."""
+    present = set(numbers)
+    starts = [number for number in numbers if number - 1 not in present]
+    ends = [number for number in numbers if number + 1 not in present]
+    return ", ".join(str(a) if a == b else f"{a}-{b}" for a, b in zip(starts, ends, strict=True))

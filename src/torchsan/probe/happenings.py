@@ -27,6 +27,25 @@ class Exit:
 
 
 @dataclass
+class Crash:
+    """An error, or `--steps`, is ending the process."""
+
+
+@dataclass
+class Collective:
+    operation: str
+    group: int
+    role: str
+    tensors: list[torch.Tensor]
+
+
+@dataclass
+class LoadedOntoGpu:
+    index: int
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
 class TensorAssigned:
     """A tensor became a plain attribute of a module, outside any forward pass."""
 

@@ -24,6 +24,15 @@ class Placement(NamedTuple):
 
 steps_done = 0
 _placements: weakref.WeakKeyDictionary[Optimizer, Placement] = weakref.WeakKeyDictionary()
+_created: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionary()
+
+
+def all_optimizers() -> list[Optimizer]:
+    return list(_created)
+
+
+def creation_of(optimizer: Optimizer) -> Stack:
+    return _created.get(optimizer, ())
 
 
 def state_placement(optimizer: Optimizer) -> Placement | None:
@@ -40,7 +49,8 @@ def install(patches: Patches) -> None:
 
 def _init(original: Callable[..., None], self: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    _placements[self] = Placement("constructor", user_stack())
+    _created[self] = user_stack()
+    _placements[self] = Placement("constructor", _created[self])
     bus.publish(OptimizerCreated())
 
 

@@ -1,8 +1,9 @@
 """Every change that torchsan makes to a process goes through here, so that all can be undone."""
 
 import functools
+import inspect
 from collections.abc import Callable
-from types import ModuleType
+from types import ClassMethodDescriptorType, ModuleType
 from typing import Any
 
 ABSENT = object()
@@ -25,8 +26,9 @@ class Patches:
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
         """Replace a function by `around`, which gets the original as its first argument."""
-        declared = vars(owner).get(name)
-        original = declared.__func__ if isinstance(declared, classmethod) else getattr(owner, name)
+        declared = inspect.getattr_static(owner, name, None)
+        is_classmethod = isinstance(declared, classmethod | ClassMethodDescriptorType)
+        original = getattr(declared, "__func__", declared) if is_classmethod else getattr(owner, name)
 
         @functools.wraps(original)
         def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -36,7 +38,7 @@ class Patches:
         replacement.__code__ = replacement.__code__.replace(co_name=name)  # type: ignore[attr-defined]
         if isinstance(owner, ModuleType):  # So that pickle finds it again.
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
-        self.set(owner, **{name: classmethod(replacement) if isinstance(declared, classmethod) else replacement})
+        self.set(owner, **{name: classmethod(replacement) if is_classmethod else replacement})
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)

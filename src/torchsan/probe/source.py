@@ -22,6 +22,17 @@ def column_of(text: str, offset: int) -> int:
     return len(text.encode(errors="surrogateescape")[:offset].decode(errors="ignore"))
 
 
+def span_of(site: Site, *, whole_statement: bool = False) -> tuple[str, int, str, int, int]:
+    """The file, the line, its text, and the columns of the instruction within that line."""
+    line, end_line, start, end = site.position
+    if whole_statement and (statement := enclosing(site, ast.stmt)) and statement.lineno == line:
+        end_line, start, end = statement.end_lineno, statement.col_offset, statement.end_col_offset
+    code = line_of(site.file, site.line)
+    first = len(code) - len(code.lstrip()) if start is None else column_of(code, start)
+    last = column_of(code, end) if end is not None and end_line == line else len(code.rstrip())
+    return site.file, site.line, code, first, last
+
+
 @functools.cache
 def _tree(file: str) -> ast.Module:
     try:

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from rich.text import Text
 
-from torchsan.findings import FileChange, Finding, Outcome, Problem, Severity, Verdict
+from torchsan.findings import FileChange, Finding, Outcome, Problem, Severity, Verdict, ranges
 from torchsan.report.snippet import Snippet
-from torchsan.report.text import console, counted, ranges, short_path, styled
+from torchsan.report.text import console, counted, short_path, styled
 
 STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 PROBLEM_STYLE = "bold magenta"
@@ -18,6 +18,13 @@ MOST_NEW_FILES = 10
 def print_verdict(verdict: Verdict) -> None:
     output = console(stderr=True)
     for line in verdict_lines(verdict):
+        output.print(line)
+
+
+def print_finding(finding: Finding) -> None:
+    """For what cannot wait until the command ends."""
+    output = console(stderr=True)
+    for line in Text(), *_finding(finding), Text():
         output.print(line)
 
 
@@ -51,7 +58,8 @@ def _finding(finding: Finding) -> Iterator[Text]:
 def _circumstances(finding: Finding) -> str:
     parts = [f"in {finding.module}" if finding.module else "", "" if finding.step is None else f"step {finding.step}"]
     if len(finding.ranks) > 1:
-        parts.append(f"ranks {ranges(finding.ranks)} (rank {finding.ranks[0]} shown)")
+        is_comparison = finding.rule.family in ("collective", "replica")
+        parts.append(f"ranks {ranges(finding.ranks)}" + ("" if is_comparison else f" (rank {finding.ranks[0]} shown)"))
     elif finding.ranks:
         parts.append(f"rank {finding.ranks[0]}")
     return ", ".join(filter(None, parts))

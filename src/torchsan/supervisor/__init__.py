@@ -2,7 +2,16 @@
 
 from torchsan.supervisor.command import CannotStart, supervise
 from torchsan.supervisor.gpus import BrokenDriver, Gpus, choose_gpus
-from torchsan.supervisor.judge import judge
+from torchsan.supervisor.judge import is_over, judge
 from torchsan.supervisor.run_dirs import automatic_run_directory
 
-__all__ = ["BrokenDriver", "CannotStart", "Gpus", "automatic_run_directory", "choose_gpus", "judge", "supervise"]
+__all__ = [
+    "BrokenDriver",
+    "CannotStart",
+    "Gpus",
+    "automatic_run_directory",
+    "choose_gpus",
+    "is_over",
+    "judge",
+    "supervise",
+]

@@ -6,44 +6,62 @@ import shutil
 import subprocess
 import sysconfig
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 import psutil
 
 from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter, Kind, RunDirectory
-from torchsan.findings import Problem
+from torchsan.findings import Finding, Problem, Verdict
 from torchsan.supervisor.environment import command_environment
 from torchsan.supervisor.gpus import Gpus
+from torchsan.supervisor.judge import judge
+from torchsan.supervisor.ranks import RankWatch
 from torchsan.supervisor.signals import SignalRelay
 from torchsan.supervisor.unobserved import unobserved_torch
 
 POLL_SECONDS = 0.05
 CENSUS_SECONDS = 0.3
 STEP_LIMIT_GRACE_SECONDS = 30
-TERMINATE_GRACE_SECONDS = 5
+TERMINATE_GRACE_SECONDS = 1
+CATCH_UP_SECONDS = 0.25
 
 
 class CannotStart(Exception):
     """The command does not exist, or cannot be executed."""
 
 
-def supervise(command: Sequence[str], options: ProbeOptions, gpus: Gpus) -> None:
+def supervise(
+    command: Sequence[str], options: ProbeOptions, gpus: Gpus, *, watch_only: bool, tell: Callable[[Finding], None]
+) -> Verdict:
+    """`tell` gets what the user should hear while the command still runs."""
     run = RunDirectory(options.run_dir)
-    log = EventWriter(run)
-    log.write(Kind.COMMAND_STARTED, command=list(command), virtual_gpus=gpus.virtual, real_gpus=gpus.real)
+    log, ranks, told = EventWriter(run), RankWatch([run]), set()
     with SignalRelay() as relay:
         process = _start(command, command_environment(options, gpus))
+        log.write(Kind.COMMAND_STARTED, command=list(command), virtual_gpus=gpus.virtual, real_gpus=gpus.real)
         family = _Family(process.pid, log)
         while not _has_ended(process):
             relay.pass_on(process)
             family.count()
-            if _is_overdue(run):
+            ranks.catch_up(CATCH_UP_SECONDS)
+            faults = ranks.faults() if relay.interrupted_by is None else []
+            for finding in (*faults, *ranks.new_stalls()):
+                if finding.identity not in told:
+                    told.add(finding.identity)
+                    log.write(Kind.FINDING, finding=finding.to_record())
+                    if watch_only or finding not in faults:
+                        tell(finding)
+            if (faults and not watch_only) or _is_overdue(run):
                 family.end()
-        if relay.interrupted_by is not None or os.path.exists(run.step_limit_flag):
+        is_cut_short = (
+            relay.interrupted_by is not None or process.returncode != 0 or os.path.exists(run.step_limit_flag)
+        )
+        if is_cut_short and not watch_only:  # A launcher that dies leaves its ranks behind.
             family.end()
         log.write(Kind.COMMAND_ENDED, status=process.wait(), interrupted_by=relay.interrupted_by)
+    return judge([run], ranks=ranks, supervisor=log.process)
 
 
 def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:

@@ -11,7 +11,7 @@ BOOTSTRAP = str(Path(__file__).resolve().parents[1] / "activation" / "bootstrap"
 
 
 def command_environment(options: ProbeOptions, gpus: Gpus) -> dict[str, str]:
-    environment = {**(TRACKERS_OFF if gpus.virtual else {}), **os.environ}
+    environment = {**(TRACKERS_OFF if options.is_rehearsal else {}), **os.environ}
     environment[OPTIONS_VARIABLE] = options.encode()
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")]))
     environment.pop(VISIBLE, None)

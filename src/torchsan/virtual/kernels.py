@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, INNER_IS_ABOVE_PYTHON, PYTHON, KeySet, Operator, Registrations, include
+from torchsan.probe import edits
 from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, origin_of, storages_of
@@ -31,6 +32,10 @@ class Kernel(Operator):
         """For the few operators that a GPU runs differently: random ones, and some for dtypes other than fp32."""
         return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
 
+    @functools.cached_property
+    def edits_first_argument(self) -> bool:
+        return self.packet.endswith("_") and not self.packet.startswith("_amp_")
+
     def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         if INNER_IS_ABOVE_PYTHON and keys.has(PYTHON):
             return self.redispatch(keys & BELOW, *args, **kwargs)
@@ -38,6 +43,8 @@ class Kernel(Operator):
         if kwargs and kwargs.get("device") is not None:
             target = _take_device(kwargs) or target
         origin = target or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
+        if edits.are_wanted and self.edits_first_argument:
+            edits.note_edit(tensors_in(args[:1]))
         include(INNER, False)  # What the CPU's kernel calls is its own business.
         try:
             is_special = self.runner is not None and (self.is_random or args[0].dtype is not torch.float32)

@@ -69,6 +69,8 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
         and (on_gpu := next((tensor for tensor in tensors if place_of(tensor) >= 0), None)) is not None
     ):
         _claim_gpu(group, on_gpu)
+    if operator.packet in ("send", "recv_") and "cpu:" not in backends:
+        call = call._replace(args=(*args[:3], 0))  # NCCL ignores tags.
     origin = leading_origin(tensors)
     for tensor in tensors:
         if origin_of(tensor).place == ANYWHERE:

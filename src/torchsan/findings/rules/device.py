@@ -148,3 +148,20 @@ RANKS_SHARE_GPU = Rule(
     wrong='model.to("cuda")',
     right='torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))\nmodel.to("cuda")',
 )
+LOADED_ONTO_OTHER_GPU = Rule(
+    "device/loaded-onto-other-gpu",
+    Severity.WARNING,
+    "A rank loads tensors onto another rank's GPU",
+    "A saved or pickled tensor remembers its GPU. When every rank loads rank 0's checkpoint, or receives its "
+    "tensors inside an object, each takes a CUDA context and a copy on GPU 0, which then runs out of memory first.",
+    wrong="torch.load(path)",
+    right='torch.load(path, map_location="cpu")',
+)
+DDP_DEVICE_IDS = Rule(
+    "device/ddp-device-ids",
+    Severity.ERROR,
+    "DDP's `device_ids` do not match the module",
+    "DDP moves the inputs to `device_ids[0]`, and leaves the module where it is.",
+    wrong="DistributedDataParallel(model, device_ids=[local_rank])",
+    right="DistributedDataParallel(model.to(local_rank), device_ids=[local_rank])",
+)

@@ -1,0 +1,40 @@
+"""DDP waits for gradients that never come."""
+
+import re
+
+from torch.nn.parallel import DistributedDataParallel
+
+from torchsan.checks.check import on
+from torchsan.checks.labels import finding, label, labels
+from torchsan.findings import Finding
+from torchsan.findings.rules.collective import UNUSED_PARAMETERS
+from torchsan.probe.distributed import replicas
+from torchsan.probe.faults import Failure
+from torchsan.probe.modules import assignment_of
+
+UNFINISHED = "Expected to have finished reduction in the prior iteration"
+INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
+MOST_NAMED = 6
+
+
+@on(Failure)
+def unused_parameters(failure: Failure) -> Finding | None:
+    wrappers = failure.scene.selves(DistributedDataParallel)
+    if UNFINISHED not in str(failure.error) or not wrappers or (model := replicas.wrapped.get(wrappers[0])) is None:
+        return None
+    module, listed = wrappers[0].module, INDICES.search(str(failure.error))
+    known = [name for name, parameter in module.named_parameters() if id(parameter) in model.synchronised]
+    unused = [known[index] for index in map(int, listed[1].split() if listed else ()) if index < len(known)]
+    names = ", ".join(f"`{name}`" for name in unused[:MOST_NAMED]) or "some parameters"
+    more = f" and {len(unused) - MOST_NAMED} more" if len(unused) > MOST_NAMED else ""
+    parts = unused[0].split(".") if unused else []
+    made = [assignment_of(module.get_submodule(".".join(parts[:depth])), name) for depth, name in enumerate(parts)]
+    return finding(
+        UNUSED_PARAMETERS,
+        failure.scene,
+        f"{names}{more} got no gradient, so DDP never finished averaging the last step",
+        cause=label(model.stack[0] if model.stack else None, "waits for a gradient for every trainable parameter"),
+        trail=labels(label(next(filter(None, reversed(made)), None), "did not reach the loss", whole_statement=True)),
+        symptom="the next forward pass fails",
+        fix="remove or freeze what is never used; if its use depends on the data, pass `find_unused_parameters=True`",
+    )

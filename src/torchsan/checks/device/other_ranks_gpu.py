@@ -1,0 +1,45 @@
+"""A rank loads tensors onto a GPU that it does not work on."""
+
+from torchsan.checks.check import on
+from torchsan.checks.labels import label
+from torchsan.findings import Finding
+from torchsan.findings.rules.device import LOADED_ONTO_OTHER_GPU
+from torchsan.probe.frames import Site
+from torchsan.probe.happenings import Collective, Exit, LoadedOntoGpu, Step
+
+
+class OtherRanksGpu:
+    def __init__(self) -> None:
+        self._loads: dict[tuple[int, Site | None], bool] = {}
+        self._own: set[int] = set()
+
+    @on(LoadedOntoGpu)
+    def loaded(self, load: LoadedOntoGpu) -> None:
+        is_received = any(site.code.co_name == "_tensor_to_object" for _, site in load.scene.frames)
+        self._loads.setdefault((load.index, load.scene.site), is_received)
+
+    @on(Collective)
+    def communicated(self, collective: Collective) -> None:
+        if collective.operation != "barrier":
+            self._own.update(tensor.get_device() for tensor in collective.tensors[:1] if tensor.is_cuda)
+
+    @on(Step, Exit)
+    def went_on(self, happening: Step | Exit) -> Finding | None:
+        """By now the rank has shown which GPUs are its own."""
+        if self._loads and isinstance(happening, Step):
+            groups = happening.optimizer.param_groups
+            self._own.update(p.get_device() for group in groups for p in group["params"] if p.is_cuda)
+        while self._loads and self._own:
+            (index, site), is_received = self._loads.popitem()
+            if index not in self._own:
+                cause = label(site, f"the tensors remember that they were on cuda:{index}")
+                return Finding(
+                    LOADED_ONTO_OTHER_GPU,
+                    f"a rank that works on cuda:{min(self._own)} puts tensors on cuda:{index}",
+                    cause=cause,
+                    symptom=cause,
+                    fix="move tensors to the cpu before putting them in the object"
+                    if is_received
+                    else 'load with `map_location="cpu"`, or with the rank\'s own device',
+                )
+        return None

@@ -1,0 +1,1 @@
+"""Faults of replicas that one rank can see alone. The others take all logs: see `supervisor.ranks`."""

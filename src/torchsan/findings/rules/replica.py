@@ -1,0 +1,74 @@
+"""Ranks that run on, but train wrongly."""
+
+from torchsan.findings.rule import Rule, Severity
+
+WEIGHTS_DIFFER = Rule(
+    "replica/weights-differ",
+    Severity.WARNING,
+    "A parameter that should be equal on all ranks differs",
+    "DDP copies the weights once, when it wraps the model, and afterwards shares only gradients. What one rank "
+    "then loads, re-initialises or edits in its own way stays different for good.",
+    wrong="model = DistributedDataParallel(net)\nif rank == 0:\n    net.load_state_dict(state)",
+    right="if rank == 0:\n    net.load_state_dict(state)\nmodel = DistributedDataParallel(net)",
+)
+GRADIENTS_NOT_SYNCHRONISED = Rule(
+    "replica/gradients-not-synchronised",
+    Severity.WARNING,
+    "Each rank steps on its own gradients",
+    "DDP averages gradients only for a forward pass through the wrapper, outside `no_sync()`. A call of "
+    "`model.module` or one of its methods goes past it, and so does an edit to a gradient after `backward`.",
+    wrong="loss = model.module.loss(x)",
+    right="loss = model(x)",
+)
+PARAMETER_UNKNOWN_TO_DDP = Rule(
+    "replica/parameter-unknown-to-ddp",
+    Severity.WARNING,
+    "A parameter is trained that DDP does not synchronise",
+    "DDP takes the parameters that require a gradient at the moment of wrapping. One that is added or unfrozen "
+    "later, or that lives outside the wrapped module, is trained by each rank alone.",
+    wrong="model = DistributedDataParallel(net)\nnet.backbone.requires_grad_(True)",
+    right="net.backbone.requires_grad_(True)\nmodel = DistributedDataParallel(net)",
+)
+LEARNING_RATES_DIFFER = Rule(
+    "replica/learning-rates-differ",
+    Severity.WARNING,
+    "The learning rate differs between ranks",
+    "Each rank has its own optimizer. A scheduler that runs on one rank only, or on each rank's own metric, "
+    "makes the same gradients move the weights by different amounts.",
+    wrong="scheduler.step(loss)",
+    right="dist.all_reduce(loss, dist.ReduceOp.AVG)\nscheduler.step(loss)",
+)
+STEPS_DIFFER = Rule(
+    "replica/steps-differ",
+    Severity.WARNING,
+    "Some ranks take an optimizer step that others skip",
+    "Nothing hangs, because the step has no collective in it, but the weights differ from then on.",
+    wrong="if loss < limit:\n    optimizer.step()",
+    right="dist.all_reduce(loss, dist.ReduceOp.MAX)\nif loss < limit:\n    optimizer.step()",
+)
+SAME_SAMPLES = Rule(
+    "replica/same-samples",
+    Severity.WARNING,
+    "Every rank trains on the same batches",
+    "DDP does not divide the data. With the same samples everywhere, the average is one rank's gradient, and "
+    "the other GPUs add nothing.",
+    wrong="DataLoader(data, shuffle=True)",
+    right="DataLoader(data, sampler=DistributedSampler(data))",
+)
+SAME_SHUFFLE = Rule(
+    "replica/same-shuffle",
+    Severity.WARNING,
+    "Every epoch has the same shuffle",
+    "DistributedSampler shuffles by its seed and its epoch, and the epoch stays 0 until it is set.",
+    wrong="for epoch in range(epochs):\n    train(loader)",
+    right="for epoch in range(epochs):\n    sampler.set_epoch(epoch)\n    train(loader)",
+)
+STALE_OPTIMIZER = Rule(
+    "replica/stale-optimizer",
+    Severity.WARNING,
+    "The optimizer does not hold the parameters being trained",
+    "FSDP replaces a model's parameters with sharded ones. An optimizer that was built earlier keeps the old "
+    "tensors, which get no gradient, so its step changes nothing.",
+    wrong="optimizer = AdamW(model.parameters())\nfully_shard(model)",
+    right="fully_shard(model)\noptimizer = AdamW(model.parameters())",
+)

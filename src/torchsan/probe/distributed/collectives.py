@@ -1,0 +1,106 @@
+"""Log every collective, send and recv before it is entered, whoever makes it, and each wait for one."""
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
+from torchsan.compat.internals import ENGINE_CODE, at_end_of_backward, is_in_backward
+from torchsan.events.ranks import Waited
+from torchsan.probe import bus
+from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.rank import Rank
+from torchsan.probe.distributed.terms import OPERATORS, terms_of
+from torchsan.probe.frames import Owner, outward, owner_of
+from torchsan.probe.happenings import Collective
+from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_in
+
+BELOW = dispatcher.keys_below(BACKEND_SELECT)
+DDP_FILE = os.path.join("nn", "parallel", "distributed.py")
+DDP_ROLES = {"_sync_buffers": "buffers", "_pre_forward": "buckets", "__init__": "setup"}
+FILE_ROLES = {
+    os.path.join("algorithms", "join.py"): "join",
+    os.path.join("nn", "modules", "_functions.py"): "batchnorm",
+    os.path.join("distributed", "fsdp", ""): "fsdp",
+}
+WAITED_FOR_IN_CPP = ("buffers", "buckets", "setup")
+
+_calls: "weakref.WeakKeyDictionary[dist.Work, tuple[Rank, int]]" = weakref.WeakKeyDictionary()
+_latest_work: list[Any] = []
+"""Kept alive until the caller has it, so that both are one Python object."""
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    for name in dispatcher.operator_names():
+        operator = Operator(name)
+        if operator.namespace == "c10d" and operator.packet in OPERATORS:
+            # This key is always on, so it needs no mode, no thread state and no virtual GPU.
+            registrations.add(name, BACKEND_SELECT, functools.partial(_tap, operator))
+    patches.wrap(dist.Work, "wait", _wait)
+
+
+def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    me, arguments = rank.current, {schema.name: value for schema, value in operator.named(args, kwargs)}
+    process_group = dist.ProcessGroup.unbox(arguments["process_group"])
+    group = me.group_id(process_group.group_name) if me else None
+    if me is None or group is None or any(tensor.is_meta for tensor in tensors_in(args[0])):
+        return operator.redispatch(keys & BELOW, *args, **kwargs)
+    name, role = OPERATORS[operator.packet][0], _role()
+    peer = arguments.get("dst", arguments.get("src"))
+    if peer is not None:  # NCCL ignores tags.
+        peer = [me.global_rank(group, peer), 0 if dist.get_backend(process_group) == "nccl" else arguments["tag"]]
+    is_blocking = not arguments.get("async_op", True) or role in WAITED_FOR_IN_CPP
+    call = me.issue(group, name, terms_of(operator.packet, arguments), is_blocking=is_blocking, role=role, peer=peer)
+    bus.publish(Collective(name, group, role, tensors_in(args[:2])))
+    result = operator.redispatch(keys & BELOW, *args, **kwargs)
+    if role == "gradients" and is_in_backward():
+        at_end_of_backward(functools.partial(_log_wait, me, call))
+    elif not is_blocking and (work := result[-1] if isinstance(result, tuple) else result) is not None:
+        _latest_work[:] = [dist.Work.unbox(work)]
+        if _latest_work[0] is not None:
+            _calls[_latest_work[0]] = me, call
+    return result
+
+
+def _role() -> str:
+    """Whose collective this is, by the frames between it and the user's code."""
+    roles = []
+    for frame in outward(sys._getframe()):
+        code = frame.f_code
+        if owner_of(code.co_filename) is Owner.USER:
+            break
+        if code is ENGINE_CODE:
+            roles.append("gradients")
+        elif code.co_filename.endswith(DDP_FILE):
+            roles.append(DDP_ROLES.get(code.co_name, ""))
+        else:
+            roles.append(_role_of_file(code.co_filename))
+    else:
+        roles.append("gradients" if is_in_backward() else "")  # CUDA's backward has a thread of its own.
+    return "join" if "join" in roles else next(filter(None, roles), "")
+
+
+@functools.cache
+def _role_of_file(filename: str) -> str:
+    is_torch = owner_of(filename) is Owner.PLATFORM
+    return next((role for part, role in FILE_ROLES.items() if is_torch and part in filename), "")
+
+
+def _wait(original: Callable[..., bool], work: "dist.Work", /, *args: Any, **kwargs: Any) -> bool:
+    issued = _calls.pop(work, None)
+    _latest_work.clear()
+    if issued and not any((*args, *kwargs.values())):  # A wait with a time limit ends by itself.
+        _log_wait(*issued)
+    return original(work, *args, **kwargs)
+
+
+def _log_wait(me: Rank, call: int) -> None:
+    if me.is_alone():
+        me.write(Waited(call))

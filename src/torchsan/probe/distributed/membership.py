@@ -1,0 +1,89 @@
+"""Joining a job, creating groups, and leaving."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from torchsan.events import RunDirectory
+from torchsan.events.ranks import Joined, RankWriter
+from torchsan.probe import bus
+from torchsan.probe.distributed import landmarks, rank
+from torchsan.probe.distributed.rank import Rank
+from torchsan.probe.frames import Stack, user_stack
+from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.patches import Patches
+
+WITHOUT_PEERS = ("fake", "mpi")
+"""These backends have no store that the ranks share."""
+
+
+def install(patches: Patches, run: RunDirectory) -> None:
+    patches.set(rank, current=None)
+    # Landmarks cost a little in every step, so a process that never becomes a rank goes without them.
+    watch_landmarks = functools.cache(lambda: landmarks.install(patches))
+    patches.wrap(c10d, "_new_process_group_helper", functools.partial(_new_group, run, watch_landmarks))
+    for module in dist, c10d:
+        patches.wrap(module, "destroy_process_group", _destroy)
+    patches.wrap(sys, "exit", _exit)
+    bus.subscribe(patches, Crash, lambda _: _leave((), has_failed=True))
+    bus.subscribe(patches, Exit, lambda _: _leave(_exit_request[0], has_failed=_exit_request[1]))
+
+
+os.register_at_fork(after_in_child=lambda: setattr(rank, "current", None))
+_exit_request: tuple[Stack, bool] = (), False
+
+
+def _new_group(
+    run: RunDirectory, on_join: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    members, name = list(given["global_ranks_in_group"]), str(given["group_name"])
+    if not members:
+        if given["backend"] in WITHOUT_PEERS:
+            return original(*args, **kwargs)
+        rank.current = _join(run, given["store"], given["group_rank"], given["group_size"])
+        on_join()
+    if (me := rank.current) is not None:
+        group = me.define_group(name, members or None)
+        if me.number in members:
+            me.issue(group, "new_group", "", is_blocking=True)
+    return original(*args, **kwargs)
+
+
+def _join(run: RunDirectory, store: Any, number: int, world: int) -> Rank:
+    """The ranks agree on a name for the job through their store, which torchrun keeps across restarts."""
+    generation = store.add(f"torchsan/joins/{world}/{number}", 1)
+    job = store.compare_set(f"torchsan/job/{world}/{generation}", "", os.urandom(8).hex()).decode()
+    log = RankWriter(run)
+    log.write(Joined(job, number, world, may_restart=os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"))
+    return Rank(log, number, world, store)
+
+
+def _destroy(original: Callable[..., None], group: Any = None) -> None:
+    if group is None or group is dist.group.WORLD:
+        error = sys.exception()
+        _leave(user_stack(), has_failed=error is not None and _is_failure(getattr(error, "code", 1)), is_exit=False)
+    original(group)
+
+
+def _exit(original: Callable[..., None], status: Any = None, /) -> None:
+    global _exit_request
+    if rank.current is not None:
+        _exit_request = user_stack(), _is_failure(status)
+    original(status)
+
+
+def _is_failure(status: Any) -> bool:
+    return status not in (None, 0)
+
+
+def _leave(stack: Stack, *, has_failed: bool, is_exit: bool = True) -> None:
+    me, rank.current = rank.current, None
+    if me is not None:
+        me.leave(stack, has_failed=has_failed, is_exit=is_exit)

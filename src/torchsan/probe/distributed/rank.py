@@ -1,0 +1,112 @@
+"""This process as a rank: its log, and the way that it has come since its last collective."""
+
+import ast
+import functools
+import sys
+import threading
+from collections import deque
+from typing import Any
+
+from torchsan.events.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
+from torchsan.probe import optimizers, source
+from torchsan.probe.frames import Owner, Site, Stack, outward, owner_of, user_stack
+
+MOST_LANDMARKS = 48
+
+
+class Rank:
+    def __init__(self, log: RankWriter, number: int, world: int, store: Any) -> None:
+        self.number, self.world, self.store = number, world, store
+        self.lock = threading.RLock()
+        self.batch_position = 0
+        self.has_helper_threads = False
+        self._log = log
+        self._stacks: dict[Stack, int] = {}
+        self._groups: dict[str, int] = {}
+        self._members: list[list[int] | None] = []
+        self._landmarks: deque[tuple[str, Stack]] = deque(maxlen=MOST_LANDMARKS)
+        self._issued = 0
+
+    def write(self, record: Record) -> None:
+        with self.lock:
+            self._log.write(record)
+
+    def stack_id(self, stack: Stack) -> int:
+        with self.lock:
+            if stack not in self._stacks:
+                self._stacks[stack] = len(self._stacks)
+                self.write(StackDefined(self._stacks[stack], [list(source.span_of(site)) for site in reversed(stack)]))
+            return self._stacks[stack]
+
+    def define_group(self, name: str, members: list[int] | None) -> int:
+        self._groups[name] = len(self._members)
+        self._members.append(members)
+        self.write(GroupDefined(self._groups[name], name, members))
+        return self._groups[name]
+
+    def group_id(self, name: str) -> int | None:
+        return self._groups.get(name)
+
+    def global_rank(self, group: int, rank_in_group: int) -> int:
+        members = self._members[group]
+        return rank_in_group if members is None else members[rank_in_group]
+
+    def pass_landmark(self, kind: str, stack: Stack) -> None:
+        self._landmarks.append((kind, stack))
+
+    def issue(self, group: int, operation: str, terms: str, *, is_blocking: bool, **more: Any) -> int:
+        """Returns the call's number, by which a later wait names it."""
+        counters, key = _loop_variables()
+        with self.lock:
+            stack, progress = self.stack_id(user_stack()), [self.batch_position, *counters]
+            details = {
+                "step": optimizers.steps_done,
+                "progress": progress,
+                "path": self._take_path(),
+                "key": key,
+                **more,
+            }
+            self.write(Issued(group, operation, terms, stack, is_blocking and self.is_alone(), **details))
+            self._issued += 1
+            return self._issued - 1
+
+    def leave(self, stack: Stack, *, has_failed: bool, is_exit: bool) -> None:
+        self.write(Left(has_failed, self.stack_id(stack), self._take_path(), is_exit))
+
+    def is_alone(self) -> bool:
+        """Whether a wait stops the whole rank. Another thread could yet make the call that ends it."""
+        others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+        is_native = isinstance(threading.current_thread(), threading._DummyThread)  # Autograd's, or gloo's.
+        self.has_helper_threads |= threading.current_thread() in others and not is_native
+        return not self.has_helper_threads and all(thread.daemon for thread in others)
+
+    def _take_path(self) -> list[list[Any]]:
+        landmarks, self._landmarks = self._landmarks, deque(maxlen=MOST_LANDMARKS)
+        return [[kind, self.stack_id(stack)] for kind, stack in list(landmarks)]
+
+
+current: Rank | None = None
+"""None outside `init_process_group` and `destroy_process_group`, and in a forked child."""
+
+
+def _loop_variables() -> tuple[list[int], str]:
+    counters, key = [], ""
+    for frame in outward(sys._getframe()):
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            for name in _loop_targets(Site(frame.f_code, frame.f_lasti)):
+                value = frame.f_locals.get(name)
+                if type(value) is int:
+                    counters.append(value)
+                elif type(value) is str and not key:
+                    key = value[:80]
+    return counters, key
+
+
+@functools.cache
+def _loop_targets(site: Site) -> list[str]:
+    targets: list[ast.expr] = []
+    for node in source.nodes_around(site):
+        if isinstance(node, ast.FunctionDef):
+            break
+        targets += [node.target] if isinstance(node, ast.For) else [g.target for g in getattr(node, "generators", ())]
+    return [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]

@@ -1,0 +1,231 @@
+"""Fingerprints of what the ranks should agree on. They go through the log, so no collective is added."""
+
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Stepped
+from torchsan.probe import bus, edits, loaders
+from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.fingerprints import fingerprints
+from torchsan.probe.distributed.landmarks import latest
+from torchsan.probe.distributed.rank import Rank
+from torchsan.probe.frames import Stack, user_stack
+from torchsan.probe.happenings import Collective, StateLoaded, Step
+from torchsan.probe.modules import assignment_of
+from torchsan.probe.origins import PLAIN_TYPES, origin_of, storages_of
+from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_in
+
+EVERY_STEP_UNTIL, THEN_EVERY = 256, 64
+BATCHES_COMPARED = 6
+METRIC_SIZE = 64
+"""A collective of at most this many elements carries metrics, not activations."""
+KEEP_REPLICAS_EQUAL = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+
+
+@dataclass(eq=False)
+class Wrapped:
+    """What DDP knew of a model when it wrapped it."""
+
+    module: weakref.ref[nn.Module]
+    rank: Rank
+    group: int
+    name: str
+    stack: Stack
+    synchronised: set[int]
+    frozen: set[int]
+    ignored: set[int]
+    fed: int = 0
+
+
+@dataclass
+class Tracked:
+    """An optimizer's parameters that one group keeps equal."""
+
+    name: str
+    steps: int = 0
+    members: list[int] = field(default_factory=list)
+
+
+wrapped: "weakref.WeakKeyDictionary[DistributedDataParallel, Wrapped]" = weakref.WeakKeyDictionary()
+
+
+class Replicas:
+    def __init__(self, patches: Patches) -> None:
+        self._patches = patches
+        self._tracked: weakref.WeakKeyDictionary[Optimizer, Tracked] = weakref.WeakKeyDictionary()
+        self._rate_set: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionary()
+        self._names: Counter[object] = Counter()
+        self._syncs: Counter[int] = Counter()
+        self._last_sync: dict[int, int] = {}
+        self._trained_sizes: set[int] = set()
+        self._shares_activations = self._chose_to_differ = False
+
+    def _new_name(self, stack: Stack, kind: str) -> str:
+        """The same on every rank, even if some rank has models of its own."""
+        place = rank.current, kind, stack[0].line if stack else 0
+        self._names[place] += 1
+        return f"{kind}:{place[2]}:{self._names[place]}"
+
+    def wrap(self, original: Callable[..., None], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
+        original(ddp, *args, **kwargs)
+        me = rank.current
+        if me is None or (group := me.group_id(ddp.process_group.group_name)) is None:
+            return
+        named, stack = dict(ddp.module.named_parameters()), user_stack()
+        ignored = {id(p) for name, p in named.items() if name in ddp.parameters_to_ignore}
+        frozen = {id(p) for p in named.values() if not p.requires_grad}
+        known = set(map(id, named.values())) - ignored - frozen
+        wrapped[ddp] = Wrapped(
+            weakref.ref(ddp.module), me, group, self._new_name(stack, "ddp"), stack, known, frozen, ignored
+        )
+        for parameter in named.values():
+            edits.take_edit(parameter)  # DDP has just made them equal.
+        self._patches.set(edits, are_wanted=True)
+
+    def forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled():
+            model = wrapped.get(ddp)
+            if model and model.fed < BATCHES_COMPARED and (inputs := tensors_in((args, kwargs))):
+                model.fed += 1
+                digest = f"{zlib.crc32(''.join(fingerprints(inputs, is_ordered=True)).encode()):08x}"
+                stack = loaders.latest_loader_stack() or user_stack()
+                model.rank.write(Fed(model.group, model.name, digest, model.rank.stack_id(stack)))
+        return original(ddp, *args, **kwargs)
+
+    def add_hook(self, original: Callable[..., None], ddp: DistributedDataParallel, state: Any, hook: Any) -> None:
+        original(ddp, state, hook)
+        if not str(getattr(hook, "__module__", "")).endswith(KEEP_REPLICAS_EQUAL):
+            self._choose_to_differ()
+
+    def set_rate(self, original: Callable[..., None], scheduler: LRScheduler, /, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, *args, **kwargs)
+        if not torch.compiler.is_compiling() and rank.current is not None:
+            self._rate_set[scheduler.optimizer] = user_stack()
+
+    def on_load(self, load: StateLoaded) -> None:
+        if edits.are_wanted:
+            edits.note_edit(load.module.parameters())
+
+    def on_collective(self, collective: Collective) -> None:
+        if collective.role == "gradients" and self._last_sync.get(collective.group) != latest.backward_count:
+            self._last_sync[collective.group] = latest.backward_count
+            self._syncs[collective.group] += 1
+        if collective.role or not collective.tensors:
+            return
+        tensor = collective.tensors[0]
+        storage = next(storages_of(tensor), None)
+        self._shares_activations |= tensor.numel() > METRIC_SIZE and tensor.is_floating_point()
+        if hasattr(storage, "_is_trained") or tensor.numel() in self._trained_sizes:
+            self._choose_to_differ()
+        elif collective.operation == "all_reduce" and storage is not None:
+            storage._reduced_in = collective.group
+
+    def _choose_to_differ(self) -> None:
+        if rank.current is not None and not self._chose_to_differ:
+            self._chose_to_differ = True
+            rank.current.write(ChoseToDiffer())
+
+    def on_step(self, step: Step) -> None:
+        me, optimizer = rank.current, step.optimizer
+        if me is None or me.world == 1:
+            return
+        tracked = self._tracked.get(optimizer) or self._tracked.setdefault(
+            optimizer, Tracked(self._new_name(user_stack(), "step"))
+        )
+        tracked.steps += 1
+        if tracked.steps > EVERY_STEP_UNTIL and tracked.steps % THEN_EVERY:
+            return
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if type(p) in PLAIN_TYPES]
+        model = next((m for m in wrapped.values() if m.rank is me and _holds_any(m, parameters)), None)
+        group, parameters = (
+            (model.group, self._replicated(model, parameters)) if model else _reduced_by_hand(parameters)
+        )
+        if group is None:
+            return
+        if tracked.members != (members := [id(p) * 2 + (p.grad is not None) for p in parameters]):
+            tracked.members = members
+            me.write(_definition(me, tracked.name, model, parameters))
+            self._trained_sizes |= {size} if (size := sum(p.numel() for p in parameters)) > METRIC_SIZE else set()
+            for storage in (storage for parameter in parameters for storage in storages_of(parameter)):
+                storage._is_trained = True
+        gradients = [parameter.grad for parameter in parameters]
+        stacks = {"step": user_stack(), "forward": latest.forward, "backward": latest.backward}
+        stacks["rate"] = self._rate_set.get(optimizer, ())
+        for kind, tensors in ("w", parameters), ("g", gradients):
+            stacks.update((f"{kind}{at}", edits.take_edit(t)) for at, t in enumerate(tensors) if t is not None)
+        rates = [float(settings.get("lr") or 0) for settings in optimizer.param_groups]
+        suspects = {name: me.stack_id(stack) for name, stack in stacks.items() if stack}
+        prints = fingerprints(parameters), fingerprints(gradients)
+        me.write(Stepped(group, tracked.name, tracked.steps, self._syncs[group], rates, *prints, suspects))
+
+    def _replicated(self, model: Wrapped, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
+        """What lies outside the wrapped module is a shard if the script exchanges activations, else a replica too."""
+        module = model.module()
+        inside = set(map(id, module.parameters())) if module else set()
+        elsewhere = {key for other in wrapped.values() if other is not model for key in other.synchronised}
+        wanted = (p for p in parameters if id(p) in inside or not (self._shares_activations or id(p) in elsewhere))
+        return [parameter for parameter in wanted if id(parameter) not in model.ignored]
+
+
+def _holds_any(model: Wrapped, parameters: Sequence[torch.Tensor]) -> bool:
+    if any(id(parameter) in model.synchronised or id(parameter) in model.frozen for parameter in parameters):
+        return True
+    module = model.module()
+    return module is not None and not set(map(id, module.parameters())).isdisjoint(map(id, parameters))
+
+
+def _reduced_by_hand(parameters: Sequence[torch.Tensor]) -> tuple[int | None, list[torch.Tensor]]:
+    """Parameters whose gradients the script all-reduces itself."""
+    groups = [
+        getattr(next(storages_of(p.grad), None), "_reduced_in", None) if p.grad is not None else None
+        for p in parameters
+    ]
+    group = next((group for group in groups if group is not None), None)
+    return group, [parameter for parameter, own in zip(parameters, groups, strict=True) if own == group]
+
+
+def _definition(me: Rank, name: str, model: Wrapped | None, parameters: Sequence[torch.Tensor]) -> ModelDefined:
+    module = model.module() if model else latest.model()
+    paths = {id(parameter): path for path, parameter in module.named_parameters()} if module else {}
+    names = [paths.get(id(p), f"parameter {at} of the optimizer") for at, p in enumerate(parameters)]
+    if model is None or module is None:
+        return ModelDefined(name, names, {}, me.stack_id(origin_of(parameters[0]).stack), is_ddp=False)
+    unknown = {}
+    for at, parameter in enumerate(parameters):
+        if id(parameter) in model.frozen:
+            unknown[str(at)] = ["unfrozen", me.stack_id(edits.unfreezing_of(parameter))]
+        elif id(parameter) not in model.synchronised:
+            is_inside = id(parameter) in paths
+            stack = _assignment_stack(module, paths[id(parameter)]) if is_inside else ()
+            unknown[str(at)] = ["added" if is_inside else "outside", me.stack_id(stack or origin_of(parameter).stack)]
+    return ModelDefined(name, names, unknown, me.stack_id(model.stack), is_ddp=True)
+
+
+def _assignment_stack(module: nn.Module, path: str) -> Stack:
+    """The line that attached a late parameter, or a module above it, from outside any constructor."""
+    parts = path.split(".")
+    sites = (assignment_of(module.get_submodule(".".join(parts[:depth])), name) for depth, name in enumerate(parts))
+    return tuple(site for site in sites if site and site.code.co_name != "__init__")[:1]
+
+
+def install(patches: Patches) -> None:
+    replicas = Replicas(patches)
+    patches.wrap(DistributedDataParallel, "__init__", replicas.wrap)
+    patches.wrap(DistributedDataParallel, "forward", replicas.forward)
+    patches.wrap(DistributedDataParallel, "register_comm_hook", replicas.add_hook)
+    for scheduler in LRScheduler, ReduceLROnPlateau:
+        patches.wrap(scheduler, "step", replicas.set_rate)
+    bus.subscribe(patches, Collective, replicas.on_collective)
+    bus.subscribe(patches, StateLoaded, replicas.on_load)
+    bus.subscribe(patches, Step, replicas.on_step)

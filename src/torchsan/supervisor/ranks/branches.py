@@ -1,0 +1,169 @@
+"""The statements that can have kept one rank from a line that another reached."""
+
+import ast
+import functools
+import tokenize
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchsan.findings import Label
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+LOOPS = (ast.For, ast.While)
+PURE = ("len", "range", "enumerate", "int", "min", "max", "zip")
+
+# How likely a condition is to differ between ranks.
+UNIFORM, SETTING, VARIABLE = 0, 10, 20
+
+
+@dataclass(frozen=True)
+class Branch:
+    label: Label
+    kind: str
+    """`if`, `loop`, `except`, or the exit that it guards: `continue`, `break`, `return`, `raise`."""
+    score: int
+
+
+@functools.cache
+def _source(file: str) -> tuple[list[str], ast.Module]:
+    try:
+        with tokenize.open(file) as text, warnings.catch_warnings(action="ignore"):
+            lines = text.read().split("\n")
+            return lines, ast.parse("\n".join(lines))
+    except (OSError, SyntaxError, ValueError):
+        return [], ast.Module([], [])
+
+
+def branches_before(reached: Label, elsewhere: int | None, last_shared: int | None) -> Iterator[Branch]:
+    """In the function of `reached`. The other rank went on at line `elsewhere`, after both passed `last_shared`."""
+    lines, tree = _source(reached.file)
+    if lines[reached.line - 1 : reached.line] != [reached.source]:
+        return  # The file is gone, or has been edited.
+    nesting = _nesting(tree.body, reached.line)
+    start = max((depth + 1 for depth, (_, node) in enumerate(nesting) if isinstance(node, FUNCTIONS)), default=0)
+    scope = nesting[start - 1][1] if start else tree
+    passed = last_shared if last_shared is not None and last_shared <= reached.line else 0
+
+    def branch(node: ast.stmt | ast.ExceptHandler, kind: str, score: int) -> Branch:
+        text = lines[node.lineno - 1]
+        return Branch(
+            Label(reached.file, node.lineno, "", text, len(text) - len(text.lstrip()), len(text)), kind, score
+        )
+
+    loop = None
+    for depth, (block, node) in enumerate(nesting[start:], start):
+        for earlier in (statement for statement in block[: block.index(node)] if _last(statement) >= passed):
+            for guard, kind in _exits(earlier, None):
+                # `continue` leaves the other rank in the loop, and `break` does not.
+                fits = kind not in ("continue", "break") or (kind == "continue") == (
+                    loop is not None and _has([loop], elsewhere)
+                )
+                score = _variability(guard.test, scope, tree) if isinstance(guard, ast.If) else VARIABLE - 2
+                yield branch(guard, kind if isinstance(guard, ast.If) else "except", score + (1 if fits else -2))
+        inner = nesting[depth + 1][0] if depth + 1 < len(nesting) else None
+        loop = node if isinstance(node, LOOPS) else loop
+        if inner is None:
+            continue
+        if isinstance(node, ast.If) and not _has(inner, elsewhere) and not _has(inner, passed):
+            yield branch(node, "if", _variability(node.test, scope, tree))
+        elif isinstance(node, LOOPS) and not _has([node], elsewhere):
+            score = _variability(node.iter if isinstance(node, ast.For) else node.test, scope, tree)
+            yield branch(node, "loop", score - (5 if _has(inner, last_shared) else 8))
+        elif isinstance(node, ast.Try):
+            for handler in node.handlers:
+                if inner is handler.body or (
+                    inner is not node.finalbody and not isinstance(handler.body[-1], ast.Raise)
+                ):
+                    yield branch(handler, "except", VARIABLE if inner is handler.body else VARIABLE - 3)
+
+
+def _last(statement: ast.stmt) -> int:
+    return statement.end_lineno or statement.lineno
+
+
+def _has(block: list[ast.stmt], line: int | None) -> bool:
+    return line is not None and bool(block) and block[0].lineno <= line <= _last(block[-1])
+
+
+def _blocks(node: ast.AST) -> list[list[ast.stmt]]:
+    parts = [*getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+    return [*(getattr(node, name, []) for name in ("body", "orelse", "finalbody")), *(part.body for part in parts)]
+
+
+def _nesting(block: list[ast.stmt], line: int) -> list[tuple[list[ast.stmt], ast.stmt]]:
+    """Each statement around a line, with the block that it stands in, outermost first."""
+    for node in block:
+        if _has([node], line):
+            inner = next((inner for inner in _blocks(node) if _has(inner, line)), [])
+            return [(block, node), *_nesting(inner, line)]
+    return []
+
+
+def _exits(
+    node: ast.stmt, guard: ast.If | ast.ExceptHandler | None, in_loop: bool = False
+) -> Iterator[tuple[ast.If | ast.ExceptHandler, str]]:
+    """Each way out of a statement, with each condition on that way."""
+    kind = {ast.Continue: "continue", ast.Break: "break", ast.Return: "return", ast.Raise: "raise"}.get(type(node))
+    if (
+        isinstance(node, ast.Expr)
+        and isinstance(node.value, ast.Call)
+        and ast.unparse(node.value.func).endswith("exit")
+    ):
+        kind = "return"
+    if kind and guard and not (in_loop and kind in ("continue", "break")):
+        yield guard, kind
+    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+        return
+    handlers = {id(handler.body): handler for handler in getattr(node, "handlers", ())}
+    for block in _blocks(node):
+        own = node if isinstance(node, ast.If) else handlers.get(id(block), guard)
+        for statement in block:
+            for inner_guard, inner_kind in _exits(statement, own, in_loop or isinstance(node, LOOPS)):
+                yield inner_guard, inner_kind
+                if own is not None and own is not inner_guard:
+                    yield own, inner_kind
+
+
+def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozenset[str] = frozenset()) -> int:
+    """Constants and loop counters are the same on every rank. What a call returns may not be."""
+    if isinstance(node, ast.Call):
+        is_pure = isinstance(node.func, ast.Name) and node.func.id in PURE
+        return (
+            max((_variability(arg, scope, tree, seen) for arg in node.args), default=UNIFORM) if is_pure else VARIABLE
+        )
+    if isinstance(node, ast.Attribute | ast.Subscript):
+        return UNIFORM if ast.unparse(node) == "sys.argv" else SETTING
+    if isinstance(node, ast.Name):
+        if node.id in seen:
+            return UNIFORM
+        values = list(_values_of(node.id, scope)) or list(_values_of(node.id, tree))
+        return max(
+            (VARIABLE if v is None else _variability(v, scope, tree, seen | {node.id}) for v in values),
+            default=VARIABLE,
+        )
+    score = max((_variability(child, scope, tree, seen) for child in ast.iter_child_nodes(node)), default=UNIFORM)
+    # A setting that is compared with a particular number picks out a rank more often than a flag does.
+    picks = isinstance(node, ast.Compare) and isinstance(node.left, ast.Attribute | ast.Subscript) and score == SETTING
+    return score + 6 * picks
+
+
+def _values_of(name: str, scope: ast.AST) -> Iterator[ast.AST | None]:
+    """What a name is assigned in a scope. None stands for what the caller passes."""
+    for node in ast.walk(scope) if isinstance(scope, FUNCTIONS) else getattr(scope, "body", ()):
+        if isinstance(node, ast.arg) and node.arg == name:
+            yield None
+        elif isinstance(node, ast.For) and _binds(node.target, name):
+            is_counter = isinstance(node.iter, ast.Call) and ast.unparse(node.iter.func) in ("range", "enumerate")
+            first = node.target.elts[0] if isinstance(node.target, ast.Tuple) else node.target
+            yield ast.Constant(0) if is_counter and _binds(first, name) else None
+        elif (isinstance(node, ast.Assign) and any(_binds(target, name) for target in node.targets)) or (
+            isinstance(node, ast.AugAssign | ast.AnnAssign) and _binds(node.target, name)
+        ):
+            yield node.value
+
+
+def _binds(target: ast.expr, name: str) -> bool:
+    return any(
+        isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store) for node in ast.walk(target)
+    )

@@ -1,0 +1,206 @@
+"""From a proof to a finding, in the user's terms."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchsan.events.ranks import Issued, Left
+from torchsan.findings import Finding, Label, ranges
+from torchsan.findings.rules import collective as rules
+from torchsan.supervisor.ranks.branches import Branch
+from torchsan.supervisor.ranks.model import Call, Rank, Stack, place_of
+from torchsan.supervisor.ranks.parting import where_they_parted
+from torchsan.supervisor.ranks.replay import Fault, Job, Proof
+
+HIDDEN = {
+    "gradients": "the {} that averages gradients in `backward`",
+    "buffers": "DDP's {} of buffers in `forward`",
+    "buckets": "DDP's {} of its gradient order in `forward`",
+    "setup": "the {} in DDP's constructor",
+    "batchnorm": "SyncBatchNorm's {}",
+    "fsdp": "FSDP's {}",
+    "join": "the {} by which Join stands in",
+}
+RULES = {
+    Fault.DIFFERENT_CALLS: rules.MISMATCH,
+    Fault.UNEQUAL_ARGUMENTS: rules.UNEQUAL_ARGUMENTS,
+    Fault.CROSSED_CALLS: rules.CROSSED_CALLS,
+    Fault.CYCLE: rules.DEADLOCK,
+    Fault.RANK_LEFT: rules.RANK_LEFT,
+    Fault.GROUPS_DIFFER: rules.GROUP_CREATION,
+}
+FIXES = {
+    Fault.DIFFERENT_CALLS: "make the same collectives in the same order on every rank",
+    Fault.UNEQUAL_ARGUMENTS: (
+        "give it the same sizes, dtype, root and reduction on every rank, in the same order; pad what differs"
+    ),
+    Fault.CROSSED_CALLS: "make these calls in one fixed order on every rank, for example with `sorted(...)`",
+    Fault.CYCLE: "use one order on all ranks; for an exchange, post both sides at once with `batch_isend_irecv`",
+    Fault.RANK_LEFT: "make the matching call on every rank",
+    Fault.GROUPS_DIFFER: "call `new_group` for every group on every rank, members or not, in the same order",
+}
+AGREE = "let all ranks decide together, by all-reducing the condition first"
+EVEN_OUT = "give all ranks the same number of batches, or wrap the loop in `with model.join():`"
+BRANCHES = {
+    "data": ("this loop has more batches on some ranks than on others", EVEN_OUT),
+    "loop": ("this loop runs longer on some ranks than on others", EVEN_OUT),
+    "if": ("the ranks part here", f"move the collective out of the branch, or {AGREE}"),
+    "except": (
+        "some ranks swallow an error here, and skip the rest",
+        "all-reduce a flag after the `try`, and skip on all ranks",
+    ),
+    "continue": ("only some ranks skip the rest of the step here", AGREE),
+    "break": ("only some ranks leave the loop here", AGREE),
+    "return": ("only some ranks leave here", AGREE),
+    "raise": ("only some ranks raise here", AGREE),
+}
+MOST_ROWS, MOST_LANDMARKS = 6, 6
+
+
+def finding_for(name: str, job: Job, proof: Proof) -> Finding:
+    one, other = proof.one, proof.other
+    pair = job.out_of_step or (one, other)
+    branches = _branches(job, proof)
+    cause, fix = marked(one.stack or other.stack, "the ranks disagree on this call"), FIXES[proof.fault]
+    if branches:
+        text, fix = BRANCHES[branches[0].kind]
+        cause = replace(branches[0].label, text=text)
+    is_branch_of_message = branches and proof.fault is Fault.CYCLE and branches[0].kind == "if"
+    sides = [_alike(job, call) for call in (one, other)]
+    who = [named(ranks) for ranks in sides]
+    rivals = [
+        replace(b.label, text="or here: the logs cannot tell which")
+        for b in branches[1:3]
+        if b.score == branches[0].score
+    ]
+    return Finding(
+        RULES[proof.fault],
+        _headline(proof, *who),
+        cause,
+        FIXES[proof.fault] if is_branch_of_message else fix,
+        symptom=marked(one.stack, f"{who[0]}: {describe(one)}"),
+        trail=[*rivals, *filter(None, [marked(other.stack, f"{who[1]}: {describe(other)}")])],
+        notes=[*_missed_backward(*pair), *_paths(*pair), *status_rows(job)],
+        subject=name,
+        step=min((call.record.step for call in pair if isinstance(call.record, Issued)), default=None),
+        ranks=sorted({*sides[0], *sides[1]}),
+    )
+
+
+def _branches(job: Job, proof: Proof) -> list[Branch]:
+    is_one_line = place_of(proof.one.stack) == place_of(proof.other.stack)
+    if job.out_of_step and (earlier := where_they_parted(*job.out_of_step)):
+        return earlier
+    if is_one_line and proof.fault is not Fault.DIFFERENT_CALLS and proof.fault is not Fault.RANK_LEFT:
+        return []
+    return where_they_parted(proof.one, proof.other)
+
+
+def _headline(proof: Proof, first: str, second: str) -> str:
+    one, other = describe(proof.one), describe(proof.other)
+    match proof.fault:
+        case Fault.RANK_LEFT:
+            return f"{one} on {first} can never finish, because {second} left without the matching call"
+        case Fault.CYCLE:
+            return f"{first} in {one} and {second} in {other} are part of a cycle of waits"
+        case Fault.GROUPS_DIFFER:
+            return f"{one} on {first} and {other} on {second} get the same name"
+        case _:
+            return f"{one} on {first} pairs up with {other} on {second}"
+
+
+def named(ranks: list[int]) -> str:
+    return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
+
+
+def marked(stack: Stack, text: str) -> Label | None:
+    return replace(stack[-1], text=text) if stack else None
+
+
+def describe(call: Call) -> str:
+    record = call.record
+    if isinstance(record, Left):
+        return "an error" if record.has_failed else "its exit" if record.is_exit else "`destroy_process_group`"
+    members = call.rank.groups[record.group].members
+    if record.operation == "new_group":
+        return f"`new_group` of {named(sorted(members))}"
+    if record.role:
+        return HIDDEN.get(record.role, "{}").format(record.operation)
+    text = f"`{record.operation}({record.terms})`" + (f" for {record.key!r}" if record.key else "")
+    if record.peer is not None:
+        return f"{text} {'to' if record.operation == 'send' else 'from'} rank {record.peer[0]}"
+    return text if members is call.rank.groups[0].members else f"{text} among {named(sorted(members))}"
+
+
+def _alike(job: Job, call: Call) -> list[int]:
+    """The ranks that did as this one."""
+    if call.meeting is None:
+        peers = [rank.left for rank in job.ranks.values() if rank.left and call is call.rank.left] or [call]
+    else:
+        peers = list(call.meeting.calls.values())
+    own = _summary(call)
+    return sorted(peer.rank.number for peer in peers if _summary(peer) == own)
+
+
+def _summary(call: Call) -> tuple[object, ...]:
+    record = call.record
+    details = (record.operation, record.terms, record.role, record.key) if isinstance(record, Issued) else ()
+    return call.rank.places[record.stack], *details
+
+
+def _at(stack: Stack) -> str:
+    return f" at {os.path.basename(stack[-1].file)}:{stack[-1].line}" if stack else ""
+
+
+def _missed_backward(one: Call, other: Call) -> Iterator[str]:
+    for reducing, absent in (one, other), (other, one):
+        if isinstance(reducing.record, Issued) and reducing.record.role == "gradients":
+            is_reducing_too = isinstance(absent.record, Issued) and absent.record.role == "gradients"
+            if not is_reducing_too or len(absent.path) > len(reducing.path):
+                yield (
+                    f"rank {absent.rank.number} ran no backward through the model in step {reducing.record.step}, so "
+                    f"it left out the averaging of gradients that rank {reducing.rank.number} began"
+                )
+                return
+
+
+def _paths(*calls: Call) -> Iterator[str]:
+    for call in sorted(calls, key=lambda call: call.rank.number):
+        passed = [f"{landmark.kind}{_at(landmark.stack)}" for landmark in call.path[1:][-MOST_LANDMARKS:]]
+        if passed:
+            yield f"rank {call.rank.number} went: {' > '.join([*passed, describe(call)])}"
+
+
+def status_rows(job: Job) -> list[str]:
+    """What each rank did last, with like ranks together."""
+    rows: dict[str, list[int]] = {}
+    for number in range(job.world):
+        rows.setdefault(_status(job.ranks.get(number)), []).append(number)
+    lines = [f"{named(ranks)}: {status}" for status, ranks in sorted(rows.items(), key=lambda row: -len(row[1]))]
+    return (
+        lines if len(lines) <= MOST_ROWS else [*lines[: MOST_ROWS - 2], f"({len(lines) - MOST_ROWS} more)", *lines[-2:]]
+    )
+
+
+def _status(rank: Rank | None) -> str:
+    if rank is None:
+        return "no log"
+    calls = [f"{describe(call)}{_at(call.stack)}" for call in rank.recent]
+    if rank.waiting_in:
+        return f"waiting in {describe(rank.waiting_in)}{_at(rank.waiting_in.stack)}" + _after(calls[:-1])
+    if rank.left:
+        return f"ended with {describe(rank.left)}{_at(rank.left.stack)}" + _after(calls[-2:])
+    return "in its own code" + _after(calls[-2:])
+
+
+def _after(calls: list[str]) -> str:
+    return f", after {' and '.join(dict.fromkeys(calls))}" if calls else ""
+
+
+def status_note(name: str, job: Job, message: str) -> Finding:
+    waiting = next((rank.waiting_in for rank in job.ranks.values() if rank.waiting_in), None)
+    where = marked(waiting.stack, "waits here") if waiting else None
+    fix = "look at the ranks that are not waiting; torchsan reports a hang only once the logs prove it"
+    return Finding(
+        rules.RANK_STATUS, message, where, fix, symptom=where, notes=status_rows(job), subject=f"{name}:{message}"
+    )

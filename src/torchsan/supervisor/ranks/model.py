@@ -1,0 +1,89 @@
+"""Ranks, groups and calls, as the logs tell of them."""
+
+import os
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torchsan.events.ranks import Issued, Left, Record
+from torchsan.findings import Label
+
+Stack = tuple[Label, ...]
+"""Outermost first."""
+CALLS_REMEMBERED = 3
+
+
+def place_of(stack: Stack) -> tuple[tuple[str, int, int], ...]:
+    """For comparing ranks, whose machines may keep the code in different folders."""
+    return tuple((os.path.basename(frame.file), frame.line, frame.start) for frame in stack)
+
+
+class Landmark(NamedTuple):
+    kind: str
+    stack: Stack
+
+
+@dataclass(eq=False)
+class Group:
+    name: str
+    members: tuple[int, ...]
+    open: dict[int, "Meeting"] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Meeting:
+    """The calls that pair up: one collective of a group, or a send and its recv."""
+
+    group: Group
+    number: int
+    members: tuple[int, ...]
+    calls: dict[int, "Call"] = field(default_factory=dict)
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self.calls) == len(self.members)
+
+    @property
+    def missing(self) -> list[int]:
+        return [rank for rank in self.members if rank not in self.calls]
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """A rank's collective, or its leaving."""
+
+    rank: "Rank"
+    record: Issued | Left
+    previous_stack: int | None
+    meeting: Meeting | None = None
+
+    @property
+    def stack(self) -> Stack:
+        return self.rank.stacks[self.record.stack]
+
+    @property
+    def has_failed(self) -> bool:
+        return isinstance(self.record, Left) and self.record.has_failed
+
+    @property
+    def path(self) -> list[Landmark]:
+        """From the rank's last collective to this call."""
+        stacks = self.rank.stacks
+        start = Landmark("collective", () if self.previous_stack is None else stacks[self.previous_stack])
+        return [start, *(Landmark(kind, stacks[stack]) for kind, stack in self.record.path or ())]
+
+
+@dataclass(eq=False)
+class Rank:
+    number: int
+    may_restart: bool = False
+    unread: deque[Record] = field(default_factory=deque)
+    stacks: dict[int, Stack] = field(default_factory=dict)
+    places: dict[int, int] = field(default_factory=dict)
+    """For each stack, a number that equal stacks of other ranks share."""
+    groups: dict[int, Group] = field(default_factory=dict)
+    issued: int = 0
+    unfinished: dict[int, Call] = field(default_factory=dict)
+    recent: deque[Call] = field(default_factory=lambda: deque(maxlen=CALLS_REMEMBERED))
+    waiting_in: Call | None = None
+    left: Call | None = None

@@ -1,0 +1,64 @@
+"""Find where two ranks parted, from the landmarks that each passed on its way to the calls that do not match."""
+
+import difflib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from torchsan.supervisor.ranks.branches import SETTING, Branch, branches_before
+from torchsan.supervisor.ranks.model import Call, Landmark, Stack, place_of
+
+CERTAIN = 100
+
+
+def where_they_parted(one: Call, other: Call) -> list[Branch]:
+    """The likeliest first. Empty if the source offers none."""
+    paths = one.path, other.path
+    ours, theirs = ([(landmark.kind, place_of(landmark.stack)) for landmark in path] for path in paths)
+    matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
+    forks = [(a, b) for tag, a, _, b, _ in matcher.get_opcodes() if tag != "equal"]
+    ends = Landmark("collective", one.stack), Landmark("collective", other.stack)
+    left, right = [*paths[0], ends[0]], [*paths[1], ends[1]]
+    for a, b in reversed(forks):
+        if {left[a].kind, right[b].kind} == {"batch", "end of data"} and left[a].stack:
+            return [Branch(left[a].stack[-1], "data", CERTAIN)]
+    blocks = matcher.get_matching_blocks()[:-1]
+    shared = left[blocks[-1].a + blocks[-1].size - 1].stack if blocks else ()
+    # A rank may go its own way and come back, to log or to validate. So what decides the calls themselves comes first.
+    attempts = [(ends[0], ends[1], shared)] if place_of(one.stack) != place_of(other.stack) else []
+    attempts += [(left[a], right[b], left[a - 1].stack if a else ()) for a, b in reversed(forks)]
+    has_raised = any(landmark.kind == "error" for landmark in (*left, *right))
+    for first, second, last_shared in attempts:
+        found = [
+            *branches_to(first.stack, second.stack, last_shared),
+            *branches_to(second.stack, first.stack, last_shared),
+        ]
+        if likely := ranked(found, has_raised):
+            return likely
+    # The same landmarks at different batches: a `continue` before the first of them.
+    skips = (branch for landmark in left[1:] for branch in branches_to(landmark.stack, (), ()))
+    return ranked([branch for branch in skips if branch.kind in ("continue", "except")]) if not forks else []
+
+
+def branches_to(reached: Stack, elsewhere: Stack, last_shared: Stack) -> Iterator[Branch]:
+    """From the frame in which the two ranks' stacks part, inwards."""
+    own, theirs, shared = place_of(reached), place_of(elsewhere), place_of(last_shared)
+    fork = next(
+        (depth for depth, (a, b) in enumerate(zip(own, theirs, strict=False)) if a != b), min(len(own), len(theirs))
+    )
+
+    def line_in(stack: tuple[tuple[str, int, int], ...], depth: int) -> int | None:
+        is_same_frame = len(stack) > depth and stack[:depth] == own[:depth] and stack[depth][0] == own[depth][0]
+        return stack[depth][1] if is_same_frame else None
+
+    for depth in range(fork, len(reached)):
+        yield from branches_before(reached[depth], line_in(theirs, depth), line_in(shared, depth))
+
+
+def ranked(branches: list[Branch], has_raised: bool = False) -> list[Branch]:
+    if has_raised:
+        branches = [replace(branch, score=CERTAIN) if branch.kind == "except" else branch for branch in branches]
+    best: dict[object, Branch] = {}
+    for branch in sorted(branches, key=lambda branch: -branch.score):
+        if branch.score >= SETTING - 5:
+            best.setdefault(branch.label, branch)
+    return list(best.values())

@@ -1,0 +1,270 @@
+"""Replay a job's logs under the rules of collectives, until they prove a fault.
+
+A rank gets past a wait only once every member has made the matching call. So the result does not depend on timing: a
+log that is missing or behind leaves ranks waiting, and proves nothing.
+"""
+
+import graphlib
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from torchsan.events.ranks import GroupDefined, Issued, Left, Record, StackDefined, Waited
+from torchsan.findings import Label
+from torchsan.supervisor.ranks.model import Call, Group, Meeting, Rank, Stack, place_of
+
+SHAPE = re.compile(r"\[([\d, ]*)\]")
+MOST_UNFINISHED = 1024
+
+
+class Fault(Enum):
+    DIFFERENT_CALLS = auto()
+    UNEQUAL_ARGUMENTS = auto()
+    CROSSED_CALLS = auto()
+    CYCLE = auto()
+    RANK_LEFT = auto()
+    GROUPS_DIFFER = auto()
+
+
+@dataclass
+class Proof:
+    fault: Fault
+    one: Call
+    other: Call
+    """What another rank did instead."""
+
+
+@dataclass
+class _Window:
+    """The pairs of unlike calls within one batch."""
+
+    position: object = None
+    first: tuple[Call, Call] | None = None
+    progress: object = None
+    ours: set[object] = field(default_factory=set)
+    theirs: set[object] = field(default_factory=set)
+
+
+class Job:
+    def __init__(self, world: int, on_other_record: Callable[[Rank, Record], None] = lambda rank, record: None) -> None:
+        self.world = world
+        self.ranks: dict[int, Rank] = {}
+        self.proof: Proof | None = None
+        self.out_of_step: tuple[Call, Call] | None = None
+        """The pair from which on two ranks have been at different batches. Harmless by itself."""
+        self._on_other_record = on_other_record
+        self._everyone = tuple(range(world))
+        self._groups: dict[tuple[str, tuple[int, ...] | None], Group] = {}
+        self._creations: dict[str, Call] = {}
+        self._counts: Counter[object] = Counter()
+        self._messages: dict[object, Meeting] = {}
+        self._takes_any_source: set[tuple[Group, int]] = set()
+        self._stacks: dict[Stack, tuple[Stack, int]] = {}
+        self._places: dict[object, int] = {}
+        self._in_step: dict[tuple[int, int], bool] = {}
+        self._windows: dict[tuple[Group, int], _Window] = {}
+        self._runnable: list[Rank] = []
+
+    def advance(self, rank: Rank) -> None:
+        """Take in the rank's unread records, and those of each rank that it frees."""
+        self._runnable.append(rank)
+        while self._runnable:
+            rank = self._runnable.pop()
+            while rank.unread and rank.waiting_in is None:
+                self._take(rank, rank.unread.popleft())
+
+    def prove(self) -> Proof | None:
+        self.proof = self.proof or self._wait_for_leaver() or self._cycle()
+        return self.proof
+
+    def _take(self, rank: Rank, record: Record) -> None:
+        if type(record) is Issued:
+            self._issue(rank, record)
+        elif type(record) is Waited:
+            self._wait(rank.unfinished.pop(record.call, None))
+        elif type(record) is StackDefined:
+            stack = tuple(Label(file, line, "", source, start, end) for file, line, source, start, end in record.frames)
+            place = self._places.setdefault(place_of(stack), len(self._places))
+            rank.stacks[record.id], rank.places[record.id] = self._stacks.setdefault(stack, (stack, place))
+        elif type(record) is GroupDefined:
+            members = None if record.members is None else tuple(record.members)
+            rank.groups[record.id] = self._groups.setdefault(
+                (record.name, members), Group(record.name, members or self._everyone)
+            )
+        elif type(record) is Left:
+            rank.left = Call(rank, record, rank.recent[-1].record.stack if rank.recent else None)
+        else:
+            self._on_other_record(rank, record)
+
+    def _issue(self, rank: Rank, record: Issued) -> None:
+        call = Call(rank, record, rank.recent[-1].record.stack if rank.recent else None)
+        group, number = rank.groups[record.group], rank.issued
+        rank.recent.append(call)
+        rank.issued += 1
+        if record.operation == "recv_any":
+            self._accept_any_source(group, rank.number)
+            return
+        if record.operation == "new_group":
+            self._compare_creation(group, call)
+        meeting = call.meeting = (
+            self._collective(group, rank) if record.peer is None else self._message(group, call, record.peer)
+        )
+        if meeting is None:
+            return
+        if meeting.calls:
+            self._compare(next(iter(meeting.calls.values())), call, meeting)
+        meeting.calls[rank.number] = call
+        if meeting.is_complete:
+            self._complete(meeting)
+        elif record.is_blocking:
+            rank.waiting_in = call
+        else:
+            rank.unfinished[number] = call
+            if len(rank.unfinished) % MOST_UNFINISHED == 0:  # Not every call is waited for where we can see it.
+                rank.unfinished = {n: c for n, c in rank.unfinished.items() if c.meeting and not c.meeting.is_complete}
+
+    def _collective(self, group: Group, rank: Rank) -> Meeting:
+        number = self._counts[group, rank.number]
+        self._counts[group, rank.number] = number + 1
+        return group.open.get(number) or group.open.setdefault(number, Meeting(group, number, group.members))
+
+    def _message(self, group: Group, call: Call, peer: list[int]) -> Meeting | None:
+        """Sends and recvs pair up in order, for each direction and tag."""
+        assert isinstance(call.record, Issued)
+        own, (other, tag) = call.rank.number, peer
+        ends = (own, other) if call.record.operation == "send" else (other, own)
+        if (group, ends[1]) in self._takes_any_source or own == other:
+            return None
+        number = self._counts[group, ends, tag, own]
+        self._counts[group, ends, tag, own] = number + 1
+        key = group, ends, tag, number
+        return self._messages.pop(key, None) or self._messages.setdefault(key, Meeting(group, number, ends))
+
+    def _accept_any_source(self, group: Group, receiver: int) -> None:
+        """The log does not say which send such a recv took, so nothing is proved about sends to that rank."""
+        self._takes_any_source.add((group, receiver))
+        for key, meeting in list(self._messages.items()):
+            if meeting.group is group and meeting.members[1] == receiver:
+                meeting.members = tuple(meeting.calls)
+                self._complete(self._messages.pop(key))
+
+    def _complete(self, meeting: Meeting) -> None:
+        if meeting.group.open.get(meeting.number) is meeting:
+            del meeting.group.open[meeting.number]
+        for call in meeting.calls.values():
+            if call.rank.waiting_in is call:
+                call.rank.waiting_in = None
+                self._runnable.append(call.rank)
+
+    def _wait(self, call: Call | None) -> None:
+        if call is not None and call.meeting is not None and not call.meeting.is_complete:
+            call.rank.waiting_in = call
+
+    def _found(self, fault: Fault, one: Call, other: Call) -> None:
+        self.proof = self.proof or Proof(fault, *sorted((one, other), key=lambda call: call.rank.number))
+
+    def _compare_creation(self, group: Group, call: Call) -> None:
+        first = self._creations.setdefault(group.name, call)
+        assert isinstance(first.record, Issued)
+        other = first.rank.groups[first.record.group]
+        if other is not group and max(len(other.members), len(group.members)) > 1:
+            self._found(Fault.GROUPS_DIFFER, first, call)
+
+    def _compare(self, one: Call, other: Call, meeting: Meeting) -> None:
+        a, b = one.record, other.record
+        assert isinstance(a, Issued) and isinstance(b, Issued)
+        is_message, is_standing_in = a.peer is not None, "join" in (a.role, b.role)
+        if not is_message and (a.operation != b.operation or (a.role != b.role and not is_standing_in)):
+            self._found(Fault.DIFFERENT_CALLS, one, other)
+        elif a.terms != b.terms and not _are_compatible(a.terms, b.terms):
+            self._found(Fault.UNEQUAL_ARGUMENTS, one, other)
+        elif not is_message and not is_standing_in and self.proof is None:
+            place = one.rank.places[a.stack]
+            if place != other.rank.places[b.stack] or a.key != b.key:
+                self._note_unlike(meeting.group, one, other, a, b)
+            else:
+                self._note_progress(place, one, other, a.progress == b.progress)
+
+    def _note_progress(self, place: int, one: Call, other: Call, is_in_step: bool) -> None:
+        if is_in_step and self.out_of_step is None and not self._in_step:
+            return  # The usual case.
+        key = place, one.rank.number ^ other.rank.number
+        was_in_step = self._in_step.get(key, True)
+        if is_in_step:
+            self._in_step.pop(key, None)
+            if (
+                self.out_of_step
+                and {one.rank, other.rank} == {call.rank for call in self.out_of_step}
+                and not was_in_step
+            ):
+                self.out_of_step = None
+        else:
+            self._in_step[key] = False
+            if was_in_step and self.out_of_step is None and not _is_sharded_loop(one, other):
+                self.out_of_step = one, other
+
+    def _note_unlike(self, group: Group, one: Call, other: Call, a: Issued, b: Issued) -> None:
+        """Two lines may well be one collective. They are not if each rank also makes the other's, in the same batch."""
+        if one.rank.number > other.rank.number:
+            one, other, a, b = other, one, b, a
+        if a.operation == "barrier" or "root" in a.terms:
+            return
+        position = a.step, b.step, a.progress and a.progress[0], b.progress and b.progress[0]
+        window = self._windows.setdefault((group, one.rank.number * self.world + other.rank.number), _Window())
+        if window.position != position or (not a.key and a.progress != window.progress):
+            vars(window).update(vars(_Window(position, (one, other), a.progress)))
+        ours, theirs = (one.rank.places[a.stack], a.key), (other.rank.places[b.stack], b.key)
+        if ours in window.theirs and theirs in window.ours and window.first:
+            self._found(Fault.CROSSED_CALLS, *window.first)
+        window.ours.add(ours)
+        window.theirs.add(theirs)
+
+    def _wait_for_leaver(self) -> Proof | None:
+        leavers = {number: rank.left for number, rank in self.ranks.items() if rank.left and _has_finished(rank)}
+        collectives = [next(iter(group.open.values())) for group in self._groups.values() if group.open]
+        for meeting in [*collectives, *self._messages.values()] if leavers else ():
+            call = next(iter(meeting.calls.values()))
+            assert isinstance(call.record, Issued)
+            # A recv that nobody waits for is only a listener.
+            if call.record.operation != "recv" or call.rank.waiting_in is call:
+                for absent in filter(leavers.__contains__, meeting.missing):
+                    return Proof(Fault.RANK_LEFT, call, leavers[absent])
+        return None
+
+    def _cycle(self) -> Proof | None:
+        waits = {rank.number: rank.waiting_in for rank in self.ranks.values() if rank.waiting_in}
+        meetings = {call.meeting for call in waits.values() if call.meeting}
+        graph: dict[object, list[object]] = {number: [call.meeting] for number, call in waits.items()}
+        graph.update({meeting: [number for number in meeting.missing if number in waits] for meeting in meetings})
+        try:
+            graphlib.TopologicalSorter(graph).prepare()
+        except graphlib.CycleError as error:
+            first, second, *_ = sorted({node for node in error.args[1] if isinstance(node, int)})
+            return Proof(Fault.CYCLE, waits[first], waits[second])
+        return None
+
+
+def _has_finished(rank: Rank) -> bool:
+    """A crash is another fault, and so is an exit that torchrun may answer with a restart."""
+    assert rank.left is not None and isinstance(rank.left.record, Left)
+    return not rank.left.record.has_failed and not (rank.may_restart and rank.left.record.is_exit)
+
+
+def _is_sharded_loop(one: Call, other: Call) -> bool:
+    """Counters that differ from the first step on, with no detour, are a loop such as `range(rank, n, world)`."""
+    assert isinstance(one.record, Issued)
+    return one.record.step == 0 and len(one.path) == len(other.path)
+
+
+def _are_compatible(one: str, other: str) -> bool:
+    """A flat tensor may stand for a shaped one of as many elements."""
+    if SHAPE.sub("", one) != SHAPE.sub("", other):
+        return False
+    for texts in zip(SHAPE.findall(one), SHAPE.findall(other), strict=True):
+        a, b = ([size for size in map(int, re.findall(r"\d+", text)) if size != 1] for text in texts)
+        if a != b and (math.prod(a) != math.prod(b) or min(len(a), len(b)) > 1):
+            return False
+    return True

@@ -1,0 +1,202 @@
+"""Compare the ranks' fingerprints, and find the first reason for weights that differ."""
+
+from dataclasses import dataclass, field, replace
+
+from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Stepped
+from torchsan.findings import Finding, Label, Rule
+from torchsan.findings.rules import replica as rules
+from torchsan.supervisor.ranks.explain import marked
+from torchsan.supervisor.ranks.model import Group, Rank, Stack
+from torchsan.supervisor.ranks.parting import branches_to, ranked
+
+LEAST_BATCHES = 3
+UNKNOWN_BECAUSE = {
+    "unfrozen": ("was frozen when DDP wrapped the model", "unfrozen here", "wrap the model again after unfreezing"),
+    "added": ("was added after DDP wrapped the model", "joins the model here", "finish the model before wrapping it"),
+    "outside": ("is outside the module that DDP wraps", "comes from here", "put it inside the wrapped module"),
+}
+
+
+@dataclass
+class Sample:
+    rank: Rank
+    record: Stepped
+    model: ModelDefined
+    has_synchronised: bool
+    """Since this rank's previous sample."""
+
+    def stack(self, suspect: str) -> Stack:
+        return self.rank.stacks[self.record.stacks[suspect]] if suspect in self.record.stacks else ()
+
+
+@dataclass
+class Replicas:
+    _models: dict[tuple[int, str], ModelDefined] = field(default_factory=dict)
+    _latest: dict[tuple[Group, str], dict[int, Sample]] = field(default_factory=dict)
+    _first: dict[tuple[Group, str, int], tuple[Sample, int]] = field(default_factory=dict)
+    _drift: dict[tuple[Group, str], Finding] = field(default_factory=dict)
+    _batches: dict[tuple[Group, str], dict[int, list[str]]] = field(default_factory=dict)
+    _loaders: dict[tuple[Group, str], Stack] = field(default_factory=dict)
+    _chose_to_differ: bool = False
+
+    def take(self, rank: Rank, record: Record) -> None:
+        if isinstance(record, Stepped):
+            self._compare(rank, record)
+        elif isinstance(record, ModelDefined):
+            self._models[rank.number, record.model] = record
+        elif isinstance(record, Fed):
+            key = rank.groups[record.group], record.model
+            self._batches.setdefault(key, {}).setdefault(rank.number, []).append(record.digest)
+            self._loaders.setdefault(key, rank.stacks[record.stack])
+        elif isinstance(record, ChoseToDiffer):
+            self._chose_to_differ = True
+
+    def findings(self, ranks: dict[int, Rank]) -> list[Finding]:
+        """Only at the end: a later record may show that the ranks differ on purpose."""
+        drifts = [*self._drift.values(), *filter(None, (self._never_stepped(key, ranks) for key in self._latest))]
+        return [*([] if self._chose_to_differ else drifts), *filter(None, map(self._same_samples, self._batches))]
+
+    def _compare(self, rank: Rank, record: Stepped) -> None:
+        key = rank.groups[record.group], record.model
+        latest = self._latest.setdefault(key, {})
+        before = latest[rank.number].record.syncs if rank.number in latest else 0
+        sample = latest[rank.number] = Sample(
+            rank, record, self._models[rank.number, record.model], record.syncs > before
+        )
+        if key in self._drift:
+            return
+        first, count = self._first.pop((*key, record.step), (sample, 0))
+        if count + 1 < len(key[0].members):
+            self._first[(*key, record.step)] = first, count + 1
+        if found := _difference(first, sample):
+            self._drift[key] = replace(found, ranks=sorted({first.rank.number, rank.number}), step=record.step - 1)
+
+    def _never_stepped(self, key: tuple[Group, str], ranks: dict[int, Rank]) -> Finding | None:
+        stepped = self._latest[key]
+        others = {number for (group, _), samples in self._latest.items() if group is key[0] for number in samples}
+        idle = [
+            n
+            for n in key[0].members
+            if n not in others and n in ranks and (left := ranks[n].left) and not left.has_failed
+        ]
+        sample = next(iter(stepped.values()))
+        if not idle or sample.record.step < 2:
+            return None
+        return replace(
+            _steps_differ(sample, f"rank {idle[0]} never takes an optimizer step"), ranks=sorted([*stepped, *idle])
+        )
+
+    def _same_samples(self, key: tuple[Group, str]) -> Finding | None:
+        by_rank = self._batches[key]
+        shared = min(map(len, by_rank.values()))
+        first, *others = (digests[:shared] for digests in by_rank.values())
+        # One constant batch is a benchmark.
+        if (
+            not others
+            or len(by_rank) < len(key[0].members)
+            or len(set(first)) < LEAST_BATCHES - 1
+            or shared < LEAST_BATCHES
+        ):
+            return None
+        if any(digests != first for digests in others):
+            return None
+        cause = marked(self._loaders[key], "gives every rank the same batches")
+        fix = "divide the data with a `DistributedSampler`, or seed what draws it with the rank"
+        message = f"all {len(by_rank)} ranks train on the same samples, so the others add nothing to the first"
+        return Finding(rules.SAME_SAMPLES, message, cause, fix, symptom=cause, ranks=sorted(by_rank))
+
+
+def _difference(one: Sample, other: Sample) -> Finding | None:
+    a, b = one.record, other.record
+    differing = [at for at, (x, y) in enumerate(zip(a.weights, b.weights, strict=False)) if x != y]
+    if not differing or one.model.names != other.model.names:
+        return None
+    at = differing[0]
+    name = f"`{one.model.names[at]}`"
+    also = (
+        f"{name}{f' and {len(differing) - 1} more' if len(differing) > 1 else ''} first "
+        f"differ{'s' * (len(differing) == 1)} between ranks after this step"
+    )
+
+    def finding(rule: Rule, message: str, cause: Label | None, fix: str) -> Finding:
+        symptom = marked(one.stack("step"), "the weights differ after this step")
+        return Finding(rule, message, cause or symptom, fix, symptom=symptom, notes=[also])
+
+    wrapping = marked(one.rank.stacks[one.model.stack], "takes the parameters that are trainable at this moment")
+    if reason := one.model.unsynchronised.get(str(at)):
+        why, text, fix = UNKNOWN_BECAUSE[reason[0]]
+        found = finding(
+            rules.PARAMETER_UNKNOWN_TO_DDP,
+            f"{name} {why}, so each rank trains its own",
+            marked(one.rank.stacks[reason[1]], text) or wrapping,
+            fix,
+        )
+        return replace(found, trail=[wrapping] if wrapping else [])
+    if a.syncs != b.syncs:
+        ahead, behind = sorted((one, other), key=lambda sample: sample.record.syncs)
+        return replace(
+            _steps_differ(
+                ahead, f"rank {behind.rank.number} skips an optimizer step that rank {ahead.rank.number} takes"
+            ),
+            notes=[also],
+        )
+    if a.rates != b.rates:
+        rates = next((x, y) for x, y in zip([*a.rates, 0], [*b.rates, 0], strict=False) if x != y)
+        message = (
+            f"the learning rate is {rates[0]:g} on rank {one.rank.number} and {rates[1]:g} on rank {other.rank.number}"
+        )
+        cause = marked(_later_rate(one, other), "sets each rank's own rate")
+        return finding(
+            rules.LEARNING_RATES_DIFFER, message, cause, "step the scheduler on every rank, with a value that all share"
+        )
+    if one.model.is_ddp and not one.has_synchronised and a.gradients[at] != b.gradients[at]:
+        cause = marked(one.stack("forward"), "its gradients are not averaged")
+        fix = "compute the loss from a call of the DDP wrapper itself, and leave `no_sync()` for the last micro-batch"
+        return finding(
+            rules.GRADIENTS_NOT_SYNCHRONISED, "no backward pass of this step went through DDP's averaging", cause, fix
+        )
+    if a.gradients[at] != b.gradients[at]:
+        cause = marked(
+            one.stack(f"g{at}") or other.stack(f"g{at}") or one.stack("backward"), "changes it on each rank alone"
+        )
+        fix = "change gradients in the same way on every rank, or before they are averaged"
+        return finding(rules.GRADIENTS_NOT_SYNCHRONISED, f"the gradient of {name} differs between ranks", cause, fix)
+    if edit := one.stack(f"w{at}") or other.stack(f"w{at}"):
+        fix = "make the same change on every rank, or make it before the model is wrapped"
+        return finding(
+            rules.WEIGHTS_DIFFER,
+            f"{name} is changed in a way that differs between ranks",
+            marked(edit, "changes it"),
+            fix,
+        )
+    if not one.model.is_ddp and a.step == 1:
+        cause = marked(one.rank.stacks[one.model.stack], "each rank has its own initial weights")
+        return finding(
+            rules.WEIGHTS_DIFFER,
+            f"{name} starts out different on each rank",
+            cause,
+            "broadcast the weights from rank 0 before training",
+        )
+    fix = "look for an edit of the weights, or for optimizer state or settings, that only some ranks have"
+    return finding(
+        rules.WEIGHTS_DIFFER, f"{name} differs between ranks, though its gradient and learning rate agree", None, fix
+    )
+
+
+def _later_rate(one: Sample, other: Sample) -> Stack:
+    """A scheduler's constructor steps it once. A rank that never steps it again has only that line to show."""
+    stepped = max(one, other, key=lambda sample: sample.record.stacks.get("rate", -1))
+    return stepped.stack("rate")
+
+
+def _steps_differ(sample: Sample, message: str) -> Finding:
+    step = marked(sample.stack("step"), "not every rank gets here equally often")
+    branches = ranked(list(branches_to(sample.stack("step"), sample.stack("backward"), sample.stack("backward"))))
+    cause = replace(branches[0].label, text="each rank decides this alone") if branches else step
+    return Finding(
+        rules.STEPS_DIFFER,
+        message,
+        cause,
+        "let all ranks decide together, by all-reducing the condition first",
+        symptom=step,
+    )

@@ -1,0 +1,109 @@
+"""Follow the logs of all ranks of all jobs, while they grow or afterwards."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torchsan.events import RunDirectory
+from torchsan.events.ranks import Joined, RankReader, rank_logs
+from torchsan.findings import Finding, Outcome, Problem
+from torchsan.supervisor.ranks.explain import finding_for, named, status_note
+from torchsan.supervisor.ranks.model import Rank
+from torchsan.supervisor.ranks.replay import Fault, Job
+from torchsan.supervisor.ranks.replicas import Replicas
+
+STALL_SECONDS = 60
+
+
+@dataclass
+class _Log:
+    reader: RankReader
+    name: str = ""
+    job: Job | None = None
+    rank: Rank | None = None
+
+
+@dataclass
+class _Followed:
+    job: Job
+    replicas: Replicas
+    last_news: float = field(default_factory=time.monotonic)
+    has_noted_stall: bool = False
+    fault: Finding | None = None
+
+
+class RankWatch:
+    def __init__(self, runs: Sequence[RunDirectory]) -> None:
+        self._runs = runs
+        self._logs: dict[tuple[str, str], _Log] = {}
+        self._jobs: dict[str, _Followed] = {}
+
+    def catch_up(self, seconds: float = float("inf")) -> None:
+        """Logs are read side by side, and one whose rank waits is left alone, so little is held in memory."""
+        for key in (key for run in self._runs for key in rank_logs(run) if key not in self._logs):
+            self._logs[key] = _Log(RankReader(*key))
+        deadline = time.monotonic() + seconds
+        while sum(map(self._read, self._logs.values())) and time.monotonic() < deadline:
+            pass
+
+    def _read(self, log: _Log) -> bool:
+        if log.rank is not None and (log.rank.unread or log.rank.left or (log.job and log.job.proof)):
+            return False
+        if not (records := log.reader.read_more()):
+            return False
+        if log.job is None or log.rank is None:
+            joined = records.pop(0)
+            if not isinstance(joined, Joined):
+                raise ValueError("a rank's log does not begin with its job")
+            if joined.job not in self._jobs:
+                replicas = Replicas()
+                self._jobs[joined.job] = _Followed(Job(joined.world, replicas.take), replicas)
+            log.job, log.name = self._jobs[joined.job].job, joined.job
+            log.rank = log.job.ranks[joined.rank] = Rank(joined.rank, joined.may_restart)
+        self._jobs[log.name].last_news = time.monotonic()
+        log.rank.unread.extend(records)
+        log.job.advance(log.rank)
+        return True
+
+    def faults(self, *, trust_exits: bool = True) -> list[Finding]:
+        """An interrupted job's ranks leave because they were told to."""
+        for name, followed in self._jobs.items():
+            proof = followed.job.prove()
+            if proof and followed.fault is None and (trust_exits or proof.fault is not Fault.RANK_LEFT):
+                followed.fault = finding_for(name, followed.job, proof)
+        return [followed.fault for followed in self._jobs.values() if followed.fault]
+
+    def new_stalls(self) -> list[Finding]:
+        notes = []
+        for name, followed in self._jobs.items():
+            is_waiting = any(rank.waiting_in for rank in followed.job.ranks.values()) and not followed.job.proof
+            if is_waiting and not followed.has_noted_stall and time.monotonic() - followed.last_news > STALL_SECONDS:
+                followed.has_noted_stall = True
+                notes.append(
+                    status_note(name, followed.job, f"some ranks have waited for over {STALL_SECONDS} seconds")
+                )
+        return notes
+
+    def drifts(self) -> list[Finding]:
+        """Not for a job whose collectives went wrong: then its weights differ as a matter of course."""
+        sound = (followed for followed in self._jobs.values() if not followed.fault)
+        return [finding for followed in sound for finding in followed.replicas.findings(followed.job.ranks)]
+
+    def unfinished(self) -> list[Finding]:
+        """For a command that was cut short."""
+        cut = {name: f.job for name, f in self._jobs.items() if any(not rank.left for rank in f.job.ranks.values())}
+        return [status_note(name, job, "the job ended before all its ranks had finished") for name, job in cut.items()]
+
+    def missing_ranks(self) -> list[Problem]:
+        """Of a job that ran to its end. A generation that torchrun gave up may lack some."""
+        fix = (
+            "run each node under torchsan with one shared --run-dir, or merge their directories with `torchsan report`"
+        )
+        problems = []
+        for job in (followed.job for followed in self._jobs.values()):
+            missing = [number for number in range(job.world) if number not in job.ranks]
+            if missing and not any(rank.may_restart for rank in job.ranks.values()):
+                problems.append(
+                    Problem(Outcome.NOTHING_OBSERVED, f"there is no log of {named(missing)} of {job.world}", fix)
+                )
+        return problems
