@@ -131,3 +131,27 @@ def test_keep_going_sees_through_a_handler_that_only_gives_up(check):
 
 def test_without_keep_going_the_first_fault_ends_the_run(check):
     assert rules_of(check(MANY_FAULTS + "    main()")) == ALL_OF_THEM[:1]
+
+
+def test_keep_going_sees_through_an_out_of_memory_guard(check):
+    ending = """
+    try:
+        main()
+    except RuntimeError as error:
+        if "out of memory" in str(error):
+            print("skipped")
+        else:
+            raise
+    """
+    assert rules_of(check(MANY_FAULTS + ending, keep_going=True)) == ALL_OF_THEM
+
+
+def test_fault_while_stopping_at_the_step_limit_counts(check):
+    ending = """
+    try:
+        while True:
+            step(torch.ones(3).cuda())
+    finally:
+        model.weight.detach().numpy()
+    """
+    assert rules_of(check(TRAINER + ending, steps=2)) == ["device/numpy-of-gpu-tensor"]

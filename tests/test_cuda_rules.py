@@ -9,6 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
+from torch.profiler import ProfilerActivity
 
 pytestmark = [pytest.mark.usefixtures("any_gpu"), pytest.mark.filterwarnings("ignore")]
 TWO_DEVICES = "Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!"
@@ -62,6 +65,13 @@ ON_GPU = [
     "F.ctc_loss(g.log_softmax(1)[:, None], torch.tensor([[1]]), torch.tensor([3]), torch.tensor([1]))",
     "torch.func.grad(lambda x: (x * g).sum())(g)",
     "torch.vmap(torch.dot)(g, g)",
+    "torch.from_dlpack(g) + g",
+    "torch.from_dlpack(torch.to_dlpack(g)) + g",
+    "torch.autograd.functional.jacobian(torch.sin, g[0], vectorize=True)",
+    "F.interpolate(g[None, None].half(), scale_factor=0.5, mode='bilinear', antialias=True)",
+    "F.multi_margin_loss(g[:2].half(), gi)",
+    "F.batch_norm(g.bfloat16(), g[0], g[1], g[0].bfloat16(), g[1].bfloat16(), training=True)",
+    "nn.Linear(3, 3).cuda()(torch.nested.nested_tensor([c, c[:2]], layout=torch.jagged, device='cuda'))",
     "layer = nn.LazyLinear(2).cuda(); layer(g)",
 ]
 ON_CPU = [
@@ -219,6 +229,38 @@ def test_autocast_dtype(code, dtype):
 def test_cpu_autocast_leaves_gpu_tensors_alone():
     with torch.autocast("cpu"):
         assert (run("g @ g").dtype, run("c @ c").dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_attention_runs_whichever_backend_is_chosen():
+    query = torch.randn(1, 2, 8, 16, device="cuda").half()
+    with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
+        assert F.scaled_dot_product_attention(query, query, query, dropout_p=0.1).dtype == torch.float16
+
+
+def test_higher_order_operator():
+    query = torch.randn(1, 2, 16, 16, device="cuda")
+    assert flex_attention(query, query, query).is_cuda
+
+
+def test_gradient_stays_behind_when_data_is_offloaded():
+    weight = nn.Parameter(torch.ones(2, device="cuda"))
+    weight.sum().backward()
+    weight.data = weight.data.cpu()
+    assert (weight.is_cuda, weight.grad.is_cuda) == (False, True)
+
+
+def test_tensor_subclass_with_the_legacy_constructor():
+    class Marked(torch.Tensor):
+        pass
+
+    assert type(Marked(2, 3)) is Marked
+
+
+def test_profiler_is_quiet(capfd):
+    with torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as profile:
+        run("g @ g")
+    assert "aten::mm" in profile.key_averages().table(sort_by="cuda_time_total")
+    assert "Failed to record" not in capfd.readouterr().err
 
 
 def test_streams_nest():

@@ -303,6 +303,36 @@ FAULTS = {
         nn.parallel.data_parallel(nn.Linear(8, 2).cuda(), torch.ones(8).cuda(), [0, 1])  # cause
         """,
     ),
+    "batch size from a setting": (
+        "dataparallel/fixed-batch-size",
+        """
+        class Net(nn.Linear):
+            batch_size = 8
+            def forward(self, x):
+                return super().forward(x.view(self.batch_size, -1))
+        nn.DataParallel(Net(6, 2).cuda())(torch.ones(8, 2, 3))  # cause
+        """,
+    ),
+    "copy made before the move": (
+        "device/unmoved-module",
+        """
+        import copy
+        model = nn.Linear(3, 3)
+        average = copy.deepcopy(model)  # cause
+        model.cuda()
+        average(torch.ones(3).cuda())
+        """,
+    ),
+    "error that ends a thread": (
+        "device/mixed-operands",
+        """
+        import threading
+        stray = torch.ones(2)  # cause
+        thread = threading.Thread(target=lambda: torch.ones(2).cuda() + stray)
+        thread.start()
+        thread.join()
+        """,
+    ),
     "integer matrices": (
         "portability/unsupported-dtype",
         """

@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -35,7 +35,7 @@ class Reporter:
         self._logged: dict[object, Finding] = {}
         self._problems: set[Problem] = set()
         self._times_raised: Counter[object] = Counter()
-        self._explained: set[str] = set()
+        self._explained: dict[str, Finding] = {}
         self._refusals: set[str] = set()
         self._unlogged_raise: dict[str, Any] | None = None
         self._next_step_log = 0.0
@@ -48,6 +48,7 @@ class Reporter:
         bus.subscribe(patches, OptimizerCreated, self._on_optimizer)
         bus.subscribe(patches, Step, self._on_step)
         bus.subscribe(patches, Exit, self._on_exit)
+        patches.wrap(threading, "excepthook", self._on_thread_death)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 
     def has_explained(self, error: BaseException) -> bool:
@@ -60,6 +61,14 @@ class Reporter:
         message = f"{where} failed: {describe(error)} ({os.path.basename(frame.filename)}:{frame.lineno})"
         self._problem(Problem(Outcome.INTERNAL_ERROR, message, "please report this, with the script if you can"))
 
+    def _on_thread_death(self, original: Callable[[Any], None], death: Any) -> None:
+        """Nobody caught this error, though the command may yet end well."""
+        if death.exc_value is not None:
+            for text, finding in list(self._explained.items()):
+                if text in describe(death.exc_value):
+                    self._found(finding)
+        original(death)
+
     def _on_happening(self, happening: object) -> None:
         for check in self._checks_for(happening):
             if finding := self._run(check, happening):
@@ -68,7 +77,7 @@ class Reporter:
     def _on_fault(self, fault: Fault) -> None:
         """One error has one explanation: that of the first check to offer any."""
         is_failure = isinstance(fault, Failure)
-        if is_failure and self._repeats_refusal(fault):
+        if (is_failure and self._repeats_refusal(fault)) or fault.scene.is_at_debugger_prompt:
             return
         finding = next(filter(None, (self._run(check, fault) for check in self._checks_for(fault))), None)
         finding = finding or (self._warning_at(fault) if is_failure else None)
@@ -131,7 +140,7 @@ class Reporter:
             "in_training": in_optimizer or any(module.training for module in scene.modules),
         }
         with self._lock:
-            self._explained.add(text)
+            self._explained[text] = finding
             if not isinstance(fault, Failure):
                 self._refusals.add(text)
             self._times_raised[finding.identity] += 1

@@ -5,6 +5,7 @@ from torchsan.checks.collective import unused_parameters
 from torchsan.checks.dataparallel import (
     batchnorm_single_sample,
     checkpoint_keys,
+    fixed_batch_size,
     lost_state,
     module_off_first_gpu,
     no_parameters,
@@ -62,6 +63,7 @@ def all_checks() -> list[Check]:
         unsplit_argument,
         vector_loss,
         ungatherable_output,
+        fixed_batch_size,
         wrong_dimension,
         wrapped_attribute,
         lost_state.LostState(),

@@ -25,7 +25,7 @@ def _is_handled_in(frame: FrameType, site: Site, error: BaseException) -> bool:
     for inner, node in pairwise(nodes):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
             break
-        for caught in _caught_by(node) if inner in _body(node) else ():
+        for caught in _caught_by(node, error) if inner in _body(node) else ():
             kind = Exception if caught is None else source.value_of(caught, frame)
             is_specific = kind not in (Exception, BaseException)
             with contextlib.suppress(TypeError):
@@ -38,20 +38,31 @@ def _body(node: ast.AST) -> list[ast.stmt]:
     return node.body if isinstance(node, ast.Try | ast.With) else []
 
 
-def _caught_by(node: ast.AST) -> list[ast.expr | None]:
+def _caught_by(node: ast.AST, error: BaseException) -> list[ast.expr | None]:
     if isinstance(node, ast.With):
         calls = (item.context_expr for item in node.items if isinstance(item.context_expr, ast.Call))
         catchers = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
         return [kind for call in calls if source.called_name(call) in catchers for kind in call.args]
-    kinds = [handler.type for handler in getattr(node, "handlers", ()) if not _gives_up(handler)]
+    kinds = [handler.type for handler in getattr(node, "handlers", ()) if not _gives_up(handler.body, str(error))]
     return [one for kind in kinds for one in (kind.elts if isinstance(kind, ast.Tuple) else [kind])]
 
 
-def _gives_up(handler: ast.ExceptHandler) -> bool:
-    """It logs the error, say, and then raises or exits in any case."""
-    if any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(handler)):
-        return False
-    last = handler.body[-1]
-    if isinstance(last, ast.Expr) and isinstance(last.value, ast.Call):
-        return source.called_name(last.value) in ENDINGS
-    return isinstance(last, ast.Raise)
+def _gives_up(block: list[ast.stmt], text: str) -> bool:
+    """It logs the error, say, or recovers only from another one, and then raises or exits."""
+    for position, statement in enumerate(block):
+        if isinstance(statement, ast.If) and (holds := _holds(statement.test, text)) is not None:
+            return _gives_up([*(statement.body if holds else statement.orelse), *block[position + 1 :]], text)
+        if any(isinstance(node, ast.Return | ast.Continue | ast.Break) for node in ast.walk(statement)):
+            return False
+        call = statement.value if isinstance(statement, ast.Expr) else None
+        if isinstance(statement, ast.Raise) or (isinstance(call, ast.Call) and source.called_name(call) in ENDINGS):
+            return True
+    return False
+
+
+def _holds(test: ast.expr, text: str) -> bool | None:
+    """For a test such as `"out of memory" in str(error)`."""
+    match test:
+        case ast.Compare(left=ast.Constant(value=str(part)), ops=[ast.In() | ast.NotIn() as operator]):
+            return (part.lower() in text.lower()) == isinstance(operator, ast.In)
+    return None

@@ -110,6 +110,8 @@ class Origin:
 
 UNKNOWN = Origin(CPU, How.UNKNOWN)
 """Memory that nothing has stamped is the host's."""
+OPAQUE = Origin(ANYWHERE, How.UNKNOWN, device=CPU)
+"""For a tensor that does not show its memory, such as a batched gradient."""
 
 
 def install(patches: Patches) -> None:
@@ -123,7 +125,7 @@ def origin_of(tensor: torch.Tensor) -> Origin:
             return tensor.untyped_storage()._origin  # type: ignore[attr-defined, no-any-return]
         except RuntimeError:
             pass
-    return next((storage._origin for storage in storages_of(tensor)), UNKNOWN)
+    return next((storage._origin for storage in storages_of(tensor)), OPAQUE)
 
 
 def set_origin(tensor: torch.Tensor, origin: Origin) -> None:

@@ -36,6 +36,7 @@ class SequenceInput(NamedTuple):
 
     layer: nn.Module
     shape: torch.Size
+    stack: Stack
 
 
 @dataclass(eq=False)

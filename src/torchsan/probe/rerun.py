@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 
 from torchsan.compat.internals import tree_leaves, tree_map
 from torchsan.probe import bus
-from torchsan.probe.data_parallel import moved_to, watch_sequence_layers
+from torchsan.probe.data_parallel import moved_to
 from torchsan.probe.frames import Owner, Site, owner_of, user_stack
-from torchsan.probe.parallel_call import Arguments, ParallelCall, SequenceInput
+from torchsan.probe.parallel_call import Arguments, ParallelCall
 
 
 class Result(NamedTuple):
@@ -38,7 +38,8 @@ class Rerun:
     output: Any = None
     error: Exception | None = None
     results: list[Result] = field(default_factory=list)
-    sequence_inputs: list[SequenceInput] = field(default_factory=list)
+    sizes_given: list[tuple[Site, list[int]]] = field(default_factory=list)
+    """The integers among each call's arguments."""
     returned_at: Site | None = None
 
 
@@ -46,7 +47,6 @@ def rerun(call: ParallelCall, arguments: Arguments) -> Rerun:
     record = Rerun()
     with bus.muted(), _no_trace_left(call.device_ids[0]):
         module = _throwaway(call.module)
-        watch_sequence_layers(module, record.sequence_inputs)
         args, kwargs = tree_map(_cloned, moved_to(call.device_ids[0], tuple(arguments)))
         try:
             with _Recorder(record):
@@ -76,12 +76,18 @@ def _throwaway(module: nn.Module) -> nn.Module:
     state = vars(twin)
     for name, value in vars(module).items():
         state[name] = copy.copy(value) if isinstance(value, list | dict | set) else _cloned(value)
+    for table in "_forward_hooks", "_forward_pre_hooks":  # The user's would collect one batch too many.
+        state[table] = type(state[table])((key, hook) for key, hook in state[table].items() if _is_torchs(hook))
     for table in "_parameters", "_buffers":
         state[table] = {name: _cloned(tensor) for name, tensor in state[table].items()}
     state["_modules"] = {
         name: child if child is None else _throwaway(child) for name, child in state["_modules"].items()
     }
     return twin
+
+
+def _is_torchs(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.")
 
 
 def _cloned(value: Any) -> Any:
@@ -111,8 +117,10 @@ class _Recorder(TorchFunctionMode):
             self._record.returned_at = Site(frame.f_code, frame.f_lasti)  # The outermost frame returns last.
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
         if stack := user_stack():
+            self._record.sizes_given.append((stack[0], [leaf for leaf in tree_leaves(args) if type(leaf) is int]))
+        result = func(*args, **(kwargs or {}))
+        if stack:
             leaves = [result, *tree_leaves(result)] if isinstance(result, list) else tree_leaves(result)
             values = [leaf.shape if isinstance(leaf, torch.Tensor) and not leaf.is_nested else leaf for leaf in leaves]
             self._record.results.append(Result(stack[0], values))

@@ -42,6 +42,10 @@ class Scene:
     def site(self) -> Site | None:
         return self.stack[0] if self.stack else None
 
+    @property
+    def is_at_debugger_prompt(self) -> bool:
+        return any(site.code.co_qualname == "Pdb.onecmd" for _, site in self.frames)
+
     def frame_running(self, code: CodeType) -> FrameType | None:
         return next((frame for frame, site in self.frames if site.code is code), None)
 

@@ -33,7 +33,8 @@ class Vault:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             if os.fstat(descriptor).st_size == 0:
-                self._log.write(Kind.FILE, path=path, kept=self._keep(path, will_be_unlinked))
+                is_scratch = self._is_scratch(path)
+                self._log.write(Kind.FILE, path=path, kept=self._keep(path, will_be_unlinked), is_scratch=is_scratch)
                 os.write(descriptor, b".")
         finally:
             os.close(descriptor)
@@ -44,7 +45,7 @@ class Vault:
             status = os.lstat(path)
         except OSError:
             return False
-        if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)) or self._is_scratch(path, status):
+        if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return False
         copy = self._run.original_of(path)
         try:
@@ -55,9 +56,10 @@ class Vault:
             raise OSError(error.errno, f"{message}; choose another --run-dir", path) from error
         return True
 
-    def _is_scratch(self, path: str, status: os.stat_result) -> bool:
-        """A temporary file that native code made during this run, such as a rendezvous file."""
-        return status.st_ctime > self._started and path.startswith(self._scratch) and not path.startswith(self._home)
+    def _is_scratch(self, path: str) -> bool:
+        """Probably a temporary file that native code made in this run. It is kept too, but not worth listing."""
+        is_temporary = path.startswith(self._scratch) and not path.startswith(self._home)
+        return is_temporary and os.path.lexists(path) and os.lstat(path).st_mtime > self._started
 
 
 def _duplicate(path: str, copy: str, *, may_link: bool) -> None:

@@ -38,13 +38,14 @@ def is_over(run: RunDirectory) -> bool:
 
 def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None) -> Verdict:
     status, interrupted_by = _ending(events, supervisor)
-    at_step_limit = bool(_of(events, Kind.STEP_LIMIT))
+    stopped = {event.process for event in _of(events, Kind.STEP_LIMIT)}
+    has_crashed_stopping = any(event.process in stopped for event in _of(events, Kind.UNCAUGHT))
     verdict = Verdict(
         command_status=status,
         interrupted_by=interrupted_by,
         # Once `--steps` has stopped a rank, launchers and the other ranks may fail for want of it.
-        has_failed=status != 0 and not at_step_limit,
-        reached_step_limit=at_step_limit,
+        has_failed=status != 0 and (has_crashed_stopping or not stopped),
+        reached_step_limit=bool(stopped),
         steps=max((event.data["count"] for event in _of(events, Kind.STEP)), default=0),
         problems=list(dict.fromkeys(map(_problem, _of(events, Kind.PROBLEM)))),
     )
@@ -106,5 +107,5 @@ def _files(run: RunDirectory, events: Sequence[Event]) -> Iterator[FileChange]:
     for event in _of(events, Kind.FILE):
         path, kept = event.data["path"], event.data["kept"]
         exists = os.path.isfile(path) or os.path.islink(path)
-        if kept or (exists and not path.startswith(scratch)):
+        if not path.startswith(scratch) and (exists or (kept and not event.data.get("is_scratch"))):
             yield FileChange(path, exists, run.original_of(path) if kept else None)

@@ -13,6 +13,7 @@ from torchsan.virtual import (
     factories,
     generators,
     gradients,
+    interop,
     kernels,
     legacy_types,
     nccl,
@@ -48,6 +49,7 @@ def install(patches: Patches, count: int) -> None:
         edits,
         optimizers,
         comm,
+        interop,
         unsupported,
         threads,
     ):

@@ -1,11 +1,13 @@
 """Where a GPU computes differently: half precision accumulates in fp32, and integer matrices do not multiply."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchsan.compat.dispatcher import Operator
 from torchsan.compat.internals import no_torch_function
 from torchsan.probe.faults import MissingKernel, refuse
 from torchsan.probe.origins import Origin
@@ -20,14 +22,19 @@ PRODUCT_KERNELS = {
     **dict.fromkeys(["dot", "vdot"], "dot"),
 }
 CONVOLUTIONS = ["convolution", "_convolution", "convolution_backward", "conv_tbc"]
-NO_HALF_ON_CPU = [
-    "avg_pool3d",
-    "avg_pool3d_backward",
-    "multi_margin_loss",
-    "multi_margin_loss_backward",
-    "multilabel_margin_loss_forward",
-    "multilabel_margin_loss_backward",
-]
+NO_HALF_KERNEL = re.compile(r"not implemented for '(Half|BFloat16)'")
+
+
+def lacks_half_on_cpu(operator: Operator, error: Exception) -> bool:
+    """CUDA has nearly all its kernels in half precision, but for linear algebra."""
+    return bool(NO_HALF_KERNEL.search(str(error))) and "linalg" not in operator.packet
+
+
+def batch_norm(call: Call, origin: Origin) -> Any:
+    """CUDA takes half-precision weights beside fp32 statistics, and the CPU wants one dtype for both."""
+    if origin.device < 0 or not any(tensor.dtype == torch.float32 for tensor in call.tensors()):
+        return call.run()
+    return call.with_tensors(lambda t: t.float() if t.dtype in HALF and t.dim() == 1 else t).run()
 
 
 def in_fp32(call: Call, origin: Origin) -> Any:
@@ -67,5 +74,6 @@ def _is_dense(tensor: Tensor) -> bool:
 
 RUNNERS: dict[str, Callable[[Call, Origin], Any]] = {
     **dict.fromkeys(PRODUCT_KERNELS, product),
-    **dict.fromkeys(CONVOLUTIONS + NO_HALF_ON_CPU, in_fp32),
+    **dict.fromkeys(CONVOLUTIONS, in_fp32),
+    **dict.fromkeys(["native_batch_norm", "native_batch_norm_backward"], batch_norm),
 }

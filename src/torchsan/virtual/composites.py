@@ -1,6 +1,7 @@
 """Operators that must be seen whole: CUDA checks their arguments up front, or they keep some on the CPU."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ FROM_NOTHING = [
     "logdet",
 ]
 """These can return a tensor that no operand has touched, such as the rank of an empty matrix."""
+_backend_lock = threading.RLock()
 
 
 def _settled(call: Call) -> Any:
@@ -51,6 +53,18 @@ def _in_fp32(call: Call) -> Any:
         return call.run()  # Autocast has yet to choose the dtype, and will then call again.
     widened = call.with_tensors(lambda tensor: tensor.float() if tensor.dtype == half else tensor)
     return map_tensors(lambda tensor: tensor.to(half), widened.run())
+
+
+def _attention(call: Call) -> Any:
+    """Whichever of CUDA's backends the script allows, the CPU must be free to use its own."""
+    with _backend_lock:
+        if call.args[0].is_cuda and not torch.backends.cuda.math_sdp_enabled():
+            torch.backends.cuda.enable_math_sdp(True)
+            try:
+                return _in_fp32(call)
+            finally:
+                torch.backends.cuda.enable_math_sdp(False)
+        return _in_fp32(call)
 
 
 def _recurrent(call: Call) -> Any:
@@ -104,7 +118,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(RECURRENT, _recurrent),
     **dict.fromkeys(FROM_NOTHING, _settled),
     **dict.fromkeys(["ctc_loss.Tensor", "ctc_loss.IntList"], _ctc_loss),
-    "scaled_dot_product_attention": _in_fp32,
+    "scaled_dot_product_attention": _attention,
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _with_cpu_lengths,
     "tensor_split.tensor_indices_or_sections": _tensor_split,

@@ -65,6 +65,9 @@ class Properties:
     total_memory: int = 40 << 30
     multi_processor_count: int = 108
     L2_cache_size: int = 40 << 20
+    clock_rate: int = 1_410_000
+    memory_clock_rate: int = 1_215_000
+    memory_bus_width: int = 5120
     warp_size: int = 32
     max_threads_per_block: int = 1024
     max_threads_per_multi_processor: int = 2048

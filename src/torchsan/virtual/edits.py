@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torchsan.compat.internals import TensorBase
 from torchsan.probe import edits
 from torchsan.probe.patches import Patches
+from torchsan.virtual.gradients import leave_gradient_behind
 
 
 def _set_data(parameter: Tensor, data: Tensor) -> None:
+    leave_gradient_behind(parameter)
     TensorBase.data.__set__(parameter, data)
     if edits.are_wanted:
         edits.note_edit([parameter])

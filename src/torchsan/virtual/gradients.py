@@ -12,10 +12,11 @@ from torchsan.probe import bus, edits
 from torchsan.probe.faults import MisplacedGradient, refuse
 from torchsan.probe.frames import user_caller
 from torchsan.probe.happenings import NonLeafGradientRead
-from torchsan.probe.origins import ANYWHERE, origin_of, set_origin
+from torchsan.probe.origins import ANYWHERE, origin_of, set_origin, storages_of
 from torchsan.probe.patches import Patches
 from torchsan.virtual.devices import device_at
 from torchsan.virtual.operands import index_of
+from torchsan.virtual.stand_ins import Getter
 from torchsan.virtual.transfers import move
 
 _stock_grad = TensorBase.grad.__get__
@@ -39,9 +40,20 @@ def _get_grad(self: Tensor) -> Tensor | None:
     if gradient is None:
         if not self.is_leaf and (site := user_caller()):
             bus.publish(NonLeafGradientRead(self, site))
-    elif (owner := origin_of(self)).place != origin_of(gradient).place:
+    elif (owner := origin_of(self)).place != origin_of(gradient).place and not _stays(gradient):
         set_origin(gradient, owner.derived)
     return gradient
+
+
+def leave_gradient_behind(tensor: Tensor) -> None:
+    """For when `.data` is about to be replaced, as offloading does. The gradient does not move with it."""
+    if tensor.is_leaf and _stock_grad(tensor) is not None:
+        for storage in storages_of(_get_grad(tensor)):  # type: ignore[arg-type]
+            storage._stays = True
+
+
+def _stays(gradient: Tensor) -> bool:
+    return any(hasattr(storage, "_stays") for storage in storages_of(gradient))
 
 
 def _set_grad(self: Tensor, gradient: Any) -> None:
@@ -122,7 +134,7 @@ def _backward(original: Callable[..., Any], context: Any, /, *grads: Any) -> Any
 
 
 def install(patches: Patches) -> None:
-    patches.set(Tensor, grad=property(_get_grad, _set_grad, TensorBase.grad.__delete__))
+    patches.set(Tensor, grad=Getter(TensorBase.grad, _get_grad, _set_grad, TensorBase.grad.__delete__))
     patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
     patches.wrap(Function, "apply", _apply)
     patches.wrap(BackwardCFunction, "apply", _backward)

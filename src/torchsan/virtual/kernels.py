@@ -52,9 +52,13 @@ class Kernel(Operator):
                 return self._run_with_care(Call(self, keys & BELOW, args, kwargs), origin, target)
             state.last = origin.device
             result = self.redispatch(keys & BELOW, *args, **kwargs)
-        except NotImplementedError as error:
-            unsupported.refuse_if_kernel_is_cuda_only(self, error, origin)
-            raise
+        except RuntimeError as error:
+            if origin is None or origin.device < 0:
+                raise
+            unsupported.refuse_if_kernel_is_cuda_only(error)
+            if not arithmetic.lacks_half_on_cpu(self, error):
+                raise
+            result = arithmetic.in_fp32(Call(self, keys & BELOW, args, kwargs), origin)
         finally:
             include(INNER, True)
         _stamp(result, target or origin.derived)

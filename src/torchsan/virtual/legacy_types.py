@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase
 from torchsan.probe.frames import user_stack
-from torchsan.probe.origins import CPU
+from torchsan.probe.origins import CPU, UNKNOWN, origin_of, set_origin
 from torchsan.probe.patches import Patches
 from torchsan.virtual import factories
 from torchsan.virtual.devices import usable
 from torchsan.virtual.operands import index_of
 from torchsan.virtual.stand_ins import stand_in
-from torchsan.virtual.state import placed, state
+from torchsan.virtual.state import state
 from torchsan.virtual.transfers import move
 
 KINDS = ["Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool"]
@@ -29,7 +30,12 @@ def _construct(host_type: Callable[..., Tensor], on_gpu: bool, /, *args: Any, **
     else:
         index = CPU
     origin = factories.new_origin(index, "Tensor", names_device=on_gpu)
-    return placed(origin, host_type, *args, **kwargs)
+    # A Python kernel would wrap the new tensor as a plain one, before a subclass could claim it.
+    with dispatcher.excluded(dispatcher.INNER):
+        tensor = host_type(*args, **kwargs)
+    if origin_of(tensor) is UNKNOWN:
+        set_origin(tensor, origin)
+    return tensor
 
 
 def _new_tensor(original: Callable[..., Tensor], cls: type, /, *args: Any, **kwargs: Any) -> Tensor:

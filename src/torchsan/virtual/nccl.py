@@ -26,6 +26,7 @@ from torchsan.virtual.state import anywhere, state
 
 VERSION = (2, 27, 5)
 LINGER_SECONDS = 0.2
+RESHAPED = ("allgather_", "_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "gather_", "scatter_")
 c10d: Any = getattr(dist, "distributed_c10d", None)
 
 
@@ -77,9 +78,16 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
             set_origin(tensor, origin.derived)
     dispatcher.include(INNER, False)
     try:
-        return call.run()
+        return _in_gloos_shapes(call).run()
     finally:
         dispatcher.include(INNER, True)
+
+
+def _in_gloos_shapes(call: Call) -> Call:
+    """NCCL counts elements, where gloo compares shapes."""
+    if call.operator.packet in RESHAPED and all(tensor.is_contiguous() for tensor in call.tensors()):
+        return call.with_tensors(lambda tensor: tensor.detach().view(-1))
+    return call
 
 
 def _claim_gpu(group: Any, tensor: Tensor) -> None:
@@ -124,11 +132,9 @@ def install(patches: Patches, registrations: Registrations) -> None:
         patches.set(module, is_nccl_available=lambda: True)
     patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
-    patches.wrap(
-        c10d,
-        "_get_object_coll_device",
-        lambda stock, group=None: stock(group) if "cpu:" in _backends(group) else "cuda",
-    )
+    stock = vars(dist.ProcessGroup)["_device_types"].fget
+    gpu_only = [torch.device("cuda")]
+    patches.set(dist.ProcessGroup, _device_types=property(lambda g: stock(g) if "cpu:" in _backends(g) else gpu_only))
     patches.wrap(dist, "all_reduce", _all_reduce)
     for name in dispatcher.operator_names():
         # NCCL chooses a barrier's GPU by itself.

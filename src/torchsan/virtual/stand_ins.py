@@ -27,5 +27,13 @@ def stand_in(real: Any, construct: Callable[..., Any], is_instance: Callable[[An
     return Meta(real.__name__, (), {"__module__": real.__module__, "__doc__": real.__doc__})
 
 
+class Getter(property):
+    """A property that passes for the C descriptor that it replaces, which the compiler inspects on import."""
+
+    def __init__(self, real: Any, *accessors: Any) -> None:
+        super().__init__(*accessors)
+        self.__objclass__, self.__name__ = real.__objclass__, real.__name__
+
+
 def nothing(*args: Any, **kwargs: Any) -> None:
     """For what has no effect where all work is synchronous and memory is the host's."""

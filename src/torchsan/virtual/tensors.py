@@ -12,8 +12,9 @@ from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import CPU, How, Origin, origin_of
 from torchsan.probe.patches import Patches
 from torchsan.virtual import factories
-from torchsan.virtual.devices import HOST, device_at, resolve
+from torchsan.virtual.devices import HOST, Device, device_at, resolve
 from torchsan.virtual.operands import index_of
+from torchsan.virtual.stand_ins import Getter
 from torchsan.virtual.state import placed
 
 
@@ -49,10 +50,11 @@ def _pin_memory(self: Tensor, device: Any = None) -> Tensor:
 
 def _make_wrapper_subclass(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """C++ must never see a CUDA device: autograd would ask the driver for its streams."""
-    index = resolve(kwargs.get("device"))
+    index = resolve(next((value for value in args if isinstance(value, Device)), kwargs.get("device")))
     if index is None or index == CPU:
         return original(*args, **kwargs)
-    wrapper = original(*args, **{**kwargs, "device": HOST})
+    args = tuple(HOST if isinstance(value, Device) else value for value in args)
+    wrapper = original(*args, **{name: HOST if name == "device" else value for name, value in kwargs.items()})
     with no_torch_function():
         TensorBase.untyped_storage(wrapper)._origin = Origin(index, How.CREATED, user_stack())
     return wrapper
@@ -61,9 +63,9 @@ def _make_wrapper_subclass(original: Callable[..., Tensor], /, *args: Any, **kwa
 def install(patches: Patches) -> None:
     patches.set(
         Tensor,
-        device=property(_device),
-        is_cuda=property(lambda self: index_of(self) != CPU or TensorBase.is_cuda.__get__(self)),
-        is_cpu=property(lambda self: index_of(self) == CPU and TensorBase.is_cpu.__get__(self)),
+        device=Getter(TensorBase.device, _device),
+        is_cuda=Getter(TensorBase.is_cuda, lambda self: index_of(self) != CPU or TensorBase.is_cuda.__get__(self)),
+        is_cpu=Getter(TensorBase.is_cpu, lambda self: index_of(self) == CPU and TensorBase.is_cpu.__get__(self)),
     )
     patches.replace(
         Tensor,

@@ -9,12 +9,11 @@ from typing import Any, NoReturn
 
 import torch
 
-from torchsan.compat.dispatcher import Operator
 from torchsan.probe import bus
 from torchsan.probe.faults import Failure
 from torchsan.probe.happenings import CompileSkipped, Unsupported
-from torchsan.probe.origins import CPU, Origin
 from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_in
 
 GO_AROUND = "switch this part off for the rehearsal, or run on real GPUs by leaving out --gpus"
 NO_CPU_KERNEL = re.compile(r"Could not run '([\w:.]+)' with arguments from the '\w*CPU' backend")
@@ -25,6 +24,7 @@ SIGNS_OF_REAL_CUDA = re.compile(
             r"no NVIDIA driver|driver version is insufficient|NVML|libcuda\w*\.so|CUDA_HOME|active drivers",
             r"instantiate dummy base class|'torch\._C' has no attribute '_(cuda|nccl|cudnn)|ProcessGroupNCCL",
             r"Cannot access accelerator device|with arguments from the 'CUDA' backend",
+            r"Unsupported dtype Half",  # The CPU's FFT.
             # An extension sees that the memory is the host's.
             r"must be (a CUDA tensor|on CUDA)|Expected [\w.]+(\.device\(\))?\.is_cuda\(\) to be true",
             NO_CPU_KERNEL.pattern,
@@ -55,8 +55,8 @@ def needs_real_gpu(what: str, fix: str = GO_AROUND) -> NoReturn:
     raise NeedsRealGpu(f"torchsan: {what}")
 
 
-def refuse_if_kernel_is_cuda_only(operator: Operator, error: Exception, origin: Origin | None) -> None:
-    if origin is not None and origin.device != CPU and (missing := NO_CPU_KERNEL.search(str(error))):
+def refuse_if_kernel_is_cuda_only(error: Exception) -> None:
+    if missing := NO_CPU_KERNEL.search(str(error)):
         needs_real_gpu(f"`{missing[1]}` has no CPU kernel for virtual GPUs to run")
 
 
@@ -73,7 +73,7 @@ def report_if_needs_real_gpu(failure: Failure) -> bool:
     if not SIGNS_OF_REAL_CUDA.search(text) and folders.isdisjoint(GPU_ONLY_PACKAGES):
         return False
     reason = next(iter(text.strip().splitlines()), type(failure.error).__name__)[:120]
-    bus.publish(Unsupported(f"this code goes past torch to the CUDA driver ({reason})", GO_AROUND, failure.scene))
+    bus.publish(Unsupported(f"virtual GPUs cannot run this ({reason})", GO_AROUND, failure.scene))
     return True
 
 
@@ -83,6 +83,12 @@ def _is_importing_torch(frame: FrameType) -> bool:
 
 def _unavailable(what: str, original: Any, /, *args: Any, **kwargs: Any) -> NoReturn:
     needs_real_gpu(f"virtual GPUs cannot emulate {what}")
+
+
+def _export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if any(tensor.is_cuda for tensor in tensors_in((args, kwargs))):
+        needs_real_gpu("virtual GPUs cannot export a model from a GPU", "export a copy on the CPU")
+    return original(*args, **kwargs)
 
 
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -99,4 +105,6 @@ def install(patches: Patches) -> None:
             target = getattr(torch.cuda, name)
             owner, attribute = (target, "__new__") if isinstance(target, type) else (torch.cuda, name)
             patches.wrap(owner, attribute, functools.partial(_unavailable, what))
+    # Its fake CUDA tensors would abort the process, for want of a driver.
+    patches.wrap(torch.export, "export", _export)
     patches.wrap(torch, "compile", _compile)

@@ -14,6 +14,19 @@ from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica,
 from torchsan.probe.rerun import rerun
 from torchsan.probe.values import tensors_in
 
+TRANSPOSING = {
+    "t",
+    "T",
+    "mT",
+    "transpose",
+    "permute",
+    "swapaxes",
+    "swapdims",
+    "movedim",
+    "rearrange",
+    "einsum",
+    "stack",
+}
 KEEP_WHOLE = "put the batch first in it; if all samples share it, make it a buffer or repeat it once per GPU"
 
 
@@ -102,8 +115,8 @@ def _time_split(call: ParallelCall) -> Finding | None:
     if chunk is None or len(call.replicas) < 2 or chunk.dim() < 2 or call.dim > 1:
         return None
     steps, samples = chunk.size(call.dim), chunk.size(1 - call.dim)
-    for position, seen in enumerate(first.sequence_inputs):
-        if _time_and_batch(seen) == (steps, samples) and (steps != samples or _time_grows_unsplit(call, position)):
+    for seen in first.sequence_inputs:
+        if _time_and_batch(seen) == (steps, samples) and (steps != samples or not _may_transpose(seen)):
             layer = type(seen.layer).__name__
             return at_call(
                 WRONG_DIMENSION,
@@ -120,13 +133,8 @@ def _time_and_batch(seen: SequenceInput) -> tuple[int, int]:
     return (seen.shape[1], seen.shape[0]) if seen.layer.batch_first else (seen.shape[0], seen.shape[1])
 
 
-_verdicts: dict[object, bool] = {}
-
-
-def _time_grows_unsplit(call: ParallelCall, position: int) -> bool:
-    """Where a chunk is square, its shape cannot tell time from batch."""
-    key = call.site, position
-    if key not in _verdicts:
-        whole = unsplit(call).sequence_inputs
-        _verdicts[key] = position < len(whole) and _time_and_batch(whole[position])[0] == call.batch_size
-    return _verdicts[key]
+def _may_transpose(seen: SequenceInput) -> bool:
+    """Where a chunk is square, its shape cannot tell time from batch. Code that swaps no dimensions can."""
+    functions = filter(None, (source.enclosing(site, ast.FunctionDef) for site in seen.stack))
+    names = {getattr(node, "attr", None) or getattr(node, "id", None) for f in functions for node in ast.walk(f)}
+    return not TRANSPOSING.isdisjoint(names)

@@ -21,7 +21,8 @@ def unmoved(fault: MixedDevices) -> Finding | None:
     if attribute := stray.origin.attribute:
         return _tensor_attribute(stray, attribute)
     if stray.origin.how is not How.BATCH and (holder := stray.holder) and holder.is_container:
-        return _container(stray, holder)
+        # A library's module, such as a metric, may well move its own containers.
+        return _container(stray, holder) if assignment_of(holder.module, holder.name) else None
     return None
 
 

@@ -12,6 +12,15 @@ WRONG_DIMENSION = Rule(
     wrong="action = model(state)  # state: [288]",
     right="action = model(state.unsqueeze(0))  # state: [1, 288]",
 )
+FIXED_BATCH_SIZE = Rule(
+    "dataparallel/fixed-batch-size",
+    Severity.ERROR,
+    "The module takes the batch size from a setting",
+    "A replica gets only its share of the batch, so a `view` or an initial state that is sized for the whole batch "
+    "does not fit.",
+    wrong="hidden = x.new_zeros(1, self.batch_size, 64)",
+    right="hidden = x.new_zeros(1, x.size(0), 64)",
+)
 UNSPLIT_ARGUMENT = Rule(
     "dataparallel/unsplit-argument",
     Severity.WARNING,

@@ -1,5 +1,6 @@
 """Fingerprints of what the ranks should agree on. They go through the log, so no collective is added."""
 
+import functools
 import weakref
 import zlib
 from collections import Counter
@@ -46,6 +47,12 @@ class Wrapped:
     frozen: set[int]
     ignored: set[int]
     fed: int = 0
+
+    @functools.cached_property
+    def methods(self) -> set[object]:
+        module = self.module()
+        kinds = {kind for part in (module.modules() if module else ()) for kind in type(part).__mro__}
+        return {getattr(member, "__code__", None) for kind in kinds for member in vars(kind).values()}
 
 
 @dataclass
@@ -121,6 +128,8 @@ class Replicas:
         if collective.role == "gradients" and self._last_sync.get(collective.group) != latest.backward_count:
             self._last_sync[collective.group] = latest.backward_count
             self._syncs[collective.group] += 1
+        if collective.role == "join":  # Join makes the weights equal again when it ends.
+            self._choose_to_differ()
         if collective.role or not collective.tensors:
             return
         tensor = collective.tensors[0]
@@ -160,7 +169,7 @@ class Replicas:
             for storage in (storage for parameter in parameters for storage in storages_of(parameter)):
                 storage._is_trained = True
         gradients = [parameter.grad for parameter in parameters]
-        stacks = {"step": user_stack(), "forward": latest.forward, "backward": latest.backward}
+        stacks = {"step": user_stack(), "forward": _outside_of(model, latest.forward), "backward": latest.backward}
         stacks["rate"] = self._rate_set.get(optimizer, ())
         for kind, tensors in ("w", parameters), ("g", gradients):
             stacks.update((f"{kind}{at}", edits.take_edit(t)) for at, t in enumerate(tensors) if t is not None)
@@ -176,6 +185,13 @@ class Replicas:
         elsewhere = {key for other in wrapped.values() if other is not model for key in other.synchronised}
         wanted = (p for p in parameters if id(p) in inside or not (self._shares_activations or id(p) in elsewhere))
         return [parameter for parameter in wanted if id(parameter) not in model.ignored]
+
+
+def _outside_of(model: Wrapped | None, stack: Stack) -> Stack:
+    """The call of the model's method, not the line within it that calls a layer."""
+    methods = model.methods if model else set()
+    inside = [position for position, site in enumerate(stack[:-1]) if site.code in methods]
+    return stack[inside[-1] + 1 :] if inside else stack
 
 
 def _holds_any(model: Wrapped, parameters: Sequence[torch.Tensor]) -> bool:
