@@ -21,6 +21,8 @@ def report_on(folder, script, *arguments, keep_going=False):
     gpus = int(header["gpus"])
     if "launch" not in header:
         return json.loads(as_json(verdict_on(folder, script, gpus, *arguments, keep_going=keep_going)))
+    if "lightning" in script.read_text():
+        pytest.importorskip("lightning")
     launcher = torchrun(gpus) if header["launch"] == "torchrun" else []
     options = ["--gpus", gpus, *(["--keep-going"] if keep_going else [])]
     return torchsan(folder, "run", *options, *launcher, script, *arguments).report

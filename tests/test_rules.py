@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+import test_ranks
 from harness import PROGRAMS, header_of, marked_lines, verdict_on, write_script
 
 from torchsan.findings import Outcome
@@ -369,7 +370,8 @@ def test_every_rule_has_a_failing_program():
     shown = {header_of(script).get("rule") for script in PROGRAMS.glob("*/*.py")} | {
         rule for rule, _ in FAULTS.values()
     }
-    assert set(CATALOGUE) - shown == set()
+    shown |= {rule for rule, _ in test_ranks.FAULTS.values()}
+    assert set(CATALOGUE) - shown == {"collective/rank-status"}  # A note, tested in test_replay.
 
 
 def test_rules_page_is_up_to_date():

@@ -40,7 +40,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         children.install(patches, uncaught)
         if options.virtual_gpus:
             module_returns.install(patches)
-            virtual.install(patches, options.virtual_gpus)
+            virtual.install(patches, options.virtual_gpus, options.machine)
         # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches, RunDirectory(options.run_dir))
         if options.batches is not None:

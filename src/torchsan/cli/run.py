@@ -1,6 +1,7 @@
 """Run a script or a command under the checks."""
 
 import argparse
+import os
 import shutil
 import sys
 from typing import TYPE_CHECKING
@@ -48,7 +49,7 @@ def execute(options: argparse.Namespace) -> int:
         return deliver(Verdict(problems=[problem]), options)
     run = _new_run(options.run_dir)
     print(f"torchsan: running on {gpus}", file=sys.stderr, flush=True)
-    probe = ProbeOptions(run.path, gpus.virtual, options.keep_going, options.steps, options.batches)
+    probe = ProbeOptions(run.path, gpus.virtual, options.keep_going, options.steps, options.batches, machine=_machine())
     try:
         verdict = supervise(command, probe, gpus, watch_only=options.watch_only, tell=print_finding)
     except CannotStart as error:
@@ -57,6 +58,11 @@ def execute(options: argparse.Namespace) -> int:
         fix = "choose a --run-dir outside the folders that the command clears"
         verdict = Verdict(problems=[Problem(Outcome.NOTHING_OBSERVED, str(error), fix)])
     return deliver(verdict, options)
+
+
+def _machine() -> str:
+    """Each run has its own, so one host can rehearse several nodes. The tasks of one `srun` share their host's."""
+    return os.environ.get("SLURMD_NODENAME") or os.urandom(8).hex()
 
 
 def _command(words: list[str]) -> list[str]:

@@ -12,6 +12,8 @@ class ProbeOptions(NamedTuple):
     keep_going: bool = False
     steps: int | None = None
     batches: int | None = None
+    machine: str = ""
+    """Names the virtual machine that the GPUs are in."""
 
     @property
     def is_rehearsal(self) -> bool:

@@ -24,7 +24,7 @@ def judge(runs: Sequence[RunDirectory], *, ranks: RankWatch | None = None, super
         events = sorted((event for log in logs.values() for event in log), key=lambda event: event.time)
         verdict = _verdict(events, ranks or RankWatch(runs), supervisor)
         verdict.files = [change for run, log in logs.items() for change in _files(run, log)]
-    except (LookupError, TypeError, ValueError) as error:
+    except (OSError, LookupError, TypeError, ValueError) as error:
         raise UnreadableRun(f"{runs[0].path} holds a record that this torchsan cannot read ({error!r})") from error
     verdict.run_dir = runs[0].path
     return verdict

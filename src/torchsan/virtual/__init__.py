@@ -28,12 +28,12 @@ from torchsan.virtual import (
 )
 
 
-def install(patches: Patches, count: int) -> None:
+def install(patches: Patches, count: int, machine_name: str) -> None:
     run_self_test()
     registrations = Registrations()
     patches.on_undo(registrations.close)
     registrations.pass_through_by_default()
-    devices.install(patches, count)
+    devices.install(patches, count, machine_name)
     for operators in kernels, composites, autocast, nccl, sync_batch_norm:
         operators.install(patches, registrations)
     for part in (

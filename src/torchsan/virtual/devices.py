@@ -25,6 +25,8 @@ AFTER_FORK = (
 
 
 class Machine:
+    name = ""
+    """Each `torchsan run` has GPUs of its own, even beside another on one host."""
     physical = 0
     visible: list[int] | None = None
     """Fixed by the first use of a GPU, as CUDA_VISIBLE_DEVICES is read only once."""
@@ -34,8 +36,8 @@ class Machine:
 machine = Machine()
 
 
-def install(patches: Patches, count: int) -> None:
-    patches.set(machine, physical=count, visible=None, is_bad_fork=False)
+def install(patches: Patches, count: int, name: str) -> None:
+    patches.set(machine, name=name, physical=count, visible=None, is_bad_fork=False)
     patches.set(torch.cuda, _initialized=False)
     try:
         Device(0)

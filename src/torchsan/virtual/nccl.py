@@ -4,7 +4,6 @@ import atexit
 import datetime
 import functools
 import inspect
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,7 @@ from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
 from torchsan.probe.faults import CpuInNccl, SharedGpu, refuse
 from torchsan.probe.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.patches import Patches
-from torchsan.virtual.devices import visible_gpus
+from torchsan.virtual.devices import machine, visible_gpus
 from torchsan.virtual.kernels import BELOW
 from torchsan.virtual.mixing import leading_origin, place_of
 from torchsan.virtual.operands import Call
@@ -107,7 +106,7 @@ def _claim_gpu(group: Any, tensor: Tensor) -> None:
 def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
     """Through the group's store, so that no collective is added."""
     store = c10d._get_process_group_store(c10d._resolve_process_group(group_name))
-    return int(store.compare_set(f"torchsan/{socket.gethostname()}/{gpu}", "", str(rank)))
+    return int(store.compare_set(f"torchsan/{machine.name}/{gpu}", "", str(rank)))
 
 
 def _all_reduce(

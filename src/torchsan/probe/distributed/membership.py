@@ -48,6 +48,7 @@ def _new_group(
         if given["backend"] in WITHOUT_PEERS:
             return original(*args, **kwargs)
         rank.current = _join(run, given["store"], given["group_rank"], given["group_size"])
+        rank.current.pass_landmark("start", user_stack())
         on_join()
     if (me := rank.current) is not None:
         group = me.define_group(name, members or None)

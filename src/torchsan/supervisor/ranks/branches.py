@@ -43,7 +43,7 @@ def branches_before(reached: Label, elsewhere: int | None, last_shared: int | No
     nesting = _nesting(tree.body, reached.line)
     start = max((depth + 1 for depth, (_, node) in enumerate(nesting) if isinstance(node, FUNCTIONS)), default=0)
     scope = nesting[start - 1][1] if start else tree
-    passed = last_shared if last_shared is not None and last_shared <= reached.line else 0
+    passed = last_shared if last_shared is not None and last_shared < reached.line else 0
 
     def branch(node: ast.stmt | ast.ExceptHandler, kind: str, score: int) -> Branch:
         text = lines[node.lineno - 1]
@@ -51,21 +51,32 @@ def branches_before(reached: Label, elsewhere: int | None, last_shared: int | No
             Label(reached.file, node.lineno, "", text, len(text) - len(text.lstrip()), len(text)), kind, score
         )
 
+    def exits(statements: list[ast.stmt], loop: ast.stmt | None) -> Iterator[Branch]:
+        for guard, kind in (way for statement in statements for way in _exits(statement, None)):
+            # `continue` leaves the other rank in the loop, and `break` does not.
+            is_in_loop = loop is not None and _has([loop], elsewhere)
+            fit = 1 if kind not in ("continue", "break") or (kind == "continue") == is_in_loop else -2
+            if isinstance(guard, ast.If):
+                yield branch(guard, kind, _variability(guard.test, scope, tree) + fit)
+            else:
+                yield branch(guard, "except", VARIABLE - 2 + fit)
+
     loop = None
     for depth, (block, node) in enumerate(nesting[start:], start):
-        for earlier in (statement for statement in block[: block.index(node)] if _last(statement) >= passed):
-            for guard, kind in _exits(earlier, None):
-                # `continue` leaves the other rank in the loop, and `break` does not.
-                fits = kind not in ("continue", "break") or (kind == "continue") == (
-                    loop is not None and _has([loop], elsewhere)
-                )
-                score = _variability(guard.test, scope, tree) if isinstance(guard, ast.If) else VARIABLE - 2
-                yield branch(guard, kind if isinstance(guard, ast.If) else "except", score + (1 if fits else -2))
+        yield from exits([statement for statement in block[: block.index(node)] if _last(statement) >= passed], loop)
+        if isinstance(node, LOOPS) and last_shared is not None and not passed and _has(node.body, last_shared):
+            # This rank has gone round the loop since, past the rest of its body.
+            rest = [statement for statement in node.body if _last(statement) >= last_shared]
+            yield from (found for found in exits(rest, node) if found.kind != "continue")
         inner = nesting[depth + 1][0] if depth + 1 < len(nesting) else None
         loop = node if isinstance(node, LOOPS) else loop
         if inner is None:
             continue
-        if isinstance(node, ast.If) and not _has(inner, elsewhere) and not _has(inner, passed):
+        if (
+            isinstance(node, ast.If)
+            and not _has(inner, elsewhere)
+            and not (_has(inner, last_shared) and (passed or loop is None))
+        ):
             yield branch(node, "if", _variability(node.test, scope, tree))
         elif isinstance(node, LOOPS) and not _has([node], elsewhere):
             score = _variability(node.iter if isinstance(node, ast.For) else node.test, scope, tree)
@@ -135,7 +146,7 @@ def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozense
     if isinstance(node, ast.Attribute | ast.Subscript):
         return UNIFORM if ast.unparse(node) == "sys.argv" else SETTING
     if isinstance(node, ast.Name):
-        if node.id in seen:
+        if node.id in seen or node.id == "__name__":
             return UNIFORM
         values = list(_values_of(node.id, scope)) or list(_values_of(node.id, tree))
         return max(

@@ -187,7 +187,8 @@ def _status(rank: Rank | None) -> str:
         return "no log"
     calls = [f"{describe(call)}{_at(call.stack)}" for call in rank.recent]
     if rank.waiting_in:
-        return f"waiting in {describe(rank.waiting_in)}{_at(rank.waiting_in.stack)}" + _after(calls[:-1])
+        waiting = f"{describe(rank.waiting_in)}{_at(rank.waiting_in.stack)}"
+        return f"waiting in {waiting}" + _after([call for call in calls if call != waiting])
     if rank.left:
         return f"ended with {describe(rank.left)}{_at(rank.left.stack)}" + _after(calls[-2:])
     return "in its own code" + _after(calls[-2:])

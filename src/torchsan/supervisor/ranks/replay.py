@@ -73,12 +73,20 @@ class Job:
         self._runnable.append(rank)
         while self._runnable:
             rank = self._runnable.pop()
-            while rank.unread and rank.waiting_in is None:
+            while rank.unread and rank.waiting_in is None and not self._has_reached_fault(rank):
                 self._take(rank, rank.unread.popleft())
 
     def prove(self) -> Proof | None:
         self.proof = self.proof or self._wait_for_leaver() or self._cycle()
         return self.proof
+
+    def _has_reached_fault(self, rank: Rank) -> bool:
+        """What a rank does after that is a consequence."""
+        return (
+            self.proof is not None
+            and self.proof.one.meeting is not None
+            and rank.number in self.proof.one.meeting.calls
+        )
 
     def _take(self, rank: Rank, record: Record) -> None:
         if type(record) is Issued:
@@ -117,7 +125,9 @@ class Job:
         if meeting.calls:
             self._compare(next(iter(meeting.calls.values())), call, meeting)
         meeting.calls[rank.number] = call
-        if meeting.is_complete:
+        if self.proof and meeting is self.proof.one.meeting:
+            rank.waiting_in = call
+        elif meeting.is_complete:
             self._complete(meeting)
         elif record.is_blocking:
             rank.waiting_in = call

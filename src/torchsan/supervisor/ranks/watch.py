@@ -32,6 +32,12 @@ class _Followed:
     fault: Finding | None = None
 
 
+def _is_past(job: Job, rank: Rank) -> bool:
+    """Once a fault is proved, a rank's log is read only as far as that call, to learn which side it was on."""
+    meeting = job.proof.one.meeting if job.proof else None
+    return job.proof is not None and (meeting is None or rank.number not in meeting.missing)
+
+
 class RankWatch:
     def __init__(self, runs: Sequence[RunDirectory]) -> None:
         self._runs = runs
@@ -47,7 +53,9 @@ class RankWatch:
             pass
 
     def _read(self, log: _Log) -> bool:
-        if log.rank is not None and (log.rank.unread or log.rank.left or (log.job and log.job.proof)):
+        if log.rank is not None and (
+            log.rank.unread or log.rank.left or log.job is None or _is_past(log.job, log.rank)
+        ):
             return False
         if not (records := log.reader.read_more()):
             return False
