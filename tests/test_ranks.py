@@ -104,6 +104,29 @@ FAULTS = {
             dist.all_reduce(batch())  # cause
         """,
     ),
+    "calls swapped between branches": (
+        "collective/crossed-calls",
+        """
+        loss, norm = batch(), batch()
+        if rank == 0:  # cause
+            dist.all_reduce(loss)
+            dist.all_reduce(norm)
+        else:
+            dist.all_reduce(norm)
+            dist.all_reduce(loss)
+        """,
+    ),
+    "longer decoding under fsdp": (
+        "collective/mismatch",
+        """
+        from torch.distributed.fsdp import fully_shard
+        model = fully_shard(net, reshard_after_forward=True)
+        with torch.no_grad():
+            for _ in range(2 + rank):  # cause
+                model(batch())
+        train(model, torch.optim.SGD(model.parameters()))
+        """,
+    ),
     "groups in two orders": (
         "collective/deadlock",
         """
@@ -188,6 +211,14 @@ CORRECT = {
                 train(model, optimizer)
             for parameter in net.parameters() if step % 3 == 2 else ():
                 dist.all_reduce(parameter.data, dist.ReduceOp.AVG)
+    """,
+    "powersgd": """
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
+        model, optimizer = wrap()
+        state = power.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
+        model.register_comm_hook(state, power.powerSGD_hook)
+        for _ in range(12):
+            train(model, optimizer)
     """,
     "one collective on two lines": """
         for step in range(4):

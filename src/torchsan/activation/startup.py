@@ -20,7 +20,7 @@ def start() -> None:
     log = EventWriter(run)
     log.write(Kind.PYTHON_STARTED, executable=sys.executable)
     uncaught = UncaughtErrors(log)
-    uncaught.install()
+    uncaught.install(run.ending_flag)
     guard = None
     if options.is_rehearsal:
         try:

@@ -1,6 +1,7 @@
 """Hear of the error that ends the process."""
 
 import atexit
+import os
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -16,12 +17,13 @@ class UncaughtErrors:
         self._log = log
         self._last: BaseException | None = None
 
-    def install(self) -> None:
+    def install(self, ending_flag: str) -> None:
         previous = sys.excepthook
 
         def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
             self.hear(error)
-            previous(kind, error, error.__traceback__)
+            if not os.path.exists(ending_flag):  # A launcher's traceback about our SIGTERM would read as a crash.
+                previous(kind, error, error.__traceback__)
 
         sys.excepthook = hook
         # For a script that installs a hook of its own, and does not call ours.

@@ -22,6 +22,7 @@ class RunDirectory:
         self.ranks = os.path.join(self.path, "ranks")
         self.originals = os.path.join(self.path, "originals")
         self.touched = os.path.join(self.path, "touched")
+        self.ending_flag = os.path.join(self.events, "ending")
         self.step_limit_flag = os.path.join(self.events, "step-limit")
 
     @property

@@ -42,6 +42,8 @@ def supervise(
             family.count()
             can_never_finish = relay.interrupted_by is None and lookout.sees_fault()
             if (can_never_finish and not watch_only) or _is_overdue(run):
+                with contextlib.suppress(OSError):
+                    os.close(os.open(run.ending_flag, os.O_WRONLY | os.O_CREAT, 0o600))
                 family.end()
         was_stopped = relay.interrupted_by is not None or os.path.exists(run.step_limit_flag)
         if was_stopped or (process.returncode != 0 and not watch_only):  # A launcher may leave its ranks behind.

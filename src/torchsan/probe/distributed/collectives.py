@@ -1,8 +1,10 @@
 """Log every collective, send and recv before it is entered, whoever makes it, and each wait for one."""
 
+import contextlib
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -57,9 +59,11 @@ def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     if peer is not None:  # NCCL ignores tags.
         peer = [me.global_rank(group, peer), 0 if dist.get_backend(process_group) == "nccl" else arguments["tag"]]
     is_blocking = not arguments.get("async_op", True) or role in WAITED_FOR_IN_CPP
-    call = me.issue(group, name, terms_of(operator.packet, arguments), is_blocking=is_blocking, role=role, peer=peer)
     bus.publish(Collective(name, group, role, tensors_in(args[:2])))
-    result = operator.redispatch(keys & BELOW, *args, **kwargs)
+    terms = terms_of(operator.packet, arguments)
+    with me.group_locks[group] if peer is None else contextlib.nullcontext():
+        call = me.issue(group, name, terms, is_blocking=is_blocking, role=role, peer=peer)
+        result = operator.redispatch(keys & BELOW, *args, **kwargs)
     if role == "gradients" and is_in_backward():
         at_end_of_backward(functools.partial(_log_wait, me, call))
     elif not is_blocking and (work := result[-1] if isinstance(result, tuple) else result) is not None:
@@ -71,6 +75,8 @@ def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
 
 def _role() -> str:
     """Whose collective this is, by the frames between it and the user's code."""
+    if isinstance(threading.current_thread(), threading._DummyThread) and not is_in_backward():
+        return "callback"  # On another rank the same call may run at once, inside `backward`.
     roles = []
     for frame in outward(sys._getframe()):
         code = frame.f_code

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from typing import Any
 
+from torchsan.compat.internals import is_in_backward
 from torchsan.events.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
 from torchsan.probe import optimizers, source
 from torchsan.probe.frames import Owner, Site, Stack, outward, owner_of, user_stack
@@ -18,6 +19,8 @@ class Rank:
     def __init__(self, log: RankWriter, number: int, world: int, store: Any) -> None:
         self.number, self.world, self.store = number, world, store
         self.lock = threading.RLock()
+        self.group_locks: list[threading.RLock] = []
+        """So that two threads' calls stand in the log in the order in which they are made."""
         self.batch_position = 0
         self.has_helper_threads = False
         self._log = log
@@ -41,6 +44,7 @@ class Rank:
     def define_group(self, name: str, members: list[int] | None) -> int:
         self._groups[name] = len(self._members)
         self._members.append(members)
+        self.group_locks.append(threading.RLock())
         self.write(GroupDefined(self._groups[name], name, members))
         return self._groups[name]
 
@@ -76,8 +80,7 @@ class Rank:
     def is_alone(self) -> bool:
         """Whether a wait stops the whole rank. Another thread could yet make the call that ends it."""
         others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
-        is_native = isinstance(threading.current_thread(), threading._DummyThread)  # Autograd's, or gloo's.
-        self.has_helper_threads |= threading.current_thread() in others and not is_native
+        self.has_helper_threads |= threading.current_thread() in others and not is_in_backward()
         return not self.has_helper_threads and all(thread.daemon for thread in others)
 
     def _take_path(self) -> list[list[Any]]:

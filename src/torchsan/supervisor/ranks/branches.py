@@ -144,7 +144,8 @@ def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozense
             max((_variability(arg, scope, tree, seen) for arg in node.args), default=UNIFORM) if is_pure else VARIABLE
         )
     if isinstance(node, ast.Attribute | ast.Subscript):
-        return UNIFORM if ast.unparse(node) == "sys.argv" else SETTING
+        text = ast.unparse(node)
+        return UNIFORM if text == "sys.argv" else VARIABLE if text.startswith("os.environ") else SETTING
     if isinstance(node, ast.Name):
         if node.id in seen or node.id == "__name__":
             return UNIFORM
@@ -161,7 +162,7 @@ def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozense
 
 def _values_of(name: str, scope: ast.AST) -> Iterator[ast.AST | None]:
     """What a name is assigned in a scope. None stands for what the caller passes."""
-    for node in ast.walk(scope) if isinstance(scope, FUNCTIONS) else getattr(scope, "body", ()):
+    for node in _nodes_in(scope):
         if isinstance(node, ast.arg) and node.arg == name:
             yield None
         elif isinstance(node, ast.For) and _binds(node.target, name):
@@ -172,6 +173,13 @@ def _values_of(name: str, scope: ast.AST) -> Iterator[ast.AST | None]:
             isinstance(node, ast.AugAssign | ast.AnnAssign) and _binds(node.target, name)
         ):
             yield node.value
+
+
+def _nodes_in(scope: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.iter_child_nodes(scope):
+        yield node
+        if not isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+            yield from _nodes_in(node)
 
 
 def _binds(target: ast.expr, name: str) -> bool:

@@ -19,6 +19,7 @@ HIDDEN = {
     "setup": "the {} in DDP's constructor",
     "batchnorm": "SyncBatchNorm's {}",
     "fsdp": "FSDP's {}",
+    "callback": "a communication hook's {}",
     "join": "the {} by which Join stands in",
 }
 RULES = {
@@ -89,8 +90,9 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
 
 def _branches(job: Job, proof: Proof) -> list[Branch]:
     is_one_line = place_of(proof.one.stack) == place_of(proof.other.stack)
-    if job.out_of_step and (earlier := where_they_parted(*job.out_of_step)):
-        return earlier
+    for pair in filter(None, (job.out_of_step, job.unlike)):
+        if earlier := where_they_parted(*pair):
+            return earlier
     if is_one_line and proof.fault is not Fault.DIFFERENT_CALLS and proof.fault is not Fault.RANK_LEFT:
         return []
     return where_they_parted(proof.one, proof.other)

@@ -18,6 +18,8 @@ from torchsan.supervisor.ranks.model import Call, Group, Meeting, Rank, Stack, p
 
 SHAPE = re.compile(r"\[([\d, ]*)\]")
 MOST_UNFINISHED = 1024
+ANY_ROLE = ("join", "callback")
+"""These may pair up with a call of any role, from any line."""
 
 
 class Fault(Enum):
@@ -55,6 +57,8 @@ class Job:
         self.proof: Proof | None = None
         self.out_of_step: tuple[Call, Call] | None = None
         """The pair from which on two ranks have been at different batches. Harmless by itself."""
+        self.unlike: tuple[Call, Call] | None = None
+        """The pair from which on two ranks' calls have come from different lines. Harmless by itself too."""
         self._on_other_record = on_other_record
         self._everyone = tuple(range(world))
         self._groups: dict[tuple[str, tuple[int, ...] | None], Group] = {}
@@ -186,7 +190,7 @@ class Job:
     def _compare(self, one: Call, other: Call, meeting: Meeting) -> None:
         a, b = one.record, other.record
         assert isinstance(a, Issued) and isinstance(b, Issued)
-        is_message, is_standing_in = a.peer is not None, "join" in (a.role, b.role)
+        is_message, is_standing_in = a.peer is not None, a.role in ANY_ROLE or b.role in ANY_ROLE
         if not is_message and (a.operation != b.operation or (a.role != b.role and not is_standing_in)):
             self._found(Fault.DIFFERENT_CALLS, one, other)
         elif a.terms != b.terms and not _are_compatible(a.terms, b.terms):
@@ -196,6 +200,8 @@ class Job:
             if place != other.rank.places[b.stack] or a.key != b.key:
                 self._note_unlike(meeting.group, one, other, a, b)
             else:
+                if self.unlike and {one.rank, other.rank} == {call.rank for call in self.unlike}:
+                    self.unlike = None
                 self._note_progress(place, one, other, a.progress == b.progress)
 
     def _note_progress(self, place: int, one: Call, other: Call, is_in_step: bool) -> None:
@@ -220,17 +226,21 @@ class Job:
         """Two lines may well be one collective. They are not if each rank also makes the other's, in the same batch."""
         if one.rank.number > other.rank.number:
             one, other, a, b = other, one, b, a
-        if a.operation == "barrier" or "root" in a.terms:
+        if a.operation == "barrier" or ("root" in a.terms and not a.role):
             return
+        self.unlike = self.unlike or (one, other)
         position = a.step, b.step, a.progress and a.progress[0], b.progress and b.progress[0]
         window = self._windows.setdefault((group, one.rank.number * self.world + other.rank.number), _Window())
         if window.position != position or (not a.key and a.progress != window.progress):
             vars(window).update(vars(_Window(position, (one, other), a.progress)))
-        ours, theirs = (one.rank.places[a.stack], a.key), (other.rank.places[b.stack], b.key)
-        if ours in window.theirs and theirs in window.ours and window.first:
-            self._found(Fault.CROSSED_CALLS, *window.first)
-        window.ours.add(ours)
-        window.theirs.add(theirs)
+        # A call is known by its place, and by its wording, which it shares with a copy in another branch.
+        by_place = (one.rank.places[a.stack], a.key), (other.rank.places[b.stack], b.key)
+        for ours, theirs in by_place, ((_wording(one), a.key), (_wording(other), b.key)):
+            if ours != theirs and not a.role:
+                if ours in window.theirs and theirs in window.ours and window.first:
+                    self._found(Fault.CROSSED_CALLS, *window.first)
+                window.ours.add(ours)
+                window.theirs.add(theirs)
 
     def _wait_for_leaver(self) -> Proof | None:
         leavers = {number: rank.left for number, rank in self.ranks.items() if rank.left and _has_finished(rank)}
@@ -255,6 +265,10 @@ class Job:
             first, second, *_ = sorted({node for node in error.args[1] if isinstance(node, int)})
             return Proof(Fault.CYCLE, waits[first], waits[second])
         return None
+
+
+def _wording(call: Call) -> tuple[str, ...]:
+    return tuple(frame.source[frame.start : frame.end] for frame in call.stack)
 
 
 def _has_finished(rank: Rank) -> bool:
