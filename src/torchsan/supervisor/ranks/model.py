@@ -10,12 +10,13 @@ from torchsan.findings import Label
 
 Stack = tuple[Label, ...]
 """Outermost first."""
+Place = tuple[tuple[str, int, int, int], ...]
 CALLS_REMEMBERED = 3
 
 
-def place_of(stack: Stack) -> tuple[tuple[str, int, int], ...]:
+def place_of(stack: Stack) -> Place:
     """For comparing ranks, whose machines may keep the code in different folders."""
-    return tuple((os.path.basename(frame.file), frame.line, frame.start) for frame in stack)
+    return tuple((os.path.basename(frame.file), frame.line, frame.start, frame.end) for frame in stack)
 
 
 class Landmark(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchsan.supervisor.ranks.branches import SETTING, Branch, branches_before
-from torchsan.supervisor.ranks.model import Call, Landmark, Stack, place_of
+from torchsan.supervisor.ranks.model import Call, Landmark, Place, Stack, place_of
 
 CERTAIN = 100
 
@@ -46,7 +46,7 @@ def branches_to(reached: Stack, elsewhere: Stack, last_shared: Stack) -> Iterato
         (depth for depth, (a, b) in enumerate(zip(own, theirs, strict=False)) if a != b), min(len(own), len(theirs))
     )
 
-    def line_in(stack: tuple[tuple[str, int, int], ...], depth: int) -> int | None:
+    def line_in(stack: Place, depth: int) -> int | None:
         is_same_frame = len(stack) > depth and stack[:depth] == own[:depth] and stack[depth][0] == own[depth][0]
         return stack[depth][1] if is_same_frame else None
 
