@@ -212,6 +212,26 @@ CORRECT = {
             for parameter in net.parameters() if step % 3 == 2 else ():
                 dist.all_reduce(parameter.data, dist.ReduceOp.AVG)
     """,
+    "local sgd through copies": """
+        model, optimizer = wrap()
+        for step in range(4):
+            with model.no_sync():
+                train(model, optimizer)
+            for parameter in net.parameters() if step % 2 else ():
+                total = parameter.data.clone()
+                dist.all_reduce(total)
+                parameter.data.copy_(total / 2)
+    """,
+    "gradients reduced by hand": """
+        for parameter in net.parameters():
+            dist.broadcast(parameter.data, 0)
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+        for _ in range(3):
+            net(batch()).sum().backward()
+            for parameter in net.parameters():
+                dist.all_reduce(parameter.grad)
+            optimizer.step()
+    """,
     "powersgd": """
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
         model, optimizer = wrap()

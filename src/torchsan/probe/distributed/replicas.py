@@ -4,7 +4,7 @@ import functools
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -75,7 +75,7 @@ class Replicas:
         self._names: Counter[object] = Counter()
         self._syncs: Counter[int] = Counter()
         self._last_sync: dict[int, int] = {}
-        self._trained_sizes: set[int] = set()
+        self._weight_shapes: set[tuple[int, ...]] = set()
         self._shares_activations = self._chose_to_differ = False
 
     def _new_name(self, stack: Stack, kind: str) -> str:
@@ -103,7 +103,7 @@ class Replicas:
     def forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled():
             model = wrapped.get(ddp)
-            if model and model.fed < BATCHES_COMPARED and (inputs := tensors_in((args, kwargs))):
+            if model and model.fed < BATCHES_COMPARED and (inputs := _plain(tensors_in((args, kwargs)))):
                 model.fed += 1
                 digest = f"{zlib.crc32(''.join(fingerprints(inputs, is_ordered=True)).encode()):08x}"
                 stack = loaders.latest_loader_stack() or user_stack()
@@ -135,9 +135,10 @@ class Replicas:
         tensor = collective.tensors[0]
         storage = next(storages_of(tensor), None)
         self._shares_activations |= tensor.numel() > METRIC_SIZE and tensor.is_floating_point()
-        if hasattr(storage, "_is_trained") or tensor.numel() in self._trained_sizes:
+        is_reduction = collective.operation == "all_reduce"
+        if hasattr(storage, "_is_trained") or (is_reduction and tuple(tensor.shape) in self._weight_shapes):
             self._choose_to_differ()
-        elif collective.operation == "all_reduce" and storage is not None:
+        if is_reduction and storage is not None:
             storage._reduced_in = collective.group
 
     def _choose_to_differ(self) -> None:
@@ -155,7 +156,7 @@ class Replicas:
         tracked.steps += 1
         if tracked.steps > EVERY_STEP_UNTIL and tracked.steps % THEN_EVERY:
             return
-        parameters = [p for group in optimizer.param_groups for p in group["params"] if type(p) in PLAIN_TYPES]
+        parameters = _plain(parameter for group in optimizer.param_groups for parameter in group["params"])
         model = next((m for m in wrapped.values() if m.rank is me and _holds_any(m, parameters)), None)
         group, parameters = (
             (model.group, self._replicated(model, parameters)) if model else _reduced_by_hand(parameters)
@@ -165,7 +166,7 @@ class Replicas:
         if tracked.members != (members := [id(p) * 2 + (p.grad is not None) for p in parameters]):
             tracked.members = members
             me.write(_definition(me, tracked.name, model, parameters))
-            self._trained_sizes |= {size} if (size := sum(p.numel() for p in parameters)) > METRIC_SIZE else set()
+            self._weight_shapes |= _shapes_of_copies(parameters) if model else set()
             for storage in (storage for parameter in parameters for storage in storages_of(parameter)):
                 storage._is_trained = True
         gradients = [parameter.grad for parameter in parameters]
@@ -187,11 +188,22 @@ class Replicas:
         return [parameter for parameter in wanted if id(parameter) not in model.ignored]
 
 
+def _shapes_of_copies(parameters: Sequence[torch.Tensor]) -> set[tuple[int, ...]]:
+    """Weights are averaged one by one, or flattened together. A short vector could be metrics."""
+    total = sum(parameter.numel() for parameter in parameters)
+    return {tuple(p.shape) for p in parameters if p.dim() > 1} | ({(total,)} if total > METRIC_SIZE else set())
+
+
 def _outside_of(model: Wrapped | None, stack: Stack) -> Stack:
     """The call of the model's method, not the line within it that calls a layer."""
     methods = model.methods if model else set()
     inside = [position for position, site in enumerate(stack[:-1]) if site.code in methods]
     return stack[inside[-1] + 1 :] if inside else stack
+
+
+def _plain(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Not DTensors and their like, which are sharded or hide their data."""
+    return [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES]
 
 
 def _holds_any(model: Wrapped, parameters: Sequence[torch.Tensor]) -> bool:
