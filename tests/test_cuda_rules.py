@@ -71,7 +71,6 @@ ON_GPU = [
     "F.interpolate(g[None, None].half(), scale_factor=0.5, mode='bilinear', antialias=True)",
     "F.multi_margin_loss(g[:2].half(), gi)",
     "F.batch_norm(g.bfloat16(), g[0], g[1], g[0].bfloat16(), g[1].bfloat16(), training=True)",
-    "nn.Linear(3, 3).cuda()(torch.nested.nested_tensor([c, c[:2]], layout=torch.jagged, device='cuda'))",
     "layer = nn.LazyLinear(2).cuda(); layer(g)",
 ]
 ON_CPU = [
@@ -235,6 +234,13 @@ def test_attention_runs_whichever_backend_is_chosen():
     query = torch.randn(1, 2, 8, 16, device="cuda").half()
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         assert F.scaled_dot_product_attention(query, query, query, dropout_p=0.1).dtype == torch.float16
+
+
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="jagged tensors lose their virtual device on torch 2.11")
+def test_jagged_tensor():
+    assert run(
+        "nn.Linear(3, 3).cuda()(torch.nested.nested_tensor([c, c[:2]], layout=torch.jagged, device='cuda'))"
+    ).is_cuda
 
 
 def test_higher_order_operator():

@@ -232,6 +232,10 @@ CORRECT = {
                 dist.all_reduce(parameter.grad)
             optimizer.step()
     """,
+    "compiled model inside ddp": """
+        model = DDP(torch.compile(nn.Linear(4, 1).to(device)))
+        train(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    """,
     "powersgd": """
         from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as power
         model, optimizer = wrap()

@@ -450,3 +450,12 @@ def test_check_that_fails_is_switched_off_and_reported(check, monkeypatch):
         torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
     """)
     assert (verdict.outcome, verdict.steps, verdict.exit_status()) == (Outcome.INTERNAL_ERROR, 1, 4)
+
+
+def test_fault_in_the_probe_is_reported_and_training_goes_on(check, monkeypatch):
+    monkeypatch.setattr("torchsan.probe.distributed.replicas.Replicas.on_step", lambda self, step: 1 / 0)
+    verdict = check("""
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+        optimizer.step(), optimizer.step()
+    """)
+    assert (verdict.outcome, verdict.steps, verdict.command_status) == (Outcome.INTERNAL_ERROR, 2, 0)

@@ -48,6 +48,9 @@ class Reporter:
         bus.subscribe(patches, OptimizerCreated, self._on_optimizer)
         bus.subscribe(patches, Step, self._on_step)
         bus.subscribe(patches, Exit, self._on_exit)
+        bus.subscribe(
+            patches, bus.ListenerFailed, lambda failed: self.internal_error("a part of the probe", failed.error)
+        )
         patches.wrap(threading, "excepthook", self._on_thread_death)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.RLock()))
 

@@ -3,11 +3,17 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torchsan.probe.patches import Patches
 
 T = TypeVar("T")
+
+
+@dataclass
+class ListenerFailed:
+    error: Exception
 
 
 class _Thread(threading.local):
@@ -21,14 +27,22 @@ _thread = _Thread()
 def subscribe(patches: Patches, kind: type[T], listener: Callable[[T], object]) -> None:
     """The listener also hears of subclasses."""
     _listeners.setdefault(kind, []).append(listener)
-    patches.on_undo(lambda: _listeners[kind].remove(listener))
+    patches.on_undo(lambda: _unsubscribe(kind, listener))
+
+
+def _unsubscribe(kind: type, listener: Callable[[Any], object]) -> None:
+    _listeners[kind] = [other for other in _listeners[kind] if other is not listener]
 
 
 def publish(happening: object) -> None:
     if not _thread.is_muted:
         for kind in type(happening).__mro__:
             for listener in _listeners.get(kind, ()):
-                listener(happening)
+                try:
+                    listener(happening)
+                except Exception as error:  # Our fault must not end the user's training.
+                    _unsubscribe(kind, listener)
+                    publish(ListenerFailed(error))
 
 
 @contextmanager

@@ -51,7 +51,7 @@ class Wrapped:
     @functools.cached_property
     def methods(self) -> set[object]:
         module = self.module()
-        kinds = {kind for part in (module.modules() if module else ()) for kind in type(part).__mro__}
+        kinds = {kind for part in (module.modules() if module is not None else ()) for kind in type(part).__mro__}
         return {getattr(member, "__code__", None) for kind in kinds for member in vars(kind).values()}
 
 
@@ -182,7 +182,7 @@ class Replicas:
     def _replicated(self, model: Wrapped, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """What lies outside the wrapped module is a shard if the script exchanges activations, else a replica too."""
         module = model.module()
-        inside = set(map(id, module.parameters())) if module else set()
+        inside = set(map(id, module.parameters())) if module is not None else set()
         elsewhere = {key for other in wrapped.values() if other is not model for key in other.synchronised}
         wanted = (p for p in parameters if id(p) in inside or not (self._shares_activations or id(p) in elsewhere))
         return [parameter for parameter in wanted if id(parameter) not in model.ignored]
@@ -225,7 +225,7 @@ def _reduced_by_hand(parameters: Sequence[torch.Tensor]) -> tuple[int | None, li
 
 def _definition(me: Rank, name: str, model: Wrapped | None, parameters: Sequence[torch.Tensor]) -> ModelDefined:
     module = model.module() if model else latest.model()
-    paths = {id(parameter): path for path, parameter in module.named_parameters()} if module else {}
+    paths = {id(parameter): path for path, parameter in module.named_parameters()} if module is not None else {}
     names = [paths.get(id(p), f"parameter {at} of the optimizer") for at, p in enumerate(parameters)]
     if model is None or module is None:
         return ModelDefined(name, names, {}, me.stack_id(origin_of(parameters[0]).stack), is_ddp=False)
