@@ -310,7 +310,7 @@ def test_fault_is_named_at_its_cause(tmp_path, rule, body):
 @pytest.mark.parametrize("body", CORRECT.values(), ids=CORRECT)
 def test_correct_job_is_clean(tmp_path, body):
     result = torchsan(tmp_path, "run", "--gpus", 2, write_job(tmp_path, body))
-    assert (result.status, result.rules) == (0, [])
+    assert (result.status, result.report["outcome"]) == (0, "clean")
 
 
 @pytest.mark.parametrize("case", ["early stop", "load on one rank"])
