@@ -33,7 +33,10 @@ def start() -> None:
     def on_torch(torch: ModuleType) -> None:
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
         try:
-            from torchsan.activation.activate import activate
+            if options.recording is None:
+                from torchsan.activation.activate import activate
+            else:
+                from torchsan.activation.recording import activate
 
             activate(options, log, uncaught)
         except Exception as error:

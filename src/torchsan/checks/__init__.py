@@ -1,5 +1,6 @@
 """One small module per rule. A check takes a happening and returns a finding or None; it never prints or patches."""
 
+from torchsan.checks import portability
 from torchsan.checks.check import Check, checks_of
 from torchsan.checks.collective import unused_parameters
 from torchsan.checks.dataparallel import (
@@ -36,7 +37,6 @@ from torchsan.checks.device import (
     wrong_generator,
 )
 from torchsan.checks.labels import label
-from torchsan.checks.portability import refused
 from torchsan.checks.replica import same_shuffle, stale_optimizer
 
 __all__ = ["Check", "all_checks", "label"]
@@ -81,5 +81,5 @@ def all_checks() -> list[Check]:
         unused_parameters,
         same_shuffle.SameShuffle(),
         stale_optimizer.StaleOptimizer(),
-        refused,
+        *portability.members(),
     )

@@ -14,6 +14,8 @@ class ProbeOptions(NamedTuple):
     batches: int | None = None
     machine: str = ""
     """Names the virtual machine that the GPUs are in."""
+    recording: str | None = None
+    """The order to record for `diff` instead of running the checks, in a form that only the recorder reads."""
 
     @property
     def is_rehearsal(self) -> bool:

@@ -1,12 +1,15 @@
 """Findings, the rules behind them, and the verdict on a whole run."""
 
 from torchsan.findings import rules
-from torchsan.findings.finding import Edit, Finding, Label, ranges
+from torchsan.findings.chart import Chart, Series
+from torchsan.findings.finding import Divergence, Edit, Finding, Label, ranges
 from torchsan.findings.ordering import merge_and_order
 from torchsan.findings.rule import Rule, Severity
 from torchsan.findings.verdict import FileChange, Outcome, Problem, Verdict
 
 __all__ = [
+    "Chart",
+    "Divergence",
     "Edit",
     "FileChange",
     "Finding",
@@ -14,6 +17,7 @@ __all__ = [
     "Outcome",
     "Problem",
     "Rule",
+    "Series",
     "Severity",
     "Verdict",
     "merge_and_order",

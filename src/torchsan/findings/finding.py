@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from torchsan.findings import rules
+from torchsan.findings.chart import Chart
 from torchsan.findings.rule import Rule, Severity
 
 
@@ -32,6 +33,16 @@ class Edit:
     after: str
 
 
+@dataclass(frozen=True)
+class Divergence:
+    """Where two runs disagree."""
+
+    op: str
+    phase: str
+    wrong_side: str | None
+    capsule: str | None = None
+
+
 @dataclass
 class Finding:
     rule: Rule
@@ -48,6 +59,10 @@ class Finding:
     module: str | None = None
     step: int | None = None
     ranks: list[int] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    remedy: str | None = None
+    """A few lines that use `torchsan.remedies` to do safely what the script tried."""
+    divergence: Divergence | None = None
 
     @property
     def severity(self) -> Severity:
@@ -72,6 +87,8 @@ class Finding:
             "symptom": Label.from_record(record["symptom"]),
             "trail": [Label(**label) for label in record["trail"]],
             "edit": Edit(**record["edit"]) if record["edit"] else None,
+            "charts": [Chart.from_record(chart) for chart in record.get("charts", ())],
+            "divergence": Divergence(**record["divergence"]) if record.get("divergence") else None,
         }
         return cls(**{**record, **parsed})
 

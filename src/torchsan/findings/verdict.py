@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from torchsan.findings.chart import Chart
 from torchsan.findings.finding import Finding, Label
 from torchsan.findings.rule import Severity
 
@@ -47,6 +48,9 @@ class Verdict:
     steps: int = 0
     reached_step_limit: bool = False
     run_dir: str | None = None
+    charts: list[Chart] = field(default_factory=list)
+    headline: str | None = None
+    """What a clean outcome means, for a command other than `run`."""
 
     @property
     def outcome(self) -> Outcome:

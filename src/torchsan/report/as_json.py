@@ -18,6 +18,7 @@ def as_json(verdict: Verdict) -> str:
         "files": [asdict(change) for change in verdict.files],
         "steps": verdict.steps,
         "run_dir": verdict.run_dir,
+        "charts": [asdict(chart) for chart in verdict.charts],
     }
     return json.dumps(report, indent=2) + "\n"
 
@@ -31,12 +32,19 @@ def _finding(finding: Finding) -> dict[str, object]:
         "cause": finding.cause and _place(finding.cause),
         "symptom": finding.symptom and _place(finding.symptom),
         "ranks": finding.ranks,
-        "fix": f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix,
+        "fix": _fix(finding),
         "trail": [{**_place(label), "text": label.text} for label in finding.trail],
         "notes": finding.notes,
         "module": finding.module,
         "step": finding.step,
+        "charts": [asdict(chart) for chart in finding.charts],
+        **(asdict(finding.divergence) if finding.divergence else {}),
     }
+
+
+def _fix(finding: Finding) -> str:
+    fix = f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix
+    return f"{fix}\n{finding.remedy}" if finding.remedy else fix
 
 
 def _problem(problem: Problem) -> dict[str, object]:

@@ -2,11 +2,12 @@
 
 import signal
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
-from torchsan.findings import FileChange, Finding, Outcome, Problem, Severity, Verdict, ranges
+from torchsan.findings import Chart, FileChange, Finding, Outcome, Problem, Severity, Verdict, ranges
+from torchsan.report.charts import chart_lines
 from torchsan.report.snippet import Snippet
 from torchsan.report.text import console, counted, short_path, styled
 
@@ -29,7 +30,7 @@ def print_finding(finding: Finding) -> None:
 
 
 def verdict_lines(verdict: Verdict) -> Iterator[Text]:
-    blocks = [*map(_finding, verdict.findings), *map(_problem, verdict.problems)]
+    blocks = [*map(_chart, verdict.charts), *map(_finding, verdict.findings), *map(_problem, verdict.problems)]
     if verdict.files:
         blocks.append(_files(verdict.files))
     for block in blocks:
@@ -49,10 +50,25 @@ def _finding(finding: Finding) -> Iterator[Text]:
     yield from snippet.source()
     for note in filter(None, [_circumstances(finding), *finding.notes]):
         yield snippet.remark("note", note)
+    for chart in finding.charts:
+        yield snippet.remark("note", f"{chart.title}:")
+        yield from _indented(chart_lines(chart))
     yield styled(("help", "bold green"), f": {finding.fix}")
     if finding.edit:
         yield from snippet.edit(finding.edit)
+    if finding.remedy:
+        yield snippet.remark("help", "torchsan has a safe way to do this:")
+        yield from _indented(finding.remedy.splitlines())
     yield snippet.remark("help", f"for more, run `torchsan explain {finding.rule.id}`")
+
+
+def _chart(chart: Chart) -> Iterator[Text]:
+    yield styled((f"{chart.title}:", "bold"))
+    yield from _indented(chart_lines(chart))
+
+
+def _indented(lines: Iterable[str]) -> Iterator[Text]:
+    return (styled(f"       {line}".rstrip()) for line in lines)
 
 
 def _circumstances(finding: Finding) -> str:
@@ -94,6 +110,8 @@ def _summary(verdict: Verdict) -> str:
     match verdict.outcome:
         case Outcome.FINDINGS:
             return found
+        case Outcome.CLEAN if verdict.headline:
+            headline = verdict.headline
         case Outcome.CLEAN if verdict.steps == 0:
             headline = "no fault found, but no optimizer step ran"
         case Outcome.CLEAN:

@@ -1,0 +1,25 @@
+"""Numbers that explain a finding or a run, for the reports to draw."""
+
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+
+@dataclass(frozen=True)
+class Series:
+    name: str
+    values: list[float | None]
+    """One for each of the chart's places. None where the value is NaN, infinite or missing."""
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    axis: str
+    """What the places are, in the singular: "step" or "layer"."""
+    places: list[str]
+    series: list[Series] = field(default_factory=list)
+    is_logarithmic: bool = False
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        return cls(**{**record, "series": [Series(**series) for series in record["series"]]})

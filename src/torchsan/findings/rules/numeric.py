@@ -1,0 +1,1 @@
+"""NaN, infinities, and scale that explodes."""
