@@ -9,6 +9,8 @@ from torchsan.probe import bus
 from torchsan.probe.frames import Stack
 from torchsan.probe.scene import Scene
 
+DEVICE_ASSERT = "CUDA error: device-side assert triggered"
+
 forgiven_count = 0
 
 
@@ -19,6 +21,11 @@ class Fault:
     can_go_on: bool = field(default=True, kw_only=True)
     is_forgiven: bool = field(default=False, kw_only=True)
     """Set by a listener, under `--keep-going`, if the publisher can go on."""
+
+    @property
+    def is_beyond_recovery(self) -> bool:
+        """After a device-side assert every CUDA call fails, so it counts even if the script catches it."""
+        return DEVICE_ASSERT in str(self.error)
 
 
 def refuse(fault: Fault) -> None:

@@ -3,6 +3,7 @@
 import torch
 
 from torchsan.probe.faults import CudaAfterFork, Failure, Fault, MixedDevices, NeedsCpu, NumpyOfGpu
+from torchsan.probe.patches import Patches
 
 MIXED = (
     "Expected all tensors to be on the same device",
@@ -11,6 +12,10 @@ MIXED = (
     "tensors are not at the same device",
     "expected self and mask to be on the same device",
 )
+
+
+def install(patches: Patches) -> None:
+    """For a process without virtual GPUs."""
 
 
 def recognise(failure: Failure) -> Fault:

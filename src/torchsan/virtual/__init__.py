@@ -28,7 +28,7 @@ from torchsan.virtual import (
 )
 
 
-def install(patches: Patches, count: int, machine_name: str) -> None:
+def install(patches: Patches, count: int, machine_name: str, memory_limit: int | None = None) -> None:
     run_self_test()
     registrations = Registrations()
     patches.on_undo(registrations.close)
