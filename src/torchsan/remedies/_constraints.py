@@ -1,0 +1,140 @@
+"""Weights that stay within bounds, and a start from which they can learn."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from torchsan.remedies._calibration import calibrate, restored_on_error
+from torchsan.remedies._optimizers import parameters_of, unwrapped
+from torchsan.remedies._ranks import Exchange, Ranks
+
+Layers = Iterable[nn.Module] | None
+
+
+class _Constraint(ABC):
+    def __init__(self, model: nn.Module, layers: Layers, group: "dist.ProcessGroup | None") -> None:
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"expected the model, not a `{type(model).__name__}`")
+        self._model, self._group = model, group
+        self._layers = [model] if layers is None else [layers] if isinstance(layers, nn.Module) else list(layers)
+        if not set(self._layers) <= set(model.modules()):
+            raise ValueError("`layers` must be modules of the model")
+        if not self._weights():
+            raise ValueError("there is no weight to constrain: no parameter has two or more dimensions")
+
+    @torch.no_grad()
+    def initialize(self, *args: Any, **kwargs: Any) -> None:
+        """Overwrite fresh weights and biases with ones that meet the constraint and keep the activations' scale.
+
+        The arguments are the model's, for one real batch. Every rank must call it, and gets the result of rank 0.
+        """
+        weights = self._weights()
+        ranks = Ranks(self._group, weights[0].device)
+        parameters = list(nn.ModuleList(self._layers).parameters())
+        with restored_on_error(parameters), Exchange(ranks):
+            if any(hasattr(weight, "device_mesh") for weight in weights):
+                raise ValueError("call `initialize` before the model is sharded")
+            for weight in weights:
+                self._start(weight)
+            calibrate(self._model, set(weights), self._rescale, args, kwargs)
+        for parameter in parameters:
+            parameter.copy_(ranks.copy_from(0, parameter))
+
+    def enforce(self, optimizer: Optimizer) -> RemovableHandle:
+        """Apply the constraint now, and after each of the optimizer's steps until the handle's `remove()`."""
+        optimizer, weights = unwrapped(optimizer), self._weights()
+        if parameters_of(optimizer).isdisjoint(weights):
+            raise ValueError("the optimizer trains none of the constrained weights")
+
+        @torch.no_grad()
+        def project(*_: object) -> None:
+            for weight in weights:
+                self._project(weight)
+
+        project()
+        return optimizer.register_step_post_hook(project)
+
+    def _weights(self) -> list[torch.Tensor]:
+        """Looked up anew, because FSDP replaces parameters."""
+        named = nn.ModuleList(self._layers).named_parameters()
+        return [weight for name, weight in named if weight.dim() > 1 and "bias" not in name.rpartition(".")[2]]
+
+    @abstractmethod
+    def _project(self, weight: torch.Tensor) -> None:
+        """Move to the nearest allowed weights."""
+
+    def _start(self, weight: torch.Tensor) -> None:
+        self._project(weight)
+
+    def _rescale(self, weight: torch.Tensor, factor: float) -> None:
+        self._project(weight.mul_(factor))
+
+
+class InRange(_Constraint):
+    """Keeps each weight of the model, or of its `layers`, between `low` and `high`. Biases stay free."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        low: float,
+        high: float,
+        *,
+        layers: Layers = None,
+        group: "dist.ProcessGroup | None" = None,
+    ) -> None:
+        if not low < high:
+            raise ValueError(f"`low` must be below `high`, but they are {low} and {high}")
+        super().__init__(model, layers, group)
+        self._low, self._high = low, high
+        self._anchor = min(max(0, low), high)  # The allowed value that is nearest to 0.
+
+    def _project(self, weight: torch.Tensor) -> None:
+        weight.clamp_(self._low, self._high)
+
+    def _start(self, weight: torch.Tensor) -> None:
+        if not self._low < 0 < self._high:
+            # With one sign nothing cancels, so a layer's gain is the sum of a row.
+            sums = _row_norms(weight, 1).clamp(min=torch.finfo(weight.dtype).tiny)
+            weight.abs_().div_(sums if self._low >= 0 else -sums).add_(self._anchor)
+        self._rescale(weight, 1)
+
+    def _rescale(self, weight: torch.Tensor, factor: float) -> None:
+        """Never so far that the weights pile up at a bound, where all units would be alike."""
+        room = max(self._high - self._anchor, self._anchor - self._low)
+        if reach := float(weight.sub_(self._anchor).abs().max()):
+            weight.mul_(min(factor, room / reach))
+        self._project(weight.add_(self._anchor))
+
+
+class NonNegative(InRange):
+    """Keeps each weight of the model, or of its `layers`, at 0 or above. Biases stay free."""
+
+    def __init__(self, model: nn.Module, *, layers: Layers = None, group: "dist.ProcessGroup | None" = None) -> None:
+        super().__init__(model, 0, math.inf, layers=layers, group=group)
+
+
+class MaxNorm(_Constraint):
+    """Keeps the Euclidean norm of each `weight[i]` of the model, or of its `layers`, at `limit` or below."""
+
+    def __init__(
+        self, model: nn.Module, limit: float, *, layers: Layers = None, group: "dist.ProcessGroup | None" = None
+    ) -> None:
+        if not limit > 0:
+            raise ValueError(f"`limit` must be above 0, not {limit}")
+        super().__init__(model, layers, group)
+        self._limit = limit
+
+    def _project(self, weight: torch.Tensor) -> None:
+        weight.div_((_row_norms(weight, 2) / self._limit).clamp(min=1))
+
+
+def _row_norms(weight: torch.Tensor, order: int) -> torch.Tensor:
+    norms: torch.Tensor = torch.linalg.vector_norm(weight, order, dim=tuple(range(1, weight.dim())), keepdim=True)
+    return norms
