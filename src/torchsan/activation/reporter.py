@@ -92,6 +92,8 @@ class Reporter:
             self._found(finding)
         else:
             self._raised(finding, fault)
+            if fault.is_beyond_recovery:
+                self._found(finding)
 
     def _repeats_refusal(self, failure: Fault) -> bool:
         """A refusal passes through `backward` or DataParallel on its way out."""
@@ -123,7 +125,8 @@ class Reporter:
 
     def _situated(self, finding: Finding) -> Finding:
         rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else os.environ.get("RANK", "")
-        return replace(finding, step=optimizers.steps_done, ranks=[int(rank)] if str(rank).isdecimal() else [])
+        step = optimizers.steps_done if finding.step is None else finding.step
+        return replace(finding, step=step, ranks=[int(rank)] if str(rank).isdecimal() else [])
 
     def _found(self, finding: Finding) -> None:
         with self._lock:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from torchsan.cli.outputs import add_output_arguments, deliver
+from torchsan.cli.outputs import add_output_arguments, deliver, prepare_outputs
 from torchsan.cli.usage import UsageError
 
 
@@ -15,6 +15,7 @@ def execute(options: argparse.Namespace) -> int:
     from torchsan.events import RunDirectory, UnreadableRun
     from torchsan.supervisor import judge
 
+    prepare_outputs(options)
     try:
         return deliver(judge([RunDirectory(path) for path in dict.fromkeys(options.run_dirs)]), options)
     except UnreadableRun as error:

@@ -3,19 +3,31 @@
 import argparse
 import difflib
 from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from torchsan.config import values
+
+T = TypeVar("T")
 
 
 class UsageError(Exception):
     pass
 
 
-def at_least(least: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected a whole number, {least} or more, but got {text!r}")
-        return int(text)
+def checked_by(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """As an argument's type. argparse would replace a ValueError's message with one of its own."""
 
-    return parse
+    def check(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(error) from error
+
+    return check
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    return checked_by(values.at_least(least))
 
 
 def unknown(kind: str, name: str, known: Iterable[str], listed_by: str) -> UsageError:

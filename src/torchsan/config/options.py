@@ -1,6 +1,7 @@
 """What a watched process needs to know. It travels in one environment variable."""
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 OPTIONS_VARIABLE = "TORCHSAN_OPTIONS"
@@ -16,6 +17,10 @@ class ProbeOptions(NamedTuple):
     """Names the virtual machine that the GPUs are in."""
     recording: str | None = None
     """The order to record for `diff` instead of running the checks, in a form that only the recorder reads."""
+    gpu_memory: int | None = None
+    """In bytes, for each virtual GPU."""
+    user_code: Sequence[str] = ()
+    """Installed code that counts as the user's: absolute paths, and the names of packages."""
 
     @property
     def is_rehearsal(self) -> bool:

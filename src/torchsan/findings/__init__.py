@@ -2,6 +2,7 @@
 
 from torchsan.findings import rules
 from torchsan.findings.chart import Chart, Series
+from torchsan.findings.coverage import Coverage
 from torchsan.findings.finding import Divergence, Edit, Finding, Label, ranges
 from torchsan.findings.ordering import merge_and_order
 from torchsan.findings.rule import Rule, Severity
@@ -9,6 +10,7 @@ from torchsan.findings.verdict import FileChange, Outcome, Problem, Verdict
 
 __all__ = [
     "Chart",
+    "Coverage",
     "Divergence",
     "Edit",
     "FileChange",

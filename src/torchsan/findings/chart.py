@@ -1,7 +1,6 @@
 """Numbers that explain a finding or a run, for the reports to draw."""
 
 from dataclasses import dataclass, field
-from typing import Any, Self
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,6 @@ class Chart:
     series: list[Series] = field(default_factory=list)
     is_logarithmic: bool = False
 
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
-        return cls(**{**record, "series": [Series(**series) for series in record["series"]]})
+    def __post_init__(self) -> None:
+        if any(len(series.values) != len(self.places) for series in self.series):
+            raise ValueError("a series must have one value for each place")

@@ -5,7 +5,9 @@ from typing import Any, Self
 
 from torchsan.findings import rules
 from torchsan.findings.chart import Chart
+from torchsan.findings.records import parse
 from torchsan.findings.rule import Rule, Severity
+from torchsan.findings.timeline import Timeline
 
 
 @dataclass(frozen=True)
@@ -18,10 +20,6 @@ class Label:
     source: str = ""
     start: int = 0
     end: int = 0
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any] | None) -> Self | None:
-        return cls(**record) if record else None
 
 
 @dataclass(frozen=True)
@@ -63,6 +61,7 @@ class Finding:
     remedy: str | None = None
     """A few lines that use `torchsan.remedies` to do safely what the script tried."""
     divergence: Divergence | None = None
+    timeline: Timeline | None = None
 
     @property
     def severity(self) -> Severity:
@@ -81,16 +80,7 @@ class Finding:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        parsed = {
-            "rule": rules.CATALOGUE[record["rule"]],
-            "cause": Label.from_record(record["cause"]),
-            "symptom": Label.from_record(record["symptom"]),
-            "trail": [Label(**label) for label in record["trail"]],
-            "edit": Edit(**record["edit"]) if record["edit"] else None,
-            "charts": [Chart.from_record(chart) for chart in record.get("charts", ())],
-            "divergence": Divergence(**record["divergence"]) if record.get("divergence") else None,
-        }
-        return cls(**{**record, **parsed})
+        return parse(cls, {**record, "rule": rules.CATALOGUE[record["rule"]]})
 
 
 def ranges(numbers: list[int]) -> str:

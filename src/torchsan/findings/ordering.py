@@ -4,6 +4,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from torchsan.findings.finding import Finding
+from torchsan.findings.rule import Severity
+
+UNEXPLAINED_NAN = "numeric/unexplained"
 
 
 def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -11,7 +14,12 @@ def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
     repeats: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
         repeats.setdefault(finding.identity, []).append(finding)
-    return sorted(map(_merge, repeats.values()), key=lambda finding: -finding.severity.weight)
+    merged = list(map(_merge, repeats.values()))
+    # A NaN spreads to all ranks, and only the rank where it began can explain it.
+    numeric = {f.rule.id for f in merged if f.rule.family == "numeric" and f.severity == Severity.ERROR}
+    if numeric - {UNEXPLAINED_NAN}:
+        merged = [finding for finding in merged if finding.rule.id != UNEXPLAINED_NAN]
+    return sorted(merged, key=lambda finding: -finding.severity.weight)
 
 
 def _merge(repeats: list[Finding]) -> Finding:

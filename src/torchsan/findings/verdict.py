@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from torchsan.findings.chart import Chart
+from torchsan.findings.coverage import Coverage
 from torchsan.findings.finding import Finding, Label
 from torchsan.findings.rule import Severity
 
@@ -36,6 +37,10 @@ class FileChange:
     original: str | None
     """The copy of what was there before the run."""
 
+    @property
+    def verb(self) -> str:
+        return "created" if self.original is None else "changed" if self.exists else "deleted"
+
 
 @dataclass
 class Verdict:
@@ -51,6 +56,11 @@ class Verdict:
     charts: list[Chart] = field(default_factory=list)
     headline: str | None = None
     """What a clean outcome means, for a command other than `run`."""
+    suppressed: list[Finding] = field(default_factory=list)
+    coverage: Coverage | None = None
+    command: str | None = None
+    root: str | None = None
+    """The repository, from which reports for other machines give their paths."""
 
     @property
     def outcome(self) -> Outcome:

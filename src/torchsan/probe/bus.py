@@ -45,6 +45,10 @@ def publish(happening: object) -> None:
                     publish(ListenerFailed(error))
 
 
+def is_muted() -> bool:
+    return _thread.is_muted
+
+
 @contextmanager
 def muted() -> Iterator[None]:
     """What torchsan does to look into a fault is not the script's doing."""

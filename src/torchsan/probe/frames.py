@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -13,6 +14,8 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
+
+from torchsan.probe.patches import Patches
 
 
 class Owner(IntEnum):
@@ -51,29 +54,55 @@ def _folders(*paths: str) -> tuple[str, ...]:
 
 
 _OURS = _folders(os.path.dirname(os.path.dirname(__file__)))
+_MODE_DISPATCH = os.path.abspath(torch.overrides.__file__)
+"""On the stack only because our NaN watch is a function mode."""
 _TORCH = _folders(os.path.dirname(torch.__file__))
 _INSTALLED = _folders(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts"))
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
+TYPED_IN = ("<ipython-input-", "<python-input-", "<stdin>")
+PACKAGE_FOLDERS = re.compile(r".*/(?:site|dist)-packages/")
+_user_code: list[str] = []
+
+
+def install(patches: Patches, user_code: Iterable[str]) -> None:
+    """Installed code that counts as the user's is given by its absolute path, or by the name of its package."""
+    for entry in user_code:
+        _user_code.extend(_folders(entry) if os.path.isabs(entry) else [os.path.join(*entry.split("."), "")])
+    owner_of.cache_clear()
+    patches.on_undo(owner_of.cache_clear)
+    patches.on_undo(_user_code.clear)
 
 
 @functools.cache
 def _absolute(filename: str) -> str:
     """Cached on first sight, before the script can change directory."""
-    return os.path.abspath(filename)
+    return filename if filename.startswith("<") else os.path.abspath(filename)
 
 
 @functools.cache
 def owner_of(filename: str) -> Owner:
+    if filename.startswith(TYPED_IN):
+        return Owner.USER
     if filename.startswith("<"):
         return Owner.PLATFORM if filename.startswith("<frozen") else Owner.LIBRARY
     path = _absolute(filename)
-    if path.startswith(_OURS):
+    if path.startswith(_OURS) or path == _MODE_DISPATCH:
         return Owner.TORCHSAN
     if path.startswith(_TORCH):
         return Owner.PLATFORM
-    if path.startswith(_INSTALLED) or not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep)):
-        return Owner.LIBRARY
+    if packages := PACKAGE_FOLDERS.match(path):
+        return Owner.USER if _is_listed(path, packages[0]) else Owner.LIBRARY
+    if path.startswith(_INSTALLED):
+        return Owner.USER if _is_listed(path, os.path.dirname(path)) else Owner.LIBRARY
     return Owner.PLATFORM if path.startswith(_STANDARD) else Owner.USER
+
+
+def _is_listed(path: str, installed_in: str) -> bool:
+    """A listed folder does not make the libraries of an environment inside it the user's."""
+    listed = tuple(
+        entry for entry in (os.path.join(installed_in, e) for e in _user_code) if entry.startswith(installed_in)
+    )
+    return any(f"{name}{os.sep}".startswith(listed) for name in (path, path.removesuffix(".py")))
 
 
 def outward(frame: FrameType | None) -> Iterator[FrameType]:

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from torchsan.findings import Finding, Label, Problem, Verdict
+from torchsan.report.wording import fix_in_full, summary
 
 SCHEMA = 1
 
@@ -19,6 +20,9 @@ def as_json(verdict: Verdict) -> str:
         "steps": verdict.steps,
         "run_dir": verdict.run_dir,
         "charts": [asdict(chart) for chart in verdict.charts],
+        "summary": summary(verdict),
+        "coverage": verdict.coverage and asdict(verdict.coverage),
+        "suppressed": [_finding(finding) for finding in verdict.suppressed],
     }
     return json.dumps(report, indent=2) + "\n"
 
@@ -32,7 +36,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "cause": finding.cause and _place(finding.cause),
         "symptom": finding.symptom and _place(finding.symptom),
         "ranks": finding.ranks,
-        "fix": _fix(finding),
+        "fix": fix_in_full(finding),
         "trail": [{**_place(label), "text": label.text} for label in finding.trail],
         "notes": finding.notes,
         "module": finding.module,
@@ -40,11 +44,6 @@ def _finding(finding: Finding) -> dict[str, object]:
         "charts": [asdict(chart) for chart in finding.charts],
         **(asdict(finding.divergence) if finding.divergence else {}),
     }
-
-
-def _fix(finding: Finding) -> str:
-    fix = f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix
-    return f"{fix}\n{finding.remedy}" if finding.remedy else fix
 
 
 def _problem(problem: Problem) -> dict[str, object]:

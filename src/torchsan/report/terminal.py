@@ -1,15 +1,14 @@
 """The report that people read."""
 
-import signal
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
-from torchsan.findings import Chart, FileChange, Finding, Outcome, Problem, Severity, Verdict, ranges
+from torchsan.findings import Chart, Coverage, FileChange, Finding, Outcome, Problem, Severity, Verdict
+from torchsan.report import wording
 from torchsan.report.charts import chart_lines
 from torchsan.report.snippet import Snippet
-from torchsan.report.text import console, counted, short_path, styled
+from torchsan.report.text import console, short_path, styled
 
 STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 PROBLEM_STYLE = "bold magenta"
@@ -31,6 +30,8 @@ def print_finding(finding: Finding) -> None:
 
 def verdict_lines(verdict: Verdict) -> Iterator[Text]:
     blocks = [*map(_chart, verdict.charts), *map(_finding, verdict.findings), *map(_problem, verdict.problems)]
+    if verdict.suppressed:
+        blocks.append(_suppressed(verdict.suppressed))
     if verdict.files:
         blocks.append(_files(verdict.files))
     for block in blocks:
@@ -38,17 +39,17 @@ def verdict_lines(verdict: Verdict) -> Iterator[Text]:
         yield from block
     if blocks:
         yield Text()
-    yield styled(("torchsan: ", "bold"), _summary(verdict))
+    if verdict.coverage and verdict.outcome == Outcome.CLEAN:
+        yield from _coverage(verdict.coverage, verdict.steps)
+    yield styled(("torchsan: ", "bold"), (wording.summary(verdict), "yellow" if wording.is_untrained(verdict) else ""))
 
 
 def _finding(finding: Finding) -> Iterator[Text]:
     style = STYLES[finding.severity]
-    snippet = Snippet(
-        [label for label in (finding.cause, *finding.trail, finding.symptom) if label and label.text], style
-    )
+    snippet = Snippet(wording.marked_labels(finding), style)
     yield styled((f"{finding.severity}[{finding.rule.id}]", style), (f": {finding.message}", "bold"))
     yield from snippet.source()
-    for note in filter(None, [_circumstances(finding), *finding.notes]):
+    for note in filter(None, [wording.circumstances(finding), *finding.notes]):
         yield snippet.remark("note", note)
     for chart in finding.charts:
         yield snippet.remark("note", f"{chart.title}:")
@@ -71,22 +72,12 @@ def _indented(lines: Iterable[str]) -> Iterator[Text]:
     return (styled(f"       {line}".rstrip()) for line in lines)
 
 
-def _circumstances(finding: Finding) -> str:
-    parts = [f"in {finding.module}" if finding.module else "", "" if finding.step is None else f"step {finding.step}"]
-    if len(finding.ranks) > 1:
-        is_comparison = finding.rule.family in ("collective", "replica")
-        parts.append(f"ranks {ranges(finding.ranks)}" + ("" if is_comparison else f" (rank {finding.ranks[0]} shown)"))
-    elif finding.ranks:
-        parts.append(f"rank {finding.ranks[0]}")
-    return ", ".join(filter(None, parts))
-
-
 def _problem(problem: Problem) -> Iterator[Text]:
     snippet = Snippet([problem.where] if problem.where else [], PROBLEM_STYLE)
     yield styled((problem.outcome, PROBLEM_STYLE), (f": {problem.message}", "bold"))
     yield from snippet.source()
     if problem.outcome != Outcome.NOTHING_OBSERVED:
-        yield snippet.remark("note", "this is a limit of torchsan, not a fault in your program")
+        yield snippet.remark("note", wording.NOT_YOUR_FAULT)
     yield styled(("help", "bold green"), f": {problem.fix}")
 
 
@@ -94,8 +85,8 @@ def _files(changes: list[FileChange]) -> Iterator[Text]:
     yield styled(("files that this rehearsal wrote or deleted:", "bold"))
     for change in changes:
         if change.original:
-            verb = "changed" if change.exists else "deleted"
-            yield styled((f"  {verb} ", "yellow"), short_path(change.path), f"  (original kept at {change.original})")
+            kept = f"  (original kept at {change.original})"
+            yield styled((f"  {change.verb} ", "yellow"), short_path(change.path), kept)
     new = [change for change in changes if not change.original]
     for change in new[:MOST_NEW_FILES]:
         yield styled("  created ", short_path(change.path))
@@ -103,29 +94,15 @@ def _files(changes: list[FileChange]) -> Iterator[Text]:
         yield styled(f"  and {len(new) - MOST_NEW_FILES} more, listed by --json")
 
 
-def _summary(verdict: Verdict) -> str:
-    tally = Counter(finding.severity for finding in verdict.findings)
-    found = ", ".join(counted(tally[severity], severity) for severity in reversed(Severity) if tally[severity])
-    steps = counted(verdict.steps, "optimizer step")
-    match verdict.outcome:
-        case Outcome.FINDINGS:
-            return found
-        case Outcome.CLEAN if verdict.headline:
-            headline = verdict.headline
-        case Outcome.CLEAN if verdict.steps == 0:
-            headline = "no fault found, but no optimizer step ran"
-        case Outcome.CLEAN:
-            headline = f"clean after {steps}" + (", stopped by --steps" if verdict.reached_step_limit else "")
-        case Outcome.SCRIPT_FAILED:
-            headline = f"the command {_ending(verdict.command_status)}, for a reason that no rule explains"
-        case Outcome.INTERRUPTED:
-            headline = "interrupted"
-        case _:
-            headline = "no verdict: the run could not be checked in full"
-    return f"{headline}; {found}" if found else headline
+def _suppressed(findings: list[Finding]) -> Iterator[Text]:
+    for finding in findings:
+        label = finding.cause or finding.symptom
+        place = f" at {short_path(label.file)}:{label.line}" if label else ""
+        yield styled((f"suppressed: {finding.severity}[{finding.rule.id}]{place}", "dim"))
 
 
-def _ending(status: int | None) -> str:
-    if status is not None and -status in signal.valid_signals():
-        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    return f"failed with status {status}"
+def _coverage(coverage: Coverage, steps: int) -> Iterator[Text]:
+    idle = ", ".join(wording.idle_families(coverage))
+    yield styled(("covered: ", "bold"), ", ".join(wording.extent(coverage, steps)))
+    checked = ", ".join(coverage.families) or "nothing"
+    yield styled(("checked: ", "bold"), checked, f" (nothing to check for {idle})" if idle else "")

@@ -1,5 +1,6 @@
 """Users' text, made safe and short enough for a terminal."""
 
+import importlib.metadata
 import os
 import unicodedata
 
@@ -7,13 +8,13 @@ from rich.console import Console
 from rich.text import Text
 
 TAB = "    "
-INVISIBLE = ("Cc", "Cf", "Cs")
+INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def console(*, stderr: bool) -> Console:
     # NO_COLOR leaves rich's bold in place. People who set it expect no escape codes at all.
     plain = bool(os.environ.get("NO_COLOR"))
-    return Console(stderr=stderr, color_system=None if plain else "auto", soft_wrap=True)
+    return Console(stderr=stderr, color_system=None if plain else "auto", soft_wrap=True, force_jupyter=False)
 
 
 def printable(text: str) -> str:
@@ -30,6 +31,13 @@ def styled(*parts: str | tuple[str, str]) -> Text:
 
 def short_path(path: str) -> str:
     return path.removeprefix(os.path.join(os.getcwd(), ""))
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("torchsan")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
 
 
 def counted(count: int, noun: str) -> str:

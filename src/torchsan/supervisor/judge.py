@@ -6,7 +6,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 
 from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
-from torchsan.findings import FileChange, Finding, Label, Outcome, Problem, Verdict, merge_and_order
+from torchsan.findings import FileChange, Finding, Outcome, Problem, Verdict, merge_and_order
+from torchsan.findings.records import parse
 from torchsan.supervisor.raised import fatal_errors, swallowed_errors, unsurvived_errors
 from torchsan.supervisor.ranks import RankWatch
 from torchsan.supervisor.unobserved import nothing_observed
@@ -83,8 +84,7 @@ def _of(events: Sequence[Event], kind: Kind) -> list[Event]:
 
 
 def _problem(event: Event) -> Problem:
-    data = event.data
-    return Problem(Outcome(data["outcome"]), data["message"], data["fix"], Label.from_record(data.get("where")))
+    return parse(Problem, event.data)
 
 
 def _why_no_torch(events: Sequence[Event]) -> Iterator[Problem]:

@@ -1,0 +1,59 @@
+"""Check the value of an option, whether it comes from a flag, a file or a call. A bad one raises ValueError."""
+
+import re
+from collections.abc import Callable
+
+from torchsan.findings.suppression import what_is_wrong_with
+
+FAIL_ON = ("warning", "error", "never")
+SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([KMGT])(iB|B|)", re.IGNORECASE)
+
+
+def at_least(least: int) -> Callable[[object], int]:
+    def parse(value: object) -> int:
+        if not str(value).isdecimal() or int(str(value)) < least:
+            raise ValueError(f"expected a whole number, {least} or more, but got {value!r}")
+        return int(str(value))
+
+    return parse
+
+
+def size(value: object) -> int:
+    """In bytes. GB counts in thousands, and GiB or G in 1024s."""
+    if match := SIZE.fullmatch(str(value).strip()):
+        number, prefix, unit = match.groups()
+        base = 1000 if unit.upper() == "B" else 1024
+        if count := int(float(number) * base ** ("KMGT".index(prefix.upper()) + 1)):
+            return count
+    raise ValueError(f"expected a size such as 16GiB, but got {value!r}")
+
+
+def flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"expected true or false, but got {value!r}")
+    return value
+
+
+def fail_on(value: object) -> str:
+    if value not in FAIL_ON:
+        raise ValueError(f"expected one of {', '.join(FAIL_ON)}, but got {value!r}")
+    return str(value)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"expected a name or a path in quotes, but got {value!r}")
+    return value
+
+
+def texts(value: object) -> list[str]:
+    if not isinstance(value, list | tuple):
+        raise ValueError(f"expected a list in square brackets, but got {value!r}")
+    return list(map(text, value))
+
+
+def rules(value: object) -> list[str]:
+    names = texts(value)
+    for mistake in filter(None, map(what_is_wrong_with, names)):
+        raise ValueError(mistake)
+    return names

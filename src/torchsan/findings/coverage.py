@@ -1,0 +1,16 @@
+"""What a run put to the test. A clean verdict says no more than this."""
+
+from dataclasses import dataclass, field
+
+FAMILIES = ("device", "dataparallel", "collective", "replica", "numeric", "portability")
+
+
+@dataclass(frozen=True)
+class Coverage:
+    virtual_gpus: int = 0
+    real_gpus: int = 0
+    ranks: int = 0
+    collectives: int = 0
+    """The most that one rank made, sends and recvs included."""
+    families: list[str] = field(default_factory=list)
+    """Those whose checks had something to look at."""

@@ -1,0 +1,105 @@
+"""The report as SARIF 2.1.0, which code-scanning services show beside the lines."""
+
+import hashlib
+import json
+import os
+import re
+from typing import Any
+from urllib.parse import quote
+
+from torchsan.findings import Finding, Label, Problem, Rule, Verdict
+from torchsan.findings.suppression import is_suppressed
+from torchsan.report import wording
+from torchsan.report.explanation import explanation
+from torchsan.report.paths import in_repository
+from torchsan.report.text import printable, version
+
+SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+ROOT = "%SRCROOT%"
+Json = dict[str, Any]
+
+
+def as_sarif(verdict: Verdict) -> str:
+    rules = dict.fromkeys(finding.rule for finding in (*verdict.findings, *verdict.suppressed))
+    invocation = {
+        "executionSuccessful": verdict.exit_status(fail_on=None) == 0 or verdict.exit_status() == 1,
+        "toolExecutionNotifications": [_notification(problem, verdict.root) for problem in verdict.problems],
+        "properties": {"outcome": verdict.outcome, "summary": wording.summary(verdict)},
+    }
+    run = {
+        "tool": {"driver": {"name": "torchsan", "version": version(), "rules": list(map(_rule, rules))}},
+        "invocations": [invocation],
+        "columnKind": "unicodeCodePoints",
+        "results": [
+            *(_result(finding, verdict.root) for finding in verdict.findings),
+            *(_suppressed(finding, verdict.root) for finding in verdict.suppressed),
+        ],
+    }
+    return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _rule(rule: Rule) -> Json:
+    return {
+        "id": rule.id,
+        "shortDescription": _message(rule.title),
+        "fullDescription": _message(rule.why),
+        "help": _message(explanation(rule)),
+        "defaultConfiguration": {"level": rule.severity},
+        "properties": {"tags": [rule.family]},
+    }
+
+
+def _result(finding: Finding, root: str | None) -> Json:
+    main = finding.cause or finding.symptom
+    others = [label for label in wording.marked_labels(finding) if label != main]
+    lines = [finding.message, wording.circumstances(finding), *finding.notes, f"Fix: {wording.fix_in_full(finding)}"]
+    # By the line's text and not its number, so that an alert outlives edits above it.
+    identity = json.dumps([finding.rule.id, main and _artifact(main.file, root), main and main.source.strip()])
+    return {
+        "ruleId": finding.rule.id,
+        "level": finding.severity,
+        "message": _message("\n".join(filter(None, lines))),
+        "locations": [_location(main, root)] if main else [],
+        "relatedLocations": [{"id": number, **_location(label, root)} for number, label in enumerate(others)],
+        "partialFingerprints": {"torchsan/v1": hashlib.sha256(identity.encode()).hexdigest()},
+    }
+
+
+def _suppressed(finding: Finding, root: str | None) -> Json:
+    kind = "inSource" if is_suppressed(finding, ignored=()) else "external"
+    return {**_result(finding, root), "suppressions": [{"kind": kind}]}
+
+
+def _notification(problem: Problem, root: str | None) -> Json:
+    return {
+        "level": "error",
+        "message": _message(f"{problem.outcome}: {problem.message}\nFix: {problem.fix}"),
+        "locations": [_location(problem.where, root)] if problem.where else [],
+    }
+
+
+def _location(label: Label, root: str | None) -> Json:
+    region: Json = {"startLine": max(label.line, 1)}
+    if 0 <= label.start < label.end:
+        region.update(startColumn=label.start + 1, endColumn=label.end + 1)
+    place = {"physicalLocation": {"artifactLocation": _artifact(label.file, root), "region": region}}
+    return {**place, "message": _message(label.text)} if label.text else place
+
+
+def _artifact(file: str, root: str | None) -> Json:
+    relative = in_repository(file, root)
+    uri = quote(relative or file, errors="surrogateescape" if _is_path(file) else "backslashreplace")
+    if relative:
+        return {"uri": uri, "uriBaseId": ROOT}
+    return {"uri": f"file://{uri}" if os.path.isabs(file) else uri}
+
+
+def _is_path(text: str) -> bool:
+    """A file name's undecodable bytes stand as these surrogates, and no others."""
+    return not re.search("[\ud800-\udc7f\udd00-\udfff]", text)
+
+
+def _message(text: str) -> Json:
+    """SARIF reads `{0}` as a placeholder and `[text](target)` as a link."""
+    text = "\n".join(map(printable, text.split("\n"))).replace("{", "{{").replace("}", "}}")
+    return {"text": re.sub(r"([\\\[\]])", r"\\\1", text) if "](" in text else text}

@@ -1,0 +1,87 @@
+"""What all forms of the report say in the same words."""
+
+import signal
+from collections import Counter
+
+from torchsan.findings import Coverage, Finding, Label, Outcome, Severity, Verdict, ranges
+from torchsan.findings.coverage import FAMILIES
+from torchsan.report.text import counted
+
+NOT_YOUR_FAULT = "this is a limit of torchsan, not a fault in your program"
+
+
+def summary(verdict: Verdict) -> str:
+    tally = Counter(finding.severity for finding in verdict.findings)
+    found = [counted(tally[severity], severity) for severity in reversed(Severity) if tally[severity]]
+    if verdict.suppressed:
+        found.append(f"{len(verdict.suppressed)} suppressed")
+    return "; ".join(filter(None, [_headline(verdict), ", ".join(found)]))
+
+
+def is_untrained(verdict: Verdict) -> bool:
+    """Such a run is clean, and must not read like a pass."""
+    return verdict.outcome == Outcome.CLEAN and not verdict.headline and verdict.steps == 0
+
+
+def _headline(verdict: Verdict) -> str:
+    steps = counted(verdict.steps, "optimizer step")
+    so_far = f", after at least {steps}" if verdict.steps else ""
+    match verdict.outcome:
+        case Outcome.FINDINGS:
+            return ""
+        case Outcome.CLEAN if is_untrained(verdict):
+            return "training was not checked, because no optimizer step ran; no fault in what did run"
+        case Outcome.CLEAN:
+            return verdict.headline or f"clean after {steps}" + ", stopped by --steps" * verdict.reached_step_limit
+        case Outcome.SCRIPT_FAILED if any(finding.severity == Severity.ERROR for finding in verdict.suppressed):
+            return f"the command {_ending(verdict.command_status)}{so_far}, with an error that is suppressed"
+        case Outcome.SCRIPT_FAILED:
+            return f"the command {_ending(verdict.command_status)}{so_far}, for a reason that no rule explains"
+        case Outcome.INTERRUPTED:
+            return f"interrupted{so_far}"
+        case _:
+            return "no verdict: the run could not be checked in full"
+
+
+def _ending(status: int | None) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed by signal 9 (as the system does when memory runs out)"
+    if status is not None and -status in signal.valid_signals():
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"failed with status {status}"
+
+
+def extent(coverage: Coverage, steps: int) -> list[str]:
+    """Such as ["2 virtual GPUs", "2 ranks", "20 optimizer steps", "43 collectives"]."""
+    gpus = coverage.virtual_gpus or coverage.real_gpus
+    machine = counted(gpus, f"{'virtual' if coverage.virtual_gpus else 'real'} GPU") if gpus else "no GPU"
+    return [
+        f"{machine} (unused)" if gpus and "device" not in coverage.families else machine,
+        counted(coverage.ranks, "rank") if coverage.ranks else "no ranks",
+        counted(steps, "optimizer step"),
+        counted(coverage.collectives, "collective"),
+    ]
+
+
+def idle_families(coverage: Coverage) -> list[str]:
+    return [family for family in FAMILIES if family not in coverage.families]
+
+
+def circumstances(finding: Finding) -> str:
+    parts = [f"in {finding.module}" if finding.module else "", "" if finding.step is None else f"step {finding.step}"]
+    if len(finding.ranks) > 1:
+        is_comparison = finding.rule.family in ("collective", "replica")
+        parts.append(f"ranks {ranges(finding.ranks)}" + ("" if is_comparison else f" (rank {finding.ranks[0]} shown)"))
+    elif finding.ranks:
+        parts.append(f"rank {finding.ranks[0]}")
+    return ", ".join(filter(None, parts))
+
+
+def marked_labels(finding: Finding) -> list[Label]:
+    """From the cause to the symptom."""
+    return list(dict.fromkeys(mark for mark in (finding.cause, *finding.trail, finding.symptom) if mark and mark.text))
+
+
+def fix_in_full(finding: Finding) -> str:
+    fix = f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix
+    return f"{fix}\n{finding.remedy}" if finding.remedy else fix
