@@ -5,7 +5,11 @@ import torch
 from harness import marked_lines, torchsan, write_script
 from torch import nn
 
+from torchsan.compat import dispatcher
+from torchsan.probe import bus, faults, real_cuda
+from torchsan.probe.defects import DefectExposed
 from torchsan.probe.faults import Failure, MixedDevices, NumpyOfGpu
+from torchsan.probe.patches import Patches
 from torchsan.probe.real_cuda import recognise
 
 
@@ -44,3 +48,56 @@ def test_plain_attribute_is_named_on_a_real_gpu(tmp_path):
     assert "real GPU" in result.stderr.splitlines()[0]
     assert result.rules == ["device/unmoved-attribute"]
     assert {result.report["findings"][0]["cause"]["line"]} == marked_lines(script)
+
+
+def backward_in_eval(g):
+    nn.GRU(3, 3).cuda().eval()(g)[0].sum().backward()
+
+
+def double_backward(g):
+    (slope,) = torch.autograd.grad(nn.GRU(3, 3).cuda()(g.requires_grad_())[0].sum(), g, create_graph=True)
+    slope.sum().backward()
+
+
+def median_in_deterministic_mode(g):
+    torch.use_deterministic_algorithms(True)
+    try:
+        g.median(0)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    ("fail", "kind"),
+    [
+        (lambda g: g.long() @ g.long(), faults.MissingKernel),
+        (lambda g: g.dot(g), Failure),
+        (lambda g: nn.GRU(3, 3).cuda()(g[None], g.T[None]), faults.StridedRnnState),
+        (backward_in_eval, faults.RnnBackwardInEval),
+        (double_backward, faults.RnnDoubleBackward),
+        (median_in_deterministic_mode, faults.Nondeterministic),
+    ],
+)
+def test_kernels_refusal_is_recognised(any_gpu, fail, kind):
+    with pytest.raises(RuntimeError) as caught:
+        fail(torch.ones(3, 3, device="cuda"))
+    assert type(recognise(Failure.of(caught.value))) is kind
+
+
+def test_assert_without_a_value_points_to_virtual_gpus(check):
+    (finding,) = check('raise torch.AcceleratorError("CUDA error: device-side assert triggered")', gpus=0).findings
+    assert (finding.rule.id, "--gpus" in finding.fix) == ("portability/device-side-assert", True)
+
+
+def test_defect_is_seen_without_the_virtual_gpus_kernels(any_gpu):
+    scores = torch.rand(2, 50, device="cuda", requires_grad=True)
+    labels, patches, seen = torch.full((2, 50), 40, device="cuda"), Patches(), []
+    real_cuda.install(patches)
+    bus.subscribe(patches, DefectExposed, seen.append)
+    try:
+        with dispatcher.excluded(dispatcher.INNER):
+            nn.functional.multilabel_margin_loss(scores, labels)
+            assert torch.arange(3).tolist() == [0, 1, 2]
+    finally:
+        patches.undo()
+    assert [exposed.defect.issue for exposed in seen] == [84202]

@@ -96,6 +96,11 @@ class Operator:
         yield from zip(self.arguments, args, strict=False)
         yield from ((argument, kwargs[argument.name]) for argument in self.arguments if argument.name in kwargs)
 
+    def bound(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Every argument by its name, defaults included."""
+        defaults = {argument.name: argument.default_value for argument in self.arguments}
+        return defaults | {argument.name: value for argument, value in self.named(args, kwargs)}
+
 
 class Registrations:
     """Kernels that stay registered until `close`. Each takes the dispatch keys, then the operator's arguments."""

@@ -31,6 +31,11 @@ def generated_device_check(name: str) -> str | None:
     return f"wrapper_CUDA_{overload}_{packet}" if re.search(r"\bCUDA\b[\w, ]*:", entry) else None
 
 
+def has_cuda_kernel(name: str) -> bool:
+    entry = _native_functions().get(name.removeprefix("aten::"), "")
+    return "dispatch:" not in entry or bool(re.search(r"\bCUDA\b|Composite|structured_delegate", entry))
+
+
 @functools.cache
 def _native_functions() -> dict[str, str]:
     # A split is enough, and spares the user's process a YAML library.

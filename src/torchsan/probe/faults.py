@@ -100,12 +100,59 @@ class SharedGpu(Fault):
 @dataclass(eq=False)
 class MissingKernel(Fault):
     operation: str
-    dtype: torch.dtype
+    dtype: torch.dtype | str | None
+    """None if CUDA lacks the operation altogether."""
+    limit: str = ""
 
 
 @dataclass(eq=False)
 class BannedInAutocast(Fault):
     operation: str
+
+
+@dataclass(eq=False)
+class DeviceAssert(Fault):
+    operation: str
+    role: str
+    """What the operand's elements are to the operation: "index", "label", "probability" and so on."""
+    tensor: torch.Tensor
+    position: tuple[int, ...]
+    """Of the first element that is out of range."""
+    count: int
+    least: float
+    most: float
+
+    @property
+    def value(self) -> float:
+        return self.tensor[self.position].item()
+
+
+@dataclass(eq=False)
+class AnonymousAssert(Fault):
+    """From a real GPU, which tells neither the operation nor the value."""
+
+
+@dataclass(eq=False)
+class Nondeterministic(Fault):
+    operation: str
+    forward: Stack
+    """For a backward kernel, where its forward ran, if that is known."""
+
+
+@dataclass(eq=False)
+class RnnBackwardInEval(Fault):
+    forward: Stack
+    set_to_eval: Stack
+
+
+@dataclass(eq=False)
+class RnnDoubleBackward(Fault):
+    forward: Stack
+
+
+@dataclass(eq=False)
+class StridedRnnState(Fault):
+    state: torch.Tensor | None
 
 
 @dataclass(eq=False)

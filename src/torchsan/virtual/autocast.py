@@ -12,7 +12,7 @@ from torchsan.compat.dispatcher import AUTOCAST_CPU, AUTOCAST_CUDA, OUTER, KeySe
 from torchsan.compat.sources import autocast_lists
 from torchsan.probe.faults import BannedInAutocast, refuse
 from torchsan.probe.patches import Patches
-from torchsan.virtual import composites
+from torchsan.virtual import composites, recurrent
 from torchsan.virtual.operands import Call
 
 BANNED = """torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.
@@ -69,7 +69,7 @@ def _policies() -> dict[str, Policy]:
     return {
         **{name: policy for title, policy in by_list.items() for name in lists[title]},
         **dict.fromkeys(["aten::norm.Scalar", "aten::norm.ScalarOpt_dim"], _fp32),
-        **{f"aten::{name}": _cudnn_recurrent for name in composites.RECURRENT},
+        **{f"aten::{name}": _cudnn_recurrent for name in recurrent.OPERATORS},
         "aten::binary_cross_entropy": _banned,
     }
 

@@ -1,7 +1,6 @@
 """Operators that must be seen whole: CUDA checks their arguments up front, or they keep some on the CPU."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,15 +11,14 @@ from torchsan.compat.dispatcher import OUTER, KeySet, Operator, Registrations
 from torchsan.probe.faults import NeedsCpu, refuse
 from torchsan.probe.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.patches import Patches
-from torchsan.virtual import factories
+from torchsan.virtual import asserts, attention, determinism, dtypes, factories, recurrent
 from torchsan.virtual.arithmetic import HALF
-from torchsan.virtual.mixing import leading_origin, place_of, refuse_mix
+from torchsan.virtual.mixing import leading_origin, place_of
 from torchsan.virtual.operands import Call, index_of, map_tensors, tensors_in
 from torchsan.virtual.state import state
 from torchsan.virtual.transfers import move
 
 BELOW = dispatcher.keys_below(OUTER)
-RECURRENT = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 FROM_NOTHING = [
     "linalg_cond",
     "linalg_cond.p_str",
@@ -31,7 +29,7 @@ FROM_NOTHING = [
     "logdet",
 ]
 """These can return a tensor that no operand has touched, such as the rank of an empty matrix."""
-_backend_lock = threading.RLock()
+TRANSFORMS = [f"fft_{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")]
 
 
 def _settled(call: Call) -> Any:
@@ -53,32 +51,6 @@ def _in_fp32(call: Call) -> Any:
         return call.run()  # Autocast has yet to choose the dtype, and will then call again.
     widened = call.with_tensors(lambda tensor: tensor.float() if tensor.dtype == half else tensor)
     return map_tensors(lambda tensor: tensor.to(half), widened.run())
-
-
-def _attention(call: Call) -> Any:
-    """Whichever of CUDA's backends the script allows, the CPU must be free to use its own."""
-    with _backend_lock:
-        if call.args[0].is_cuda and not torch.backends.cuda.math_sdp_enabled():
-            torch.backends.cuda.enable_math_sdp(True)
-            try:
-                return _in_fp32(call)
-            finally:
-                torch.backends.cuda.enable_math_sdp(False)
-        return _in_fp32(call)
-
-
-def _recurrent(call: Call) -> Any:
-    sequence = call.args[0]
-    for operand in call.operands():
-        places = {place_of(sequence), place_of(operand.tensor)}
-        if operand.name in ("hx", "params") and len(places) > 1 and ANYWHERE not in places:
-            kind = "hidden" if operand.name == "hx" else "parameter"
-            message = (
-                f"Input and {kind} tensors are not at the same device, found input tensor at {sequence.device} and "
-                f"{kind} tensor at {operand.tensor.device}"
-            )
-            refuse_mix(message, call.operator.packet, [sequence, operand.tensor])
-    return _in_fp32(call)
 
 
 def _pack(call: Call) -> Any:
@@ -111,14 +83,21 @@ def _tensor_split(call: Call) -> Any:
 def _ctc_loss(call: Call) -> Any:
     """Its targets and lengths may be anywhere."""
     home = index_of(call.args[0])
-    return call.with_tensors(lambda tensor: move(tensor, home)).run()
+    return determinism.check_backward_later(call, call.with_tensors(lambda tensor: move(tensor, home)).run())
+
+
+def _with_nondeterministic_backward(call: Call) -> Any:
+    return determinism.check_backward_later(call, call.run())
 
 
 RULES: dict[str, Callable[[Call], Any]] = {
-    **dict.fromkeys(RECURRENT, _recurrent),
+    **dict.fromkeys(recurrent.OPERATORS, functools.partial(recurrent.as_on_cuda, _in_fp32)),
+    **dict.fromkeys(determinism.IN_BACKWARD.keys() - {"ctc_loss"}, _with_nondeterministic_backward),
+    **dict.fromkeys(TRANSFORMS, dtypes.fourier_transform),
     **dict.fromkeys(FROM_NOTHING, _settled),
     **dict.fromkeys(["ctc_loss.Tensor", "ctc_loss.IntList"], _ctc_loss),
-    "scaled_dot_product_attention": _attention,
+    "scaled_dot_product_attention": functools.partial(attention.as_on_cuda, _in_fp32),
+    "one_hot": asserts.one_hot,
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _with_cpu_lengths,
     "tensor_split.tensor_indices_or_sections": _tensor_split,

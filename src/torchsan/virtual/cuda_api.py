@@ -80,6 +80,7 @@ class Properties:
     pci_device_id: int = 0
     pci_domain_id: int = 0
     gcnArchName: str = name
+    is_virtual: bool = True
 
 
 def _properties(index: int) -> Properties:

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, INNER_IS_ABOVE_PYTHON, PYTHON, KeySet, Operator, Registrations, include
-from torchsan.probe import edits
+from torchsan.probe import defects, edits
 from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, origin_of, storages_of
 from torchsan.probe.patches import Patches
-from torchsan.virtual import arithmetic, generators, mixing, unsupported
+from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, mixing, unsupported
 from torchsan.virtual.devices import HOST, machine, resolve
 from torchsan.virtual.operands import Call, tensors_in
 from torchsan.virtual.state import state
@@ -33,6 +33,28 @@ class Kernel(Operator):
         return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
 
     @functools.cached_property
+    def guards(self) -> list[Callable[[Call], None]]:
+        """What looks at each call on a GPU before it runs."""
+        name, guards = self.packet.rstrip("_"), list[Callable[[Call], None]]()
+        if name in determinism.IN_FORWARD:
+            guards.append(determinism.check_forward)
+        if known := defects.defects_of(name):
+            guards.append(lambda call: defects.look_for(known, call.arguments()))
+        return guards
+
+    @functools.cached_property
+    def missing_dtypes(self) -> set[torch.dtype]:
+        return dtypes.missing_for(self.packet)
+
+    @functools.cached_property
+    def may_need_care(self) -> bool:
+        return bool(self.runner or self.guards or self.missing_dtypes)
+
+    @functools.cached_property
+    def needs_care_in_fp32(self) -> bool:
+        return self.is_random or bool(self.guards) or torch.float32 in self.missing_dtypes
+
+    @functools.cached_property
     def edits_first_argument(self) -> bool:
         return self.packet.endswith("_") and not self.packet.startswith("_amp_")
 
@@ -47,18 +69,14 @@ class Kernel(Operator):
             edits.note_edit(tensors_in(args[:1]))
         include(INNER, False)  # What the CPU's kernel calls is its own business.
         try:
-            is_special = self.runner is not None and (self.is_random or args[0].dtype is not torch.float32)
+            is_special = self.may_need_care and (self.needs_care_in_fp32 or args[0].dtype is not torch.float32)
             if origin is None or is_special or machine.is_bad_fork:
                 return self._run_with_care(Call(self, keys & BELOW, args, kwargs), origin, target)
             state.last = origin.device
-            result = self.redispatch(keys & BELOW, *args, **kwargs)
-        except RuntimeError as error:
-            if origin is None or origin.device < 0:
-                raise
-            unsupported.refuse_if_kernel_is_cuda_only(error)
-            if not arithmetic.lacks_half_on_cpu(self, error):
-                raise
-            result = arithmetic.in_fp32(Call(self, keys & BELOW, args, kwargs), origin)
+            try:
+                result = self.redispatch(keys & BELOW, *args, **kwargs)
+            except (RuntimeError, IndexError) as error:
+                result = self._recover(Call(self, keys & BELOW, args, kwargs), origin, error)
         finally:
             include(INNER, True)
         _stamp(result, target or origin.derived)
@@ -75,9 +93,29 @@ class Kernel(Operator):
             inherited = next(tensor for tensor in call.tensors() if tensor.is_cuda)
             refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
         state.last = origin.device
-        result = self.runner(call, origin) if self.runner else call.run()
+        for guard in self.guards if origin.place >= 0 else ():
+            guard(call)
+        try:
+            result = self._compute(call, origin)
+        except (RuntimeError, IndexError) as error:
+            result = self._recover(call, origin, error)
+        if self.missing_dtypes and origin.place >= 0:
+            dtypes.refuse_if_cuda_lacks(call)
         _stamp(result, target or origin.derived)
         return result
+
+    def _compute(self, call: Call, origin: Origin) -> Any:
+        return self.runner(call, origin) if self.runner else call.run()
+
+    def _recover(self, call: Call, origin: Origin, error: Exception) -> Any:
+        """The CPU's kernel has raised. CUDA's may work, or fail in another way."""
+        if origin.device >= 0:
+            unsupported.refuse_if_kernel_is_cuda_only(error)
+            if wider := dtypes.wider_dtypes(call, error):
+                return arithmetic.through(wider, call)
+            if asserts.refuse_if_asserted(call, error):
+                return self._compute(call, origin)
+        raise error
 
 
 def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | None:

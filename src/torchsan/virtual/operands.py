@@ -28,6 +28,9 @@ class Call(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return tensors_in((*self.args, *self.kwargs.values()))
 
+    def arguments(self) -> dict[str, Any]:
+        return self.operator.bound(self.args, self.kwargs)
+
     def operands(self) -> list[Operand]:
         return [
             Operand(tensor, schema.name, bool(schema.alias_info and schema.alias_info.is_write), schema.kwarg_only)

@@ -24,7 +24,6 @@ SIGNS_OF_REAL_CUDA = re.compile(
             r"no NVIDIA driver|driver version is insufficient|NVML|libcuda\w*\.so|CUDA_HOME|active drivers",
             r"instantiate dummy base class|'torch\._C' has no attribute '_(cuda|nccl|cudnn)|ProcessGroupNCCL",
             r"Cannot access accelerator device|with arguments from the 'CUDA' backend",
-            r"Unsupported dtype Half",  # The CPU's FFT.
             # An extension sees that the memory is the host's.
             r"must be (a CUDA tensor|on CUDA)|Expected [\w.]+(\.device\(\))?\.is_cuda\(\) to be true",
             NO_CPU_KERNEL.pattern,

@@ -10,13 +10,14 @@ from torchsan.probe.happenings import CompileSkipped
 
 @on(MissingKernel)
 def missing_kernel(fault: MissingKernel) -> Finding:
+    lack = "" if fault.dtype is None else f" for {fault.dtype} {fault.limit}".rstrip()
     return finding(
         UNSUPPORTED_DTYPE,
         fault.scene,
-        f"CUDA has no `{fault.operation}` for {fault.dtype}",
+        f"CUDA has no `{fault.operation.strip('_')}`{lack}",
         cause=None,
-        symptom="works on the cpu only",
-        fix="compute it in floating point, and convert the result back",
+        symptom="refused on a GPU",
+        fix="compute it in float32 or float64, and convert the result back" if lack else "compute it on the cpu",
     )
 
 

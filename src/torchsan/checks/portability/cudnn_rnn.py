@@ -1,0 +1,54 @@
+"""What cuDNN's RNNs refuse."""
+
+from torchsan.checks.check import on
+from torchsan.checks.labels import finding, label, labels, name_of
+from torchsan.findings import Finding, Label
+from torchsan.findings.rules.portability import RNN_BACKWARD_IN_EVAL, RNN_DOUBLE_BACKWARD, RNN_STRIDED_STATE
+from torchsan.probe.faults import RnnBackwardInEval, RnnDoubleBackward, StridedRnnState
+from torchsan.probe.frames import Stack
+
+WITHOUT_CUDNN = "run the RNN's forward inside `with torch.backends.cudnn.flags(enabled=False):`"
+
+
+def _at(stack: Stack, text: str) -> Label | None:
+    return label(stack[0], text) if stack else None
+
+
+@on(RnnBackwardInEval)
+def backward_in_eval(fault: RnnBackwardInEval) -> Finding:
+    set_to_eval = _at(fault.set_to_eval, "puts the RNN into eval mode")
+    forward = _at(fault.forward, "runs in eval mode, where cuDNN keeps nothing for a backward pass")
+    return finding(
+        RNN_BACKWARD_IN_EVAL,
+        fault.scene,
+        "gradients flow through an RNN that ran in eval mode",
+        cause=set_to_eval or forward,
+        trail=labels(set_to_eval and forward),
+        symptom="cuDNN refuses the backward pass",
+        fix=f"call `train()` again before this forward pass; if eval mode is meant, {WITHOUT_CUDNN}",
+    )
+
+
+@on(RnnDoubleBackward)
+def double_backward(fault: RnnDoubleBackward) -> Finding:
+    return finding(
+        RNN_DOUBLE_BACKWARD,
+        fault.scene,
+        "the gradient of an RNN is differentiated again",
+        cause=_at(fault.forward, "runs on cuDNN, which has no second derivative"),
+        symptom="needs the second derivative",
+        fix=WITHOUT_CUDNN,
+    )
+
+
+@on(StridedRnnState)
+def strided_state(fault: StridedRnnState) -> Finding:
+    name = "it" if fault.state is None else name_of(fault.state, fault.scene)
+    return finding(
+        RNN_STRIDED_STATE,
+        fault.scene,
+        "an RNN's initial state is not contiguous",
+        cause=None,
+        symptom=f"cuDNN refuses {name}",
+        fix="call `.contiguous()` on the state after slicing, expanding or transposing it",
+    )
