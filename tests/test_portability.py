@@ -11,6 +11,7 @@ TENSORS = """
 g, image = torch.rand(3, 4).cuda(), torch.rand(2, 3, 8, 8).cuda().requires_grad_()
 def ids(*values): return torch.tensor(values).cuda()
 """
+DEFAULTS = "torch.use_deterministic_algorithms(False); torch.backends.cuda.enable_mem_efficient_sdp(True)"
 DETERMINISTIC = "torch.use_deterministic_algorithms(True)\n"
 ATTENTION = """
 query, key = torch.rand(1, 2, {rows}, 8).cuda(), torch.rand(1, 1, {rows}, 8).cuda().expand(-1, 2, -1, -1)
@@ -51,7 +52,6 @@ ASSERTED = {
     "torch.bernoulli(g * 0 - 2)": "the probability -2",
     "torch.multinomial(g * 0 - 1, 1)": "the weight -1",
     "torch.multinomial(g * 0 - 1, 2, replacement=True)": "the weight -1",
-    "torch.multinomial(g * 0, 1)": "the sum of weights 0",
     "g.repeat_interleave(ids(1, -1, 1), dim=0)": "the count -1",
 }
 REFUSED = {
@@ -66,7 +66,6 @@ REFUSED = {
     DETERMINISTIC + "g.histc()": "nondeterministic-kernel",
     DETERMINISTIC + "ids(0, 1, 1).bincount(g[:, 0])": "nondeterministic-kernel",
     DETERMINISTIC + "F.cross_entropy(image, ids(0).expand(2, 8, 8))": "nondeterministic-kernel",
-    DETERMINISTIC + "F.max_unpool2d(*F.max_pool2d(image, 2, return_indices=True), 2)": "nondeterministic-kernel",
     "nn.LSTM(4, 2).cuda()(g[None], (g[None, :, :2], g[None, :, 2:].contiguous()))": "rnn-strided-state",
 }
 REFUSED_IN_BACKWARD = [
@@ -120,35 +119,48 @@ EXPOSED = {
 }
 
 
+@pytest.fixture(autouse=True)
+def default_settings():
+    yield
+    exec(DEFAULTS)
+
+
 @pytest.fixture
 def run(tmp_path):
     """Marks the last line as the cause, unless one is marked."""
 
-    def run(code, **options):
+    def run(code):
         script = write_script(tmp_path, TENSORS + code + ("\n" if "# cause" in code else "  # cause\n"))
-        verdict = verdict_on(tmp_path, script, 2, **options)
+        verdict = verdict_on(tmp_path, script, 2)
         assert all({finding.cause.line} == marked_lines(script) for finding in verdict.findings)
         return verdict
 
-    yield run
-    torch.use_deterministic_algorithms(False)
-    torch.backends.cuda.enable_mem_efficient_sdp(True)
+    return run
+
+
+@pytest.fixture
+def run_all(check):
+    """One script goes on past every fault, since to start one costs more than any of these."""
+
+    def run_all(pieces):
+        verdict = check("\n".join(f"{DEFAULTS}{TENSORS}{code}" for code in pieces), keep_going=True)
+        assert (verdict.command_status, verdict.problems) == (0, [])
+        return verdict.findings
+
+    return run_all
 
 
 def rules_of(verdict):
     return [finding.rule.id.removeprefix("portability/") for finding in verdict.findings]
 
 
-@pytest.mark.parametrize(("code", "text"), ASSERTED.items(), ids=ASSERTED)
-def test_assert_names_the_value(run, code, text):
-    (finding,) = run(code).findings
-    assert text in finding.message
+def test_each_assert_names_its_value(run_all):
+    messages = [finding.message for finding in run_all(ASSERTED)]
+    assert [text for text, message in zip(ASSERTED.values(), messages, strict=True) if text not in message] == []
 
 
-@pytest.mark.parametrize("code", [code for code in ASSERTED if code != "torch.multinomial(g * 0, 1)"])
-def test_keep_going_passes_an_assert(run, code):
-    verdict = run(code, keep_going=True)
-    assert (len(verdict.findings), verdict.command_status) == (1, 0)
+def test_row_without_any_weight(run):
+    assert "the sum of weights 0" in run("torch.multinomial(g * 0, 1)").findings[0].message
 
 
 @pytest.mark.parametrize("code", ["g[3]", "g[ids(3)[0]]", "g.cpu()[[3]]", "g.gather(2, ids(9)[None])"])
@@ -175,15 +187,19 @@ def test_index_that_only_the_split_puts_out_of_range_is_dataparallels_fault(run)
     assert rules_of(verdict) == ["dataparallel/wrong-dimension"]
 
 
-@pytest.mark.parametrize(("code", "rule"), REFUSED.items(), ids=REFUSED)
-def test_refused(run, code, rule):
-    assert rules_of(run(code)) == [rule]
+def test_refused(run_all):
+    assert [finding.rule.id for finding in run_all(REFUSED)] == [f"portability/{rule}" for rule in REFUSED.values()]
 
 
-@pytest.mark.parametrize("code", REFUSED_IN_BACKWARD)
-def test_backward_kernel_is_blamed_on_its_forward_line(run, code):
-    (finding,) = run(f"{DETERMINISTIC}y = {code}  # cause\ny.sum().backward()").findings
-    assert (finding.rule.id, finding.symptom.line) == ("portability/nondeterministic-kernel", finding.cause.line + 1)
+def test_kernel_that_the_cpu_refuses_too(run):
+    code = DETERMINISTIC + "F.max_unpool2d(*F.max_pool2d(image, 2, return_indices=True), 2)"
+    assert rules_of(run(code)) == ["nondeterministic-kernel"]
+
+
+def test_backward_kernel_is_blamed_on_its_forward_line(run_all):
+    findings = run_all(f"{DETERMINISTIC}y = {code}\ny.sum().backward()" for code in REFUSED_IN_BACKWARD)
+    assert [finding.cause.source for finding in findings] == [f"y = {code}" for code in REFUSED_IN_BACKWARD]
+    assert {finding.symptom.source for finding in findings} == {"y.sum().backward()"}
 
 
 def test_warn_only_warns(run):
@@ -194,10 +210,8 @@ def test_warn_only_warns(run):
     assert (verdict.outcome, verdict.findings) == ("clean", [])
 
 
-@pytest.mark.parametrize("code", ALLOWED)
-def test_allowed(run, code):
-    verdict = run(code)
-    assert (verdict.outcome, verdict.findings) == ("clean", [])
+def test_allowed(run_all):
+    assert run_all(ALLOWED) == []
 
 
 @pytest.mark.parametrize(("code", "issue"), EXPOSED.items(), ids=EXPOSED.values())

@@ -19,9 +19,8 @@ ADVICE = (
     "incorrect.\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1"
 )
 ABOUT_A_VALUE = re.compile(
-    r"(?<!Dimension )out of (bounds|range)|invalid max index|Index \d+ of input takes value|Expected idx|Class values"
-    r"|between 0 and 1|probability tensor|invalid multinomial|p_in >= 0|Poisson rate|can not be negative"
-    r"|single nonzero value"
+    r"(?<!Dimension )out of (DATA )?(bounds|range)|invalid max index|Index \d+ of input takes value|Expected idx"
+    r"|Class values|between 0 and 1|probability tensor|invalid multinomial|p_in >= 0|Poisson rate|can not be negative"
 )
 
 

@@ -4,9 +4,11 @@ import torch
 
 from torchsan.checks.check import on
 from torchsan.checks.labels import finding
-from torchsan.findings import Finding
+from torchsan.findings import Finding, remedies
 from torchsan.findings.rules.portability import KNOWN_KERNEL_DEFECT
 from torchsan.probe.defects import DefectExposed
+
+REMEDIES = {"multilabel_margin_loss": remedies.MULTILABEL_MARGIN_LOSS}
 
 
 @on(DefectExposed)
@@ -21,4 +23,5 @@ def known_defect(exposed: DefectExposed) -> Finding:
         symptom=defect.condition,
         notes=[f"reported upstream as {defect.link}; {status}", "torchsan saw the condition, not a wrong result"],
         fix=defect.workaround,
+        remedy=REMEDIES.get(defect.name),
     )
