@@ -12,6 +12,8 @@ import psutil
 import pytest
 from harness import TIMEOUT, command_line, marked_lines, torchsan, write_script
 
+from torchsan.findings import remedies
+
 # Forked, which spares each rank the import of torch.
 JOB = """
 import os, time, torch._dynamo
@@ -203,6 +205,12 @@ FAULTS = {
         """,
     ),
 }
+REMEDIES = {
+    "skip before the forward pass": remedies.SKIP_SAMPLES,
+    "early stop": remedies.AGREE,
+    "swallowed error": remedies.AGREE,
+    "step skipped": remedies.AGREE,
+}
 CORRECT = {
     "local sgd": """
         model, optimizer = wrap()
@@ -299,12 +307,15 @@ def is_gone(process):
         return True
 
 
-@pytest.mark.parametrize(("rule", "body"), FAULTS.values(), ids=FAULTS)
-def test_fault_is_named_at_its_cause(tmp_path, rule, body):
+@pytest.mark.parametrize("case", FAULTS)
+def test_fault_is_named_at_its_cause(tmp_path, case):
+    rule, body = FAULTS[case]
     script = write_job(tmp_path, body)
     result = torchsan(tmp_path, "run", "--gpus", 2, script)
     assert_named(result.report, rule, script)
     assert (result.status, result.rules) == (1, [rule])
+    fix = result.report["findings"][0]["fix"]
+    assert REMEDIES[case] in fix if case in REMEDIES else "torchsan.remedies" not in fix
 
 
 @pytest.mark.parametrize("body", CORRECT.values(), ids=CORRECT)

@@ -21,6 +21,9 @@ class Example(NamedTuple):
 EXAMPLES = {
     "output-on-cpu": Example(1, "a layer's output is suddenly on the CPU, and the next layer fails"),
     "split-features": Example(4, "training works, then validation fails with a size mismatch, on several GPUs only"),
+    "skipped-step": Example(2, "each rank skips the batches that it does not want, and the job hangs"),
+    "clamped-weights": Example(2, "the weights are made non-negative, and the loss turns into NaN"),
+    "cpu-gpu-loss": Example(1, "a multi-label loss falls on the CPU, and may climb on a GPU"),
 }
 
 

@@ -1,1 +1,1 @@
-"""Faulty programs for `torchsan demo`. Each runs to its end on a CPU."""
+"""Faulty programs for `torchsan demo`."""

@@ -12,11 +12,6 @@ AGREE = """\
 from torchsan.remedies import agree
 condition = agree(condition, "any")  # Or "all" or "rank0". Every rank calls it, and gets one answer."""
 
-REBALANCED_SAMPLER = """\
-from torchsan.remedies import RebalancedSampler
-sampler = RebalancedSampler(labels, keep_rates={0: 1 / 4})  # Thins out class 0, with equal batch counts.
-loader = DataLoader(dataset, batch_size=32, sampler=sampler)"""
-
 NON_NEGATIVE_WEIGHTS = """\
 from torchsan.remedies import NonNegative
 constraint = NonNegative(model)

@@ -4,7 +4,12 @@ import inspect
 
 
 def is_sharding() -> bool:
-    return _is_called_by("BatchSamplerShard.", "DataLoaderDispatcher.")
+    return _is_called_by("BatchSamplerShard.") or is_dispatching()
+
+
+def is_dispatching() -> bool:
+    """Rank 0 alone then reads the loader, for all."""
+    return _is_called_by("DataLoaderDispatcher.")
 
 
 def is_starting_a_pass() -> bool:

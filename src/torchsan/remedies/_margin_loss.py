@@ -13,7 +13,7 @@ def multilabel_margin_loss(
     _check(input, target, reduction)
     if torch.amp.is_autocast_available(input.device.type) and torch.is_autocast_enabled(input.device.type):
         input = input.to(torch.promote_types(input.dtype, torch.float32))
-    scores = torch.atleast_2d(input)
+    scores: torch.Tensor = torch.atleast_2d(input)
     as_label, as_rival = _pairs_within_margin(scores.detach(), torch.atleast_2d(target))
     # Each pair adds `1 - label + rival`. Summed apart, those terms are large and cancel, so they need the precision.
     wide = scores.to(torch.float32 if input.device.type == "mps" else torch.float64)

@@ -141,7 +141,7 @@ class RebalancedSampler(DistributedSampler[int]):
 
     def _check_ranks(self) -> None:
         """As soon as there is a process group. Lightning starts it only after the loader is built."""
-        if self._must_compare():
+        if self._must_compare() and not _accelerate.is_dispatching():
             with Exchange(Ranks(), "digest") as exchange:
                 exchange.share(digest=self._digest ^ zlib.crc32(str(self.seed).encode()))
             if len(set(exchange["digest"])) > 1:

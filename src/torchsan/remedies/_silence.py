@@ -9,7 +9,8 @@ Gradients = tuple[torch.Tensor | None, ...]
 def silenced(losses: torch.Tensor) -> torch.Tensor:
     """A loss of 0 whose gradients are all exactly 0. Multiplying by 0 would let a NaN through."""
     loss = losses.flatten()[:0].sum()
-    pending, seen = [loss.grad_fn] if loss.grad_fn else [], set()
+    pending = [loss.grad_fn] if loss.grad_fn else []
+    seen: set[Node] = set()
     while pending:
         node = pending.pop()
         inner = {child for child, _ in node.next_functions if child is not None and child.next_functions}

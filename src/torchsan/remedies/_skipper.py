@@ -32,7 +32,7 @@ class _Step:
     kept: int = 0
     """On all ranks."""
     divisor: int = 0
-    """A guess at `kept`, which only the last batch settles. It keeps the gradients at the scale of a mean."""
+    """Stands for `kept` until `finish`. It weighs a sample as if none were skipped, so fp16 overflows no sooner."""
 
 
 class SampleSkipper:
@@ -68,7 +68,7 @@ class SampleSkipper:
             raise ValueError("`accumulation_steps` differs between the ranks")
         self._selection: _Selection | None = None
         self._step = _Step()
-        self._stands_still = False
+        self._standing_still: set[Optimizer] = set()
         self._paused: list[nn.Module] = []
         for optimizer in self._optimizers:
             optimizer.register_step_pre_hook(self._before_step)
@@ -88,6 +88,7 @@ class SampleSkipper:
             offered, kept = len(mask), int(mask.sum())
             exchange.share(offered=offered, kept=kept)
         offered_anywhere, kept_anywhere = int(sum(exchange["offered"])), int(sum(exchange["kept"]))
+        self._step.divisor = self._step.divisor or offered_anywhere
         self._resume_statistics()
         shares_statistics = False
         for layer in self._model.modules():
@@ -123,7 +124,6 @@ class SampleSkipper:
         self._selection = None
         step.batches += 1
         step.kept += selection.kept_anywhere
-        step.divisor = step.divisor or selection.kept_anywhere
         weight = selection.kept_here * ranks.count / max(step.divisor, 1)  # DDP will divide by the number of ranks.
         # The gradient is this rank's part, and the value is that of all ranks.
         return (own - own.detach()) * weight + sum(exchange["sum"]) / max(selection.kept_anywhere, 1)
@@ -138,7 +138,7 @@ class SampleSkipper:
         self._resume_statistics()
         if not step.batches:
             raise ValueError("there is no batch to finish; call `finish()` once per step, after `select` and `mean`")
-        self._stands_still = not step.kept
+        self._standing_still = set() if step.kept else set(self._optimizers)
         if step.kept and (factor := self._accumulation_steps * step.divisor / step.kept) != 1:
             for parameter in parameters_of(*self._optimizers):
                 if parameter.grad is not None:
@@ -174,6 +174,7 @@ class SampleSkipper:
                 "call `finish()` between `backward` and the optimizer's step; "
                 "under Lightning, that is in `on_before_optimizer_step`"
             )
-        if self._stands_still:
+        if optimizer in self._standing_still:
+            self._standing_still.remove(optimizer)
             # Zeros would leave momentum and weight decay running. Any earlier, GradScaler would miss its gradients.
             optimizer.zero_grad(set_to_none=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 
@@ -38,8 +38,8 @@ def stratify(labels: Any, keep_rates: Shares | None, proportions: Shares | None)
     if not isinstance(shares, Mapping):
         raise ValueError(f"`{name}` must be a dict whose keys are classes or predicates, such as `{{0: 0.25}}`")
     for key, share in shares.items():
-        if not 0 <= share <= 1:
-            raise ValueError(f"`{name}` must lie between 0 and 1, but that of {_named(key)} is {share}")
+        if not (isinstance(share, SupportsFloat) and 0 <= float(share) <= 1):
+            raise ValueError(f"`{name}` must lie between 0 and 1, but that of {_named(key)} is {share!r}")
     if not len(labels):
         raise ValueError("there are no labels, and so no samples")
     strata = _first_match(labels, list(shares))

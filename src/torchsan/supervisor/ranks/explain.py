@@ -1,11 +1,12 @@
 """From a proof to a finding, in the user's terms."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torchsan.events.ranks import Issued, Left
-from torchsan.findings import Finding, Label, ranges
+from torchsan.findings import Finding, Label, ranges, remedies
 from torchsan.findings.rules import collective as rules
 from torchsan.supervisor.ranks.branches import Branch
 from torchsan.supervisor.ranks.model import Call, Rank, Stack, place_of
@@ -55,6 +56,9 @@ BRANCHES = {
     "return": ("only some ranks leave here", AGREE),
     "raise": ("only some ranks raise here", AGREE),
 }
+EXITS = ("except", "continue", "break", "return", "raise")
+TRAINING = ("gradients", "buffers", "buckets", "batchnorm", "fsdp")
+TRAIN_ALWAYS = "run forward and backward on every rank for every batch, and leave out the samples instead"
 MOST_ROWS, MOST_LANDMARKS = 6, 6
 
 
@@ -63,9 +67,15 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
     pair = job.out_of_step or (one, other)
     branches = _branches(job, proof)
     cause, fix = marked(one.stack or other.stack, "the ranks disagree on this call"), FIXES[proof.fault]
+    remedy = None
     if branches:
-        text, fix = BRANCHES[branches[0].kind]
+        kind = branches[0].kind
+        text, fix = BRANCHES[kind]
         cause = replace(branches[0].label, text=text)
+        if _skips_a_batch(kind, *pair):
+            fix, remedy = TRAIN_ALWAYS, remedies.SKIP_SAMPLES
+        elif kind in EXITS:
+            remedy = remedies.AGREE
     is_branch_of_message = branches and proof.fault is Fault.CYCLE and branches[0].kind == "if"
     sides = [_alike(job, call) for call in (one, other)]
     who = [named(ranks) for ranks in sides]
@@ -85,6 +95,7 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
         subject=name,
         step=min((call.record.step for call in pair if isinstance(call.record, Issued)), default=None),
         ranks=sorted({*sides[0], *sides[1]}),
+        remedy=remedy,
     )
 
 
@@ -96,6 +107,15 @@ def _branches(job: Job, proof: Proof) -> list[Branch]:
     if is_one_line and proof.fault is not Fault.DIFFERENT_CALLS and proof.fault is not Fault.RANK_LEFT:
         return []
     return where_they_parted(proof.one, proof.other)
+
+
+def _skips_a_batch(kind: str, one: Call, other: Call) -> bool:
+    """A rank leaves out a model's collectives and goes on with its data, unlike one that stops early."""
+    in_model = [isinstance(call.record, Issued) and call.record.role in TRAINING for call in (one, other)]
+    ours, theirs = (Counter(landmark.kind for landmark in call.path[1:]) for call in (one, other))
+    both_train = all(in_model) or (ours["backward"] > 0 and theirs["backward"] > 0)
+    one_is_ahead = any(ours[fetch] != theirs[fetch] for fetch in ("batch", "end of data"))
+    return any(in_model) and (kind == "continue" or (kind in ("if", "return") and (both_train or one_is_ahead)))
 
 
 def _headline(proof: Proof, first: str, second: str) -> str:

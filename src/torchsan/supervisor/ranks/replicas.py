@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Stepped
-from torchsan.findings import Finding, Label, Rule
+from torchsan.findings import Finding, Label, Rule, remedies
 from torchsan.findings.rules import replica as rules
-from torchsan.supervisor.ranks.explain import marked
+from torchsan.supervisor.ranks.explain import AGREE, marked
 from torchsan.supervisor.ranks.model import Group, Rank, Stack
 from torchsan.supervisor.ranks.parting import branches_to, ranked
 
@@ -197,6 +197,7 @@ def _steps_differ(sample: Sample, message: str) -> Finding:
         rules.STEPS_DIFFER,
         message,
         cause,
-        "let all ranks decide together, by all-reducing the condition first",
+        AGREE,
         symptom=step,
+        remedy=remedies.AGREE if branches else None,
     )

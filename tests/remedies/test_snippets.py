@@ -4,14 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
 
 from torchsan.findings import remedies
 
 GIVES = {
     "SKIP_SAMPLES": lambda x, model, **_: len(x) == 6 and model.weight.grad.any(),
     "AGREE": lambda condition, **_: condition is True,
-    "REBALANCED_SAMPLER": lambda loader, **_: torch.cat(list(loader)).bincount().tolist() == [1, 4, 4],
     "NON_NEGATIVE_WEIGHTS": lambda model, **_: model.weight.min() >= 0,
     "MULTILABEL_MARGIN_LOSS": lambda loss, scores, target, **_: loss.isclose(F.multilabel_margin_loss(scores, target)),
 }
@@ -21,8 +19,8 @@ GIVES = {
 def test_remedy_of_a_finding_runs(name):
     torch.manual_seed(0)
     model, x, y = nn.Linear(4, 3), torch.randn(12, 4), torch.arange(12) % 3
-    names = {"F": F, "DataLoader": DataLoader, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
-    names |= {"x": x, "y": y, "keep": torch.arange(12) < 6, "condition": torch.tensor(True), "labels": y, "dataset": y}
+    names = {"F": F, "model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    names |= {"x": x, "y": y, "keep": torch.arange(12) < 6, "condition": torch.tensor(True)}
     names |= {"scores": model(x), "target": F.pad(y[:, None], (0, 2), value=-1)}
     exec(getattr(remedies, name), names)
     assert GIVES[name](**names)

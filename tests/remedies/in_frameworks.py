@@ -1,0 +1,154 @@
+"""The remedies under Lightning and Accelerate. Each function runs on every rank."""
+
+import itertools
+
+import group
+import lightning as L
+import torch
+import torch.nn.functional as F
+from accelerate import Accelerator, DataLoaderConfiguration
+from skipping import OPTIMIZERS, Net, assert_same_state, draw_batches, reference
+from torch.utils.data import DataLoader, TensorDataset
+
+from torchsan.remedies import NonNegative, RebalancedSampler, SampleSkipper
+
+LABELS = torch.arange(96) % 2
+BATCH, KEPT = 4, 72
+
+
+def make_trainer(world, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    return L.Trainer(devices=world, strategy="ddp", enable_checkpointing="callbacks" in options, **quiet, **options)
+
+
+def make_loader(**options):
+    sampler = RebalancedSampler(LABELS, keep_rates={0: 0.5})
+    return sampler, DataLoader(range(len(LABELS)), BATCH, sampler=sampler, drop_last=True, **options)
+
+
+def assert_dealt_out(epochs):
+    for epoch in epochs:
+        parts = group.gathered(epoch)
+        assert len({len(part) for part in parts}) == 1
+        assert len(set(itertools.chain(*parts))) == len(epoch) * len(parts) == KEPT
+    assert len({frozenset(epoch) for epoch in epochs}) == len(epochs)
+
+
+class Skipping(L.LightningModule):
+    def __init__(self, net, make_optimizer):
+        super().__init__()
+        self.net, self.make_optimizer = net, make_optimizer
+
+    def configure_optimizers(self):
+        optimizer = self.make_optimizer(self.parameters())
+        self.skipper = SampleSkipper(self, optimizer, accumulation_steps=self.trainer.accumulate_grad_batches)
+        return optimizer
+
+    def training_step(self, batch, index):
+        x, y = self.skipper.select(batch[:2], batch[2])
+        return self.skipper.mean(F.cross_entropy(self.net(x), y, reduction="none"))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.skipper.finish()
+
+
+class Recording(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+        self.sampler, self.loader = make_loader(num_workers=1)
+        self.epochs, self.consumed = [[], [], []], 0
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+    def on_train_epoch_start(self):
+        self.consumed = 0
+
+    def training_step(self, batch, index):
+        self.consumed += len(batch)
+        self.epochs[self.current_epoch] += batch.tolist()
+        return self.weight.sum()
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["sampler"] = self.sampler.state_dict(self.consumed)
+
+    def on_load_checkpoint(self, checkpoint):
+        self.sampler.load_state_dict(checkpoint["sampler"])
+
+
+def lightning_skips(rank, world):
+    for name, accumulation, precision in ("adam", 1, "64-true"), ("sgd", 3, "64-true"), ("sgd", 2, "16-mixed"):
+        dtype, tolerance = (torch.float64, 1e-12) if precision == "64-true" else (torch.float32, 5e-3)
+        # The last step is short of batches.
+        net, batches = Net().to(dtype), [tensor[:-1] for tensor in draw_batches(world, accumulation, dtype)]
+        expected = reference(net, OPTIMIZERS[name], batches, accumulation, clip=0.5)
+        options = {"accumulate_grad_batches": accumulation, "gradient_clip_val": 0.5, "precision": precision}
+        own = DataLoader(TensorDataset(*(tensor[:, rank] for tensor in batches)), batch_size=None)
+        make_trainer(world, max_epochs=1, use_distributed_sampler=False, **options).fit(
+            Skipping(net, OPTIMIZERS[name]), own
+        )
+        assert_same_state(net, expected, tolerance)
+
+
+def lightning_samples_and_resumes(rank, world):
+    whole, per_epoch = Recording(), KEPT // world // BATCH
+    saver = L.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1)
+    make_trainer(world, max_epochs=3, callbacks=[saver]).fit(whole, whole.loader)
+    assert_dealt_out(whole.epochs)
+    for step in per_epoch, per_epoch + 3:
+        rest = Recording()
+        make_trainer(world, max_epochs=3).fit(rest, rest.loader, ckpt_path=f"saved/step={step}.ckpt")
+        assert list(itertools.chain(*rest.epochs)) == list(itertools.chain(*whole.epochs))[step * BATCH :]
+
+
+def accelerate_skips_and_constrains(rank, world):
+    net, batches = Net().double(), draw_batches(world, 2)
+    expected = reference(net, OPTIMIZERS["adam"], batches, 2)
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), gradient_accumulation_steps=2)
+    model, optimizer = accelerator.prepare(net, OPTIMIZERS["adam"](net.parameters()))
+    skipper = SampleSkipper(model, optimizer, accumulation_steps=2)
+    for x, y, keep in zip(*(tensor[:, rank].to(accelerator.device) for tensor in batches), strict=True):
+        with accelerator.accumulate(model):
+            x, y = skipper.select((x, y), keep)
+            accelerator.backward(skipper.mean(F.cross_entropy(model(x), y, reduction="none")))
+            if accelerator.sync_gradients:
+                skipper.finish()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_state(net, expected)
+    NonNegative(model).enforce(optimizer)
+    with accelerator.no_sync(model):
+        net.first.weight.grad = torch.ones_like(net.first.weight)
+        optimizer.step()
+    assert net.first.weight.min() == 0
+
+
+def accelerate_samples_and_resumes(rank, world):
+    for dispatch in False, True:
+        configuration = DataLoaderConfiguration(dispatch_batches=dispatch)
+        accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=configuration)
+        sampler, loader = make_loader()
+        loader, epochs = accelerator.prepare(loader), [[], [], []]
+        assert len(loader) == KEPT // world // BATCH
+        for epoch in epochs:
+            for batch in loader:
+                epoch += batch.tolist()
+                if epoch is epochs[1] and len(epoch) == 2 * BATCH and not (dispatch and rank):
+                    state = sampler.state_dict(len(epoch))
+        assert_dealt_out(epochs)
+        sampler, loader = make_loader()
+        sampler.load_state_dict(state)
+        loader = accelerator.prepare(loader)
+        assert [torch.cat(list(loader)).tolist() for _ in range(2)] == [epochs[1][2 * BATCH :], epochs[2]]
+
+
+if __name__ == "__main__":
+    group.run(
+        [
+            lightning_skips,
+            lightning_samples_and_resumes,
+            accelerate_skips_and_constrains,
+            accelerate_samples_and_resumes,
+        ]
+    )
