@@ -45,7 +45,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         distributed.install(patches, RunDirectory(options.run_dir))
         if options.batches is not None:
             ShortEpochs(options.batches).install(patches)
-        reporter = Reporter(log, all_checks(), keep_going=options.keep_going)
+        reporter = Reporter(log, all_checks, keep_going=options.keep_going)
         reporter.install(patches)
         if options.steps is not None:
             StepLimit(options.steps, options.run_dir, log).install(patches)

@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from torchsan.checks import Check, label
 from torchsan.events import EventWriter, Kind
 from torchsan.findings import Finding, Outcome, Problem
 from torchsan.probe import bus, optimizers
+from torchsan.probe.episodes import NewEpisode
 from torchsan.probe.faults import Failure, Fault
 from torchsan.probe.handlers import would_be_handled
 from torchsan.probe.happenings import Exit, OptimizerCreated, Step, Unsupported
@@ -27,11 +28,15 @@ STEP_LOG_SECONDS = 5
 
 
 class Reporter:
-    def __init__(self, log: EventWriter, checks: Sequence[Check], *, keep_going: bool) -> None:
+    def __init__(self, log: EventWriter, make_checks: Callable[[], list[Check]], *, keep_going: bool) -> None:
         self._log = log
-        self._checks = list(checks)
+        self._make_checks = make_checks
         self._keep_going = keep_going
         self._lock = threading.RLock()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._checks = self._make_checks()
         self._logged: dict[object, Finding] = {}
         self._problems: set[Problem] = set()
         self._times_raised: Counter[object] = Counter()
@@ -48,6 +53,7 @@ class Reporter:
         bus.subscribe(patches, OptimizerCreated, self._on_optimizer)
         bus.subscribe(patches, Step, self._on_step)
         bus.subscribe(patches, Exit, self._on_exit)
+        bus.subscribe(patches, NewEpisode, lambda _: self._start_afresh())
         bus.subscribe(
             patches, bus.ListenerFailed, lambda failed: self.internal_error("a part of the probe", failed.error)
         )
