@@ -23,6 +23,7 @@ from torchsan.probe import (
     modules,
     optimizers,
     origins,
+    real_cuda,
     warning_sites,
 )
 from torchsan.probe.happenings import Crash, Exit
@@ -40,7 +41,9 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         children.install(patches, uncaught)
         if options.virtual_gpus:
             module_returns.install(patches)
-            virtual.install(patches, options.virtual_gpus, options.machine)
+            virtual.install(patches, options.virtual_gpus, options.machine, options.gpu_memory)
+        else:
+            real_cuda.install(patches)
         # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches, RunDirectory(options.run_dir))
         if options.batches is not None:
