@@ -1,0 +1,1 @@
+"""torchsan inside a process that is already running: pytest, IPython, or a `with` block."""

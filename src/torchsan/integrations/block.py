@@ -1,0 +1,90 @@
+"""Watch one block of code."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchsan.config.settings import Settings
+from torchsan.findings import Finding, Outcome, Problem, Verdict
+from torchsan.findings.suppression import suppress
+from torchsan.integrations.cells import with_cell_names
+from torchsan.integrations.options import configure, is_watched
+from torchsan.integrations.rendering import as_text
+from torchsan.report.terminal import print_verdict
+from torchsan.supervisor import Gpus
+
+if TYPE_CHECKING:
+    from torchsan.integrations.watcher import Watcher
+
+ALREADY_WATCHED = Problem(
+    Outcome.NOTHING_OBSERVED,
+    "this process was already watched, so the block ran on that run's GPUs, and its findings go to that report",
+    "read that report, or watch only this block",
+)
+
+
+class Findings(list[Finding]):
+    """Filled when the block ends. The first is the one to fix first."""
+
+    _verdict = Verdict(problems=[Problem(Outcome.NOTHING_OBSERVED, "the block has not ended yet", "look after it")])
+
+    @property
+    def outcome(self) -> Outcome:
+        """No finding is not yet `clean`: the block may have failed, or needed a real GPU."""
+        return self._verdict.outcome
+
+    def __str__(self) -> str:
+        return as_text(with_cell_names(self._verdict)) or self.outcome
+
+
+@contextlib.contextmanager
+def watch(
+    gpus: int | None = None,
+    *,
+    gpu_memory: str | None = None,
+    keep_going: bool | None = None,
+    ignore: Sequence[str] = (),
+    quiet: bool = False,
+) -> Iterator[Findings]:
+    """Run the block as `torchsan run` runs a script, and print the report unless `quiet`. Errors pass through.
+
+    The arguments are the options of `torchsan run`, and have the same defaults and settings file.
+    """
+    findings = Findings()
+    if is_watched():
+        findings._verdict = Verdict(problems=[ALREADY_WATCHED])
+        yield findings
+        return
+    chosen, settings = configure(Path(), gpus=gpus, gpu_memory=gpu_memory, keep_going=keep_going, ignore=ignore)
+    with _watcher(chosen, settings) as watcher:
+        error = None
+        try:
+            yield findings
+        except BaseException as raised:
+            error = None if isinstance(raised, SystemExit) and not raised.code else raised
+            raise
+        finally:
+            findings._verdict = suppress(watcher.conclude(error).verdict, settings.ignore)
+            findings += findings._verdict.findings
+            if not quiet:
+                print_verdict(with_cell_names(findings._verdict))
+
+
+@contextlib.contextmanager
+def _watcher(gpus: Gpus, settings: Settings) -> Iterator["Watcher"]:
+    import torch
+    import torch._dynamo  # The first optimizer would import it, and it would keep what stands in for torch's functions.
+
+    from torchsan.integrations.watcher import Watcher
+
+    with contextlib.ExitStack() as undo:
+        if gpus.virtual:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        default = torch.get_default_device()
+        watcher = undo.enter_context(contextlib.closing(Watcher(gpus, settings)))
+        try:
+            yield watcher
+        finally:
+            if gpus.virtual and torch.get_default_device().type == "cuda":  # That device is about to vanish.
+                torch.set_default_device(None if default.type == "cpu" else default)

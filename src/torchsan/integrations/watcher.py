@@ -1,0 +1,114 @@
+"""One activation in this process, which is its own supervisor and gives a verdict on each episode."""
+
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+from torchsan.activation.activate import activate
+from torchsan.activation.uncaught import UncaughtErrors
+from torchsan.config import ProbeOptions
+from torchsan.config.settings import Settings
+from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
+from torchsan.findings import Finding, Outcome, Problem, Verdict
+from torchsan.integrations import inheritance
+from torchsan.integrations.hangs import HangWatch
+from torchsan.probe import bus, optimizers
+from torchsan.probe.distributed import rank
+from torchsan.probe.episodes import NewEpisode
+from torchsan.probe.happenings import Exit
+from torchsan.probe.patches import Patches
+from torchsan.supervisor import Gpus, judge
+from torchsan.supervisor.raised import fatal_errors
+
+
+@dataclass
+class Episode:
+    verdict: Verdict
+    raised: list[Finding] = field(default_factory=list)
+    """All that was refused with an error, whether or not the code caught it."""
+    ended_by: list[Finding] = field(default_factory=list)
+    """The findings that explain the episode's own error."""
+
+
+class Watcher:
+    def __init__(self, gpus: Gpus, settings: Settings) -> None:
+        self._gpus, self._pid = gpus, os.getpid()
+        self._told_of_ranks: set[object] = set()
+        self._patches = Patches()
+        try:
+            self._install(settings)
+        except BaseException:
+            self.close()
+            raise
+
+    def _install(self, settings: Settings) -> None:
+        patches, gpus = self._patches, self._gpus
+        self._run = RunDirectory(tempfile.mkdtemp(prefix="torchsan-"))
+        patches.on_undo(lambda: shutil.rmtree(self._run.path, ignore_errors=True))
+        self._run.create()
+        self._log = EventWriter(self._run)
+        self._uncaught = UncaughtErrors(self._log)
+        options = ProbeOptions(
+            self._run.path,
+            gpus.virtual,
+            settings.keep_going,
+            machine=os.urandom(8).hex(),
+            gpu_memory=settings.gpu_memory,
+            user_code=settings.user_code,
+        )
+        if not gpus.virtual and not gpus.real and torch.cuda.is_available():  # The driver reads its variable only once.
+            patches.replace(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
+        inheritance.install(patches, options, gpus)
+        self._hangs = HangWatch(self._run, self._log)
+        patches.on_undo(self._hangs.close)
+        patches.on_undo(activate(options, self._log, self._uncaught).undo)
+        self._begin()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # A forked child leaves the run to its parent.
+            self._patches.undo()
+
+    def conclude(self, error: BaseException | None = None) -> Episode:
+        """Judge what has happened since the last call, given the error that ended it."""
+        try:
+            return self._judge(error)
+        except Exception as fault:
+            problem = Problem(Outcome.INTERNAL_ERROR, f"torchsan could not read its log: {fault}", "please report this")
+            return Episode(Verdict(problems=[problem], has_failed=error is not None))
+        finally:
+            self._begin()
+
+    def _begin(self) -> None:
+        optimizers.steps_done = 0
+        bus.publish(NewEpisode())
+        self._log.write(Kind.COMMAND_STARTED, command=[], virtual_gpus=self._gpus.virtual, real_gpus=self._gpus.real)
+        self._log.write(Kind.TORCH_IMPORTED, version=str(torch.__version__))
+
+    def _judge(self, error: BaseException | None) -> Episode:
+        self._uncaught.hear(error)
+        # The checks draw their last conclusions. A process group may live on, so the rank does not leave.
+        me, rank.current = rank.current, None
+        bus.publish(Exit())
+        rank.current = me
+        with self._hangs.paused() as ranks:
+            self._log.write(Kind.COMMAND_ENDED, status=int(error is not None), interrupted_by=None)
+            try:
+                verdict = judge([self._run], ranks=ranks, supervisor=self._log.process)
+                events = EventReader(self._run).read_new()
+            finally:
+                for segment in Path(self._run.events).glob("*.jsonl"):
+                    segment.unlink()
+            hangs, drifts = ranks.faults(), ranks.drifts()
+        # Ranks that outlive an episode still hold what was found in it.
+        findings = [finding for finding in verdict.findings if finding.identity not in self._told_of_ranks]
+        with self._hangs.paused() as remaining:
+            self._told_of_ranks = {finding.identity for finding in (*hangs, *drifts)} if remaining is ranks else set()
+        return Episode(
+            replace(verdict, findings=findings, files=[], run_dir=None),
+            raised=[Finding.from_record(event.data["finding"]) for event in events if event.kind == Kind.RAISED],
+            ended_by=[*fatal_errors(events), *hangs] if error else [],
+        )
