@@ -28,7 +28,7 @@ def test_torn_record_is_harmless_and_is_read_once_it_is_complete(texts, share):
         log = EventWriter(run)
         for text in texts:
             log.write(Kind.UNCAUGHT, error=text)
-        (segment,) = Path(run.events).iterdir()
+        (segment,) = Path(run.events).glob("*.jsonl")
         whole = segment.read_bytes()
         cut = int(share * len(whole))
         reader = EventReader(run)
@@ -45,7 +45,7 @@ def test_long_log_is_split_into_segments(tmp_path, monkeypatch):
     log = EventWriter(run)
     for count in range(20):
         log.write(Kind.STEP, count=count)
-    assert len(list(Path(run.events).iterdir())) > 1
+    assert len(list(Path(run.events).glob("*.jsonl"))) > 1
     assert [event.data["count"] for event in EventReader(run).read_new()] == list(range(20))
 
 

@@ -3,7 +3,7 @@
 import atexit
 
 from torchsan import virtual
-from torchsan.activation import children
+from torchsan.activation import children, coverage
 from torchsan.activation.endings import explain_uncaught
 from torchsan.activation.reporter import Reporter
 from torchsan.activation.short_epochs import ShortEpochs
@@ -18,6 +18,7 @@ from torchsan.probe import (
     checkpoints,
     data_parallel,
     distributed,
+    frames,
     loaders,
     module_returns,
     modules,
@@ -35,6 +36,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
     """Everything that this does is undone by the result's `undo`."""
     patches = Patches()
     try:
+        frames.install(patches, options.user_code)
         for part in origins, modules, optimizers, loaders, backward, data_parallel, checkpoints, warning_sites:
             part.install(patches)
         LostWrites(patches)
@@ -46,6 +48,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
             real_cuda.install(patches)
         # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches, RunDirectory(options.run_dir))
+        coverage.install(patches, options, log)
         if options.batches is not None:
             ShortEpochs(options.batches).install(patches)
         reporter = Reporter(log, all_checks, keep_going=options.keep_going)

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torchsan.activation.uncaught import describe
 from torchsan.checks import Check, label
 from torchsan.events import EventWriter, Kind
+from torchsan.events.secrets import without_secrets
+from torchsan.events.writer import complain
 from torchsan.findings import Finding, Outcome, Problem
 from torchsan.probe import bus, optimizers
 from torchsan.probe.episodes import NewEpisode
@@ -24,7 +26,8 @@ from torchsan.probe.happenings import Exit, OptimizerCreated, Step, Unsupported
 from torchsan.probe.patches import Patches
 
 MOST_REPEATS_LOGGED = 20
-STEP_LOG_SECONDS = 5
+STEP_LOG_SECONDS, STEP_LOG_SHARE = 5, 0.01
+"""Steps are logged ever less often, so the log of a month holds about a thousand."""
 
 
 class Reporter:
@@ -43,7 +46,9 @@ class Reporter:
         self._explained: dict[str, Finding] = {}
         self._refusals: set[str] = set()
         self._unlogged_raise: dict[str, Any] | None = None
-        self._next_step_log = 0.0
+        self._began, self._next_step_log = time.monotonic(), 0.0
+        self._stepped_in: int | None = None
+        self._has_optimizer = False
 
     def install(self, patches: Patches) -> None:
         for kind in {kind for check in self._checks for kind in check.kinds if not issubclass(kind, Fault)}:
@@ -103,7 +108,7 @@ class Reporter:
 
     def _repeats_refusal(self, failure: Fault) -> bool:
         """A refusal passes through `backward` or DataParallel on its way out."""
-        return any(known in str(failure.error) for known in self._refusals)
+        return any(known in without_secrets(str(failure.error)) for known in self._refusals)
 
     def _warning_at(self, fault: Fault) -> Finding | None:
         """A warning whose symptom is the line that now fails has turned out to be an error."""
@@ -139,10 +144,16 @@ class Reporter:
             if (key := (finding.identity, finding.severity)) not in self._logged:
                 self._logged[key] = finding
                 self._log.write(Kind.FINDING, finding=self._situated(finding).to_record())
+                self._say_if_unlogged(finding)
+
+    def _say_if_unlogged(self, finding: Finding) -> None:
+        if self._log.unwritten:
+            place = f" at {finding.cause.file}:{finding.cause.line}" if finding.cause else ""
+            complain(f"{finding.severity}[{finding.rule.id}]{place}: {finding.message}")
 
     def _raised(self, finding: Finding, fault: Fault) -> None:
         """Whether it counts depends on how the command ends, and is for the supervisor to say."""
-        text = (str(fault.error).strip() or type(fault.error).__name__).splitlines()[0]
+        text = (without_secrets(str(fault.error)).strip() or type(fault.error).__name__).splitlines()[0]
         scene = fault.scene
         in_optimizer = bool(scene.selves(torch.optim.Optimizer))
         record = {
@@ -160,6 +171,8 @@ class Reporter:
             self._unlogged_raise = record
             if self._times_raised[finding.identity] <= MOST_REPEATS_LOGGED:
                 self._log_raise()
+            if self._times_raised[finding.identity] == 1:
+                self._say_if_unlogged(finding)
 
     def _log_raise(self) -> None:
         if self._unlogged_raise is not None:
@@ -176,16 +189,18 @@ class Reporter:
             self._log.write(Kind.PROBLEM, **asdict(problem))
 
     def _on_optimizer(self, _: OptimizerCreated) -> None:
-        if not optimizers.steps_done:
+        if not optimizers.steps_done and not self._has_optimizer:
+            self._has_optimizer = True
             self._log.write(Kind.OPTIMIZER_CREATED)
 
     def _on_step(self, step: Step) -> None:
         self._unlogged_raise = None
-        if time.monotonic() >= self._next_step_log:
-            self._next_step_log = time.monotonic() + STEP_LOG_SECONDS
+        self._stepped_in = os.getpid()
+        if (now := time.monotonic()) >= self._next_step_log:
+            self._next_step_log = now + max(STEP_LOG_SECONDS, (now - self._began) * STEP_LOG_SHARE)
             self._log.write(Kind.STEP, count=step.count)
 
     def _on_exit(self, _: Exit) -> None:
         self._log_raise()
-        if optimizers.steps_done:
+        if self._stepped_in == os.getpid():  # Each epoch's DataLoader workers inherit the count.
             self._log.write(Kind.STEP, count=optimizers.steps_done, at_exit=True)

@@ -10,7 +10,7 @@ from typing import Any
 from torchsan.activation.imports import AfterImport
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
-from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
+from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.rehearsal import FileGuard
 
 
@@ -21,17 +21,13 @@ def start() -> None:
     log.write(Kind.PYTHON_STARTED, executable=sys.executable)
     uncaught = UncaughtErrors(log)
     uncaught.install(run.ending_flag)
-    guard = None
-    if options.is_rehearsal:
-        try:
-            guard = FileGuard(run, log)
-        except UnreadableRun as error:
-            os.write(2, f"torchsan: stopping, because overwritten files could not be kept: {error}\n".encode())
-            os._exit(4)
+    guard = FileGuard(run, log) if options.is_rehearsal else None
+    if guard:
         guard.install()
 
     def on_torch(torch: ModuleType) -> None:
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
+        _show_crashes()
         try:
             if options.recording is None:
                 from torchsan.activation.activate import activate
@@ -51,6 +47,14 @@ def start() -> None:
             _guard(guard, native, "serialize_file")
 
     AfterImport({"torch": on_torch, "safetensors._safetensors_rust": on_safetensors}).install()
+
+
+def _show_crashes() -> None:
+    """A segfault leaves no traceback of its own."""
+    import faulthandler
+
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2, all_threads=False)
 
 
 def _guard(guard: FileGuard, owner: Any, name: str) -> None:

@@ -1,5 +1,6 @@
 """`--steps`: each rank stops itself, and a parent that waits for spawned ranks stops with them."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.events.files import create_private
 from torchsan.probe import bus
 from torchsan.probe.happenings import Crash, Step
 from torchsan.probe.patches import Patches
@@ -26,7 +28,8 @@ class StepLimit:
         if step.count == self._limit:
             self._log.write(Kind.STEP, count=step.count)
             self._log.write(Kind.STEP_LIMIT)
-            os.close(os.open(self._flag, os.O_WRONLY | os.O_CREAT, 0o600))
+            with contextlib.suppress(OSError):
+                os.close(create_private(self._flag))
         if step.count >= self._limit:
             bus.publish(Crash())
             raise SystemExit(0)  # Runs the script's `finally` blocks, and passes its `except Exception`.

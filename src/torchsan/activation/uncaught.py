@@ -34,7 +34,11 @@ class UncaughtErrors:
             return
         self._last = error
         for listener in self.listeners:
-            listener(error)
+            try:
+                listener(error)
+            except Exception as ours:  # The script's own error must still be shown.
+                message = f"explaining the script's error failed: {describe(ours)}"
+                self._log.write(Kind.PROBLEM, outcome="internal-error", message=message, fix="please report this")
         self._log.write(Kind.UNCAUGHT, error="\n".join(map(describe, chain_of(error))))
 
 
@@ -48,8 +52,10 @@ def chain_of(error: BaseException | None) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
+    from torchsan.events.secrets import without_secrets
+
     try:
-        text = str(error)
+        text = without_secrets(str(error))
     except Exception:
         text = ""
     if len(text) > MOST_CHARACTERS:

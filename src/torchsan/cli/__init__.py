@@ -1,11 +1,13 @@
 """The command line. Each command imports what it needs when it runs, so `--help` answers at once."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from torchsan.cli import demo, explain, report, run
 from torchsan.cli.usage import UsageError
+from torchsan.report.printable import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +26,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     try:
         status: int = options.execute(options)
+        sys.stdout.flush()
     except UsageError as error:
-        print(f"torchsan: error: {error}", file=sys.stderr)
+        for line in str(error).split("\n"):
+            print(f"torchsan: error: {printable(line)}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `torchsan explain | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
     return status

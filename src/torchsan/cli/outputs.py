@@ -1,16 +1,18 @@
 """The options and the ending that all commands with a verdict share."""
 
 import argparse
+import contextlib
 import importlib
 import os
-from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchsan.cli.usage import UsageError
 from torchsan.config import values
-from torchsan.config.settings import BadSettings, Settings, find_settings, project_root
-from torchsan.findings import Severity, Verdict
-from torchsan.findings.suppression import suppress
+
+if TYPE_CHECKING:
+    from torchsan.config.settings import Settings
+    from torchsan.findings import Verdict
 
 FORMATS = {"json": "JSON", "sarif": "SARIF 2.1.0, for code scanning", "html": "one HTML page"}
 
@@ -24,8 +26,10 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(ignore=None)
 
 
-def prepare_outputs(options: argparse.Namespace, *folders: Path) -> Settings:
+def prepare_outputs(options: argparse.Namespace, *folders: Path) -> "Settings":
     """Fill in the project's settings. Called before the work, so that hours of it do not end in a typing error."""
+    from torchsan.config.settings import BadSettings, find_settings
+
     try:
         settings = find_settings(Path(), *folders)
     except BadSettings as error:
@@ -38,16 +42,22 @@ def prepare_outputs(options: argparse.Namespace, *folders: Path) -> Settings:
     return settings
 
 
-def fill_in(options: argparse.Namespace, settings: Settings, *names: str) -> None:
+def fill_in(options: argparse.Namespace, settings: "Settings", *names: str) -> None:
     """An option on the command line wins."""
     vars(options).update({name: getattr(settings, name) for name in names if getattr(options, name) is None})
 
 
-def deliver(verdict: Verdict, options: argparse.Namespace) -> int:
+def deliver(verdict: "Verdict", options: argparse.Namespace) -> int:
+    from dataclasses import replace
+
+    from torchsan.config.settings import project_root
+    from torchsan.findings import Severity
+    from torchsan.findings.suppression import suppress
     from torchsan.report.terminal import print_verdict
+    from torchsan.report.text import working_directory
 
     verdict = suppress(verdict, options.ignore or ())
-    verdict = replace(verdict, root=verdict.root or str(project_root(Path.cwd())))
+    verdict = replace(verdict, root=verdict.root or str(project_root(Path(working_directory()))))
     failures = []
     for name, path in _reports(options).items():
         render = getattr(importlib.import_module(f"torchsan.report.as_{name}"), f"as_{name}")
@@ -56,7 +66,8 @@ def deliver(verdict: Verdict, options: argparse.Namespace) -> int:
         except OSError as error:
             redo = f"; `torchsan report --{name} FILE {verdict.run_dir}` writes it again" if verdict.run_dir else ""
             failures.append(f"cannot write {path}: {error.strerror}{redo}")
-    print_verdict(verdict)
+    with contextlib.suppress(OSError):  # The status still counts where stderr goes to a full disk.
+        print_verdict(verdict)
     if failures:
         raise UsageError("\n".join(failures))
     return verdict.exit_status(None if options.fail_on == "never" else Severity(options.fail_on or "warning"))

@@ -1,21 +1,22 @@
 """Run a script or a command under the checks."""
 
 import argparse
+import errno
 import os
 import shutil
 import sys
-import tokenize
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from torchsan.cli.outputs import add_output_arguments, deliver, fill_in, prepare_outputs
 from torchsan.cli.usage import UsageError, at_least, checked_by
 from torchsan.config import values
-from torchsan.config.settings import Settings
-from torchsan.findings.suppression import ignore_comments, what_is_wrong_with
 
 if TYPE_CHECKING:
+    from torchsan.config.settings import Settings
     from torchsan.events import RunDirectory
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,9 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(options: argparse.Namespace) -> int:
     from torchsan.config import ProbeOptions
     from torchsan.events import UnreadableRun
-    from torchsan.findings import Outcome, Problem, Verdict
+    from torchsan.findings import Finding, Outcome, Problem, Verdict
+    from torchsan.findings.suppression import is_suppressed
+    from torchsan.report.printable import printable
     from torchsan.report.terminal import print_finding
-    from torchsan.report.text import printable, short_path
+    from torchsan.report.text import short_path
     from torchsan.supervisor import BrokenDriver, CannotStart, choose_gpus, supervise
 
     command = _command(options.command)
@@ -64,7 +67,7 @@ def execute(options: argparse.Namespace) -> int:
         return deliver(Verdict(problems=[problem]), options)
     if options.gpu_memory and not gpus.virtual:
         raise UsageError(f"--gpu-memory is for virtual GPUs, and this would run on {gpus}; add --gpus N")
-    run = _new_run(options.run_dir)
+    run = _new_run(options.run_dir, settings)
     configured = f", with the settings in {short_path(str(settings.file))}" if settings.file else ""
     print(printable(f"torchsan: running on {gpus}{configured}"), file=sys.stderr, flush=True)
     probe = ProbeOptions(
@@ -77,17 +80,22 @@ def execute(options: argparse.Namespace) -> int:
         gpu_memory=options.gpu_memory or settings.gpu_memory,
         user_code=settings.user_code,
     )
+
+    def tell(finding: Finding) -> None:
+        if not is_suppressed(finding, options.ignore):
+            print_finding(finding)
+
     try:
-        verdict = supervise(command, probe, gpus, watch_only=options.watch_only, tell=print_finding)
+        verdict = supervise(command, probe, gpus, watch_only=options.watch_only, tell=tell)
     except CannotStart as error:
         raise UsageError(error) from error
     except UnreadableRun as error:
-        fix = "choose a --run-dir outside the folders that the command clears"
-        verdict = Verdict(problems=[Problem(Outcome.NOTHING_OBSERVED, str(error), fix)])
+        fix = "choose a --run-dir that can be written to, outside the folders that the command clears"
+        verdict = Verdict(problems=[Problem(Outcome.INTERNAL_ERROR, str(error), fix)])
     return deliver(verdict, options)
 
 
-def _configure(options: argparse.Namespace) -> Settings:
+def _configure(options: argparse.Namespace) -> "Settings":
     scripts = [Path(word) for word in options.command if word.endswith(".py") and os.path.isfile(word)][:1]
     settings = prepare_outputs(options, *(script.parent for script in scripts))
     if not options.watch_only:  # The flag overrides the settings that it cannot go with.
@@ -96,13 +104,17 @@ def _configure(options: argparse.Namespace) -> Settings:
         fill_in(options, settings, "steps", "batches")
     if options.watch_only and (options.steps or options.batches):
         raise UsageError("--watch-only never stops or shortens the command, so it cannot go with --steps or --batches")
-    fill_in(options, settings, "gpus", "keep_going", "run_dir")
+    fill_in(options, settings, "gpus", "keep_going")
     for script in scripts:
         _check_comments(script)
     return settings
 
 
 def _check_comments(script: Path) -> None:
+    import tokenize
+
+    from torchsan.findings.suppression import ignore_comments, what_is_wrong_with
+
     try:
         with tokenize.open(script) as file:
             source = file.read()
@@ -132,17 +144,25 @@ def _command(words: list[str]) -> list[str]:
         raise UsageError(f"cannot read the script {script!r}: {error.strerror}{hint}") from error
 
 
-def _new_run(chosen: str | None) -> "RunDirectory":
-    from torchsan.events import RunDirectory, UnreadableRun
+def _new_run(chosen: str | None, settings: "Settings") -> "RunDirectory":
+    from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
     from torchsan.supervisor import automatic_run_directory, is_over
 
-    run = automatic_run_directory() if chosen is None else RunDirectory(chosen)
+    if chosen is None:
+        return automatic_run_directory(settings.runs_dir)
+    run = RunDirectory(chosen)
+    unusable = f"cannot use {run.path} as the run directory"
     try:
         run.create()
-    except OSError as error:
-        raise UsageError(f"cannot use {run.path} as the run directory: {error.strerror or error}") from error
+        if is_over(run):  # One that is still going on belongs to another node of this job.
+            raise UsageError(f"{unusable}: it already holds a finished run")
     except UnreadableRun as error:
-        raise UsageError(f"cannot use {run.path} as the run directory: it already holds `run.json`") from error
-    if is_over(run):  # One that is still going on belongs to another node of this job.
-        raise UsageError(f"cannot use {run.path} as the run directory: it already holds a finished run")
+        raise UsageError(f"{unusable}: it already holds `run.json`") from error
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise UsageError(f"{unusable}: {error.strerror or error}") from error
+        # A job that has waited for its turn in a queue should not lose it to us.
+        run = automatic_run_directory()
+        message = f"{unusable} ({error.strerror}), so this run's is {run.path}"
+        EventWriter(run).write(Kind.PROBLEM, outcome="internal-error", message=message, fix="choose another --run-dir")
     return run

@@ -26,7 +26,8 @@ class Settings:
     steps: int | None = None
     batches: int | None = None
     watch_only: bool = False
-    run_dir: Path | None = None
+    runs_dir: Path | None = None
+    """Where each run gets a new directory. One fixed directory could serve only once."""
     fail_on: str = "warning"
     json: Path | None = None
     sarif: Path | None = None
@@ -118,7 +119,7 @@ def _parsers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "steps": values.at_least(1),
         "batches": values.at_least(1),
         "watch-only": values.flag,
-        "run-dir": path,
+        "runs-dir": path,
         "fail-on": values.fail_on,
         "json": path,
         "sarif": path,

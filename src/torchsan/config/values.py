@@ -3,8 +3,6 @@
 import re
 from collections.abc import Callable
 
-from torchsan.findings.suppression import what_is_wrong_with
-
 FAIL_ON = ("warning", "error", "never")
 SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([KMGT])(iB|B|)", re.IGNORECASE)
 
@@ -53,6 +51,8 @@ def texts(value: object) -> list[str]:
 
 
 def rules(value: object) -> list[str]:
+    from torchsan.findings.suppression import what_is_wrong_with  # Too slow for `--help`.
+
     names = texts(value)
     for mistake in filter(None, map(what_is_wrong_with, names)):
         raise ValueError(mistake)

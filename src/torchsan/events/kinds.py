@@ -15,10 +15,13 @@ class Kind(StrEnum):
     RAISED = "raised"
     UNCAUGHT = "uncaught"
     FILE = "file"
+    COVERED = "covered"
     # From either side.
     PROBLEM = "problem"
     # From the supervisor.
     COMMAND_STARTED = "command-started"
+    DRIFT = "drift"
+    FILE_GONE = "file-gone"
     COMMAND_ENDED = "command-ended"
 
 

@@ -4,13 +4,13 @@ import json
 import os
 import time
 
+from torchsan.events.files import UnreadableRun, create_private, open_stored
+
 FORMAT = 1
+MOST_MANIFEST_BYTES = 64 << 10
+MOST_SEGMENT_BYTES = 32 << 20
 OTHER_NODE_SECONDS = 0.2
 """For a node that has just created the manifest to fill it."""
-
-
-class UnreadableRun(Exception):
-    """The directory is not a run that this version can read."""
 
 
 class RunDirectory:
@@ -24,6 +24,8 @@ class RunDirectory:
         self.touched = os.path.join(self.path, "touched")
         self.ending_flag = os.path.join(self.events, "ending")
         self.step_limit_flag = os.path.join(self.events, "step-limit")
+        self._incomplete_flag = os.path.join(self.events, "incomplete")
+        self._spare_flag = os.path.join(self.events, "spare")
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -36,21 +38,33 @@ class RunDirectory:
         if taken and not os.path.lexists(self.manifest):
             raise FileExistsError(f"it already holds `{os.path.basename(taken[0])}`")
         try:
-            with open(self.manifest, "x", encoding="utf-8") as file:
+            with open(create_private(self.manifest, os.O_EXCL), "w", encoding="utf-8") as file:
                 json.dump({"format": FORMAT, "started": time.time()}, file)
         except FileExistsError:
             time.sleep(OTHER_NODE_SECONDS)
             self.started()
         for folder in self.parts[1:]:
             os.makedirs(folder, mode=0o700, exist_ok=True)
+        os.close(create_private(self._spare_flag))
+
+    @property
+    def is_complete(self) -> bool:
+        return not os.path.lexists(self._incomplete_flag)
+
+    def mark_incomplete(self) -> None:
+        """A file can still be renamed where there is no room for a new one."""
+        try:  # noqa: SIM105 (contextlib would slow the start of every process)
+            os.rename(self._spare_flag, self._incomplete_flag)
+        except OSError:
+            pass
 
     def started(self) -> float:
         """When the run began. Also proves that the directory is a run, in a format that we know."""
         try:
-            with open(self.manifest, encoding="utf-8") as file:
+            with open_stored(self.manifest, MOST_MANIFEST_BYTES) as file:
                 manifest = json.load(file)
             version, started = manifest["format"], float(manifest["started"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
             raise UnreadableRun(f"{self.path} is not a run directory: it has no readable run.json") from error
         if version != FORMAT:
             raise UnreadableRun(f"{self.path} has format {version!r}, and this torchsan reads format {FORMAT}")

@@ -1,15 +1,27 @@
-"""A rank's own log: what it asks of the others, in order. Far busier than the event log, so records are arrays."""
+"""A rank's own log: what it asks of the others, in order. Far busier than the event log, so records are arrays.
 
+Only its newest segments are kept. Each begins with a recap, from which a reader can start.
+"""
+
+import contextlib
 import json
 import os
-from collections.abc import Iterator
+import re
+from collections import Counter
 from typing import Any, NamedTuple
 
-from torchsan.events.layout import RunDirectory
+from torchsan.events.files import UnreadableRun, names_in, open_stored
+from torchsan.events.layout import MOST_SEGMENT_BYTES, RunDirectory
+from torchsan.events.sources import keep_source
 from torchsan.events.writer import Segments
 
+JOB_BYTES = 64 << 20
+"""For the logs of all ranks together."""
+LEAST_RANK_BYTES, MOST_RANK_BYTES = 1 << 20, 16 << 20
+SEGMENTS_KEPT = 4
 CHUNK_BYTES = 16 << 10
 """Read at a time, so that a thousand logs can be followed side by side."""
+SEGMENT_NAME = re.compile(r"([^.]+)\.(\d{4,12})\.jsonl")
 
 
 class Joined(NamedTuple):
@@ -105,7 +117,17 @@ class ChoseToDiffer(NamedTuple):
     """The script averages weights itself, or decides how gradients are shared, as in local SGD."""
 
 
-Record = Joined | StackDefined | GroupDefined | Issued | Waited | Left | Stepped | ModelDefined | Fed | ChoseToDiffer
+class Recap(NamedTuple):
+    """What a reader needs of the segments before this one."""
+
+    calls: list[list[Any]]
+    """How many were made, as group, operation, peer and count."""
+    rows: list[list[Any]]
+    """The records that still matter: all definitions, and the latest fingerprints."""
+
+
+Definition = Joined | StackDefined | GroupDefined | ModelDefined
+Record = Definition | Issued | Waited | Left | Stepped | Fed | ChoseToDiffer | Recap
 RECORDS: dict[str, Any] = {
     "joined": Joined,
     "stack": StackDefined,
@@ -117,45 +139,116 @@ RECORDS: dict[str, Any] = {
     "model": ModelDefined,
     "fed": Fed,
     "chose-to-differ": ChoseToDiffer,
+    "recap": Recap,
 }
 _NAMES = {kind: name for name, kind in RECORDS.items()}
 
 
 class RankWriter:
     def __init__(self, run: RunDirectory) -> None:
-        self._segments = Segments(run.ranks)
+        self._run = run
+        self._segments = Segments(run, run.ranks)
+        self._segment_bytes = self._full_at = LEAST_RANK_BYTES // SEGMENTS_KEPT
+        self._calls: Counter[tuple[int, str, tuple[int, ...]]] = Counter()
+        self._lasting: dict[object, list[Any]] = {}
 
     def write(self, record: Record) -> None:
-        self._segments.append([_NAMES[type(record)], *record])
+        if self._segments.written >= self._full_at and not self._segments.failure:
+            self._begin_segment()
+        row = [_NAMES[type(record)], *record]
+        if type(record) is Issued:
+            self._calls[record.group, record.operation, tuple(record.peer or ())] += 1
+        elif type(record) is not Waited:
+            self._remember(record, row)
+        self._segments.append(row)
+
+    def _remember(self, record: Record, row: list[Any]) -> None:
+        key: object = len(self._lasting)
+        if isinstance(record, Joined):
+            share = min(max(JOB_BYTES // max(record.world, 1), LEAST_RANK_BYTES), MOST_RANK_BYTES)
+            self._segment_bytes = self._full_at = share // SEGMENTS_KEPT
+        elif isinstance(record, StackDefined):
+            for file in {frame[0] for frame in record.frames}:
+                keep_source(self._run, file)
+        elif isinstance(record, Stepped):
+            key = record.group, record.model
+        elif isinstance(record, ModelDefined):
+            key = record.model
+        self._lasting[key] = row
+
+    def _begin_segment(self) -> None:
+        segments = self._segments
+        segments.begin_next()
+        calls = [[group, operation, peer or None, count] for (group, operation, peer), count in self._calls.items()]
+        # Fingerprints name stacks that may have been defined after the first of them.
+        segments.append(["recap", calls, sorted(self._lasting.values(), key=lambda row: row[0] == "stepped")])
+        self._full_at = max(self._segment_bytes, 2 * segments.written)
+        if not segments.failure:
+            with contextlib.suppress(OSError):
+                os.remove(segments.path(segments.number - SEGMENTS_KEPT))
 
 
 class RankReader:
     """One rank's log, a chunk at a time."""
 
-    def __init__(self, folder: str, name: str) -> None:
-        self._stem = os.path.join(folder, name)
-        self._segment = self._offset = 0
+    def __init__(self, run: RunDirectory, name: str, first_segment: int) -> None:
+        self.run = run
+        self.damaged: str | None = None
+        """The file at which reading has stopped for good."""
+        self._name = name
+        self._segment, self._offset = first_segment, 0
+        self._has_gap = first_segment > 0
 
     def read_more(self) -> list[Record]:
-        # A writer leaves a segment for good, so one that has a successor is complete.
-        has_successor = os.path.exists(self._path(self._segment + 1))
-        with open(self._path(self._segment), "rb") as file:
-            file.seek(self._offset)
-            lines = [line for line in file.readlines(CHUNK_BYTES) if line.endswith(b"\n")]
-        self._offset += sum(map(len, lines))
-        if not lines and has_successor:
+        """A recap comes only after a gap, and then behind the records that it holds."""
+        while self.damaged is None and (lines := self._next_lines()):
+            if records := self._parse(lines):
+                return records
+        return []
+
+    def _next_lines(self) -> list[bytes]:
+        while True:
+            # A writer leaves a segment for good, so one that has a successor is complete.
+            has_successor = os.path.exists(self._path(self._segment + 1))
+            try:
+                with open_stored(self._path(self._segment), MOST_SEGMENT_BYTES) as file:
+                    file.seek(self._offset)
+                    lines = [line for line in file.readlines(CHUNK_BYTES) if line.endswith(b"\n")]
+            except FileNotFoundError:
+                oldest = rank_logs(self.run).get(self._name, 0)
+                if oldest <= self._segment:
+                    return []
+                self._segment, self._offset, self._has_gap = oldest, 0, True
+                continue
+            if lines or not has_successor:
+                self._offset += sum(map(len, lines))
+                return lines
             self._segment, self._offset = self._segment + 1, 0
-            return self.read_more()
-        rows = json.loads(b"[" + b",".join(lines) + b"]")
-        return [RECORDS[row[0]](*row[1:]) for row in rows if row[0] in RECORDS]
+
+    def _parse(self, lines: list[bytes]) -> list[Record]:
+        try:
+            records = _records(json.loads(b"[" + b",".join(lines) + b"]"))
+            if self._has_gap:
+                self._has_gap, recap = False, records[0]
+                if not isinstance(recap, Recap):
+                    raise UnreadableRun(f"the segments before {self._path(self._segment)} are missing")
+                return [*_records(recap.rows), *records]
+        except (ValueError, TypeError, LookupError, RecursionError):
+            self.damaged = self._path(self._segment)
+            return []
+        return records[1:] if records and type(records[0]) is Recap else records
 
     def _path(self, segment: int) -> str:
-        return f"{self._stem}.{segment:04}.jsonl"
+        return os.path.join(self.run.ranks, f"{self._name}.{segment:04}.jsonl")
 
 
-def rank_logs(run: RunDirectory) -> Iterator[tuple[str, str]]:
-    """The folder and the name of each."""
-    if os.path.isdir(run.ranks):
-        for entry in os.scandir(run.ranks):
-            if entry.name.endswith(".0000.jsonl") and entry.is_file(follow_symlinks=False):
-                yield run.ranks, entry.name.partition(".")[0]
+def _records(rows: list[list[Any]]) -> list[Record]:
+    return [RECORDS[row[0]](*row[1:]) for row in rows if row[0] in RECORDS]
+
+
+def rank_logs(run: RunDirectory) -> dict[str, int]:
+    """The name of each, and its oldest segment."""
+    oldest: dict[str, int] = {}
+    for found in filter(None, map(SEGMENT_NAME.fullmatch, names_in(run.ranks))):
+        oldest[found[1]] = min(int(found[2]), oldest.get(found[1], int(found[2])))
+    return oldest

@@ -4,56 +4,78 @@ import json
 import os
 import time
 
-from torchsan.events.kinds import Kind
+from torchsan.events.files import create_private
+from torchsan.events.kinds import Event, Kind
 from torchsan.events.layout import RunDirectory
 
 SEGMENT_BYTES = 4 << 20
+MOST_UNWRITTEN = 1000
+
+
+def complain(text: str) -> None:
+    """Past `sys.stderr`, which is the script's."""
+    text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    try:  # noqa: SIM105 (contextlib would slow the start of every process)
+        os.write(2, f"torchsan: {text}\n".encode())
+    except OSError:
+        pass
 
 
 class Segments:
     """Each record is one unbuffered append, so a crash can tear the last record and no other."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, run: RunDirectory, folder: str) -> None:
+        self.failure: OSError | None = None
+        self._run = run
         self._folder = folder
-        self._is_broken = False
         self._begin()
 
     def _begin(self) -> None:
         self._pid = os.getpid()
         # Process ids are reused, and repeat between machines.
         self.name = f"{self._pid}-{os.urandom(4).hex()}"
-        self._segment = self._written = 0
+        self.number = self.written = 0
+
+    def path(self, number: int) -> str:
+        return os.path.join(self._folder, f"{self.name}.{number:04}.jsonl")
+
+    def begin_next(self) -> None:
+        self.number, self.written = self.number + 1, 0
 
     def append(self, value: object) -> None:
         if os.getpid() != self._pid:
             self._begin()
-        if self._is_broken:
+        if self.failure:
             return  # A log that ends early proves nothing. One with a gap could prove what is not so.
-        if self._written >= SEGMENT_BYTES:
-            self._segment, self._written = self._segment + 1, 0
         record = json.dumps(value).encode() + b"\n"
-        self._written += len(record)
+        self.written += len(record)
         try:
             # Opened anew each time, because scripts close descriptors that they do not own.
-            path = os.path.join(self._folder, f"{self.name}.{self._segment:04}.jsonl")
-            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            descriptor = create_private(self.path(self.number), os.O_APPEND)
             try:
                 if os.write(descriptor, record) < len(record):
                     raise OSError("the disk is full")
             finally:
                 os.close(descriptor)
         except OSError as error:
-            self._is_broken = True
-            os.write(2, f"torchsan: cannot write its log, so the report is incomplete: {error}\n".encode())
+            self.failure = error
+            self._run.mark_incomplete()
+            complain(f"cannot write its log, and goes on without it: {error}")
 
 
 class EventWriter:
     def __init__(self, run: RunDirectory) -> None:
-        self._segments = Segments(run.events)
+        self.unwritten: list[Event] = []
+        """The latest of the events that the disk did not take."""
+        self._segments = Segments(run, run.events)
 
     @property
     def process(self) -> str:
         return self._segments.name
 
     def write(self, kind: Kind, **data: object) -> None:
+        if self._segments.written >= SEGMENT_BYTES:
+            self._segments.begin_next()
         self._segments.append({"time": time.time(), "kind": kind, "data": data})
+        if self._segments.failure:
+            self.unwritten = [*self.unwritten[-MOST_UNWRITTEN:], Event(self.process, time.time(), kind, data)]

@@ -4,7 +4,7 @@ import fcntl
 import os
 import stat
 
-from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
 
 NOT_FILES = ("/dev/", "/proc/", "/sys/")
 
@@ -13,7 +13,10 @@ class Vault:
     def __init__(self, run: RunDirectory, log: EventWriter) -> None:
         self._run = run
         self._log = log
-        self._started = run.started()
+        try:
+            self._started = run.started()
+        except UnreadableRun:  # Then no copy can be kept either, and `protect` says so.
+            self._started = 0.0
         self._ours = tuple(part + os.sep for part in run.parts)
         self._scratch = os.path.realpath(os.environ.get("TMPDIR") or "/tmp") + os.sep
         self._home = os.getcwd() + os.sep
@@ -29,13 +32,19 @@ class Vault:
 
         # Ranks race for one checkpoint. The lock makes the others wait until the first has its copy.
         marker = os.path.join(self._run.touched, hashlib.sha256(os.fsencode(path)).hexdigest())
-        descriptor = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            descriptor = os.open(marker, os.O_WRONLY | os.O_CREAT, 0o600)
+        except OSError as error:
+            if os.path.isfile(path) or os.path.islink(path):
+                raise _refusal(error, path) from error
+            self._handled.add(path)  # A new file destroys nothing.
+            return
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
             if os.fstat(descriptor).st_size == 0:
                 is_scratch = self._is_scratch(path)
                 self._log.write(Kind.FILE, path=path, kept=self._keep(path, will_be_unlinked), is_scratch=is_scratch)
-                os.write(descriptor, b".")
+                os.ftruncate(descriptor, 1)  # Needs no room on the disk.
         finally:
             os.close(descriptor)
         self._handled.add(path)
@@ -52,14 +61,20 @@ class Vault:
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             _duplicate(path, copy, may_link=will_be_unlinked and status.st_nlink == 1)
         except OSError as error:
-            message = f"torchsan could not keep a copy, and so left the file alone ({error.strerror})"
-            raise OSError(error.errno, f"{message}; choose another --run-dir", path) from error
+            if os.path.isfile(copy):  # A part of it.
+                os.unlink(copy)
+            raise _refusal(error, path) from error
         return True
 
     def _is_scratch(self, path: str) -> bool:
         """Probably a temporary file that native code made in this run. It is kept too, but not worth listing."""
         is_temporary = path.startswith(self._scratch) and not path.startswith(self._home)
         return is_temporary and os.path.lexists(path) and os.lstat(path).st_mtime > self._started
+
+
+def _refusal(error: OSError, path: str) -> OSError:
+    message = f"torchsan could not keep a copy, and so left the file alone ({error.strerror})"
+    return OSError(error.errno, f"{message}; choose another --run-dir", path)
 
 
 def _duplicate(path: str, copy: str, *, may_link: bool) -> None:

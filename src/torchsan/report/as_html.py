@@ -9,7 +9,8 @@ from markupsafe import Markup
 from torchsan.findings import Finding, Label, Verdict, ranges
 from torchsan.report import plot, wording
 from torchsan.report.paths import in_repository
-from torchsan.report.text import printable, version
+from torchsan.report.printable import printable
+from torchsan.report.text import version
 
 DEVICE = re.compile(r"\bcuda:\d+|\bcpu\b")
 CODE = re.compile(r"`([^`]+)`")

@@ -12,7 +12,8 @@ from torchsan.findings.suppression import is_suppressed
 from torchsan.report import wording
 from torchsan.report.explanation import explanation
 from torchsan.report.paths import in_repository
-from torchsan.report.text import printable, version
+from torchsan.report.printable import printable
+from torchsan.report.text import version
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 ROOT = "%SRCROOT%"

@@ -7,7 +7,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from torchsan.findings import Edit, Label
-from torchsan.report.text import printable, short_path, styled
+from torchsan.report.printable import printable
+from torchsan.report.text import short_path, styled
 
 FRAME = "bold blue"
 

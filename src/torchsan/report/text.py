@@ -1,26 +1,18 @@
-"""Users' text, made safe and short enough for a terminal."""
+"""Small pieces of text that the reports share."""
 
 import importlib.metadata
 import os
-import unicodedata
 
 from rich.console import Console
 from rich.text import Text
 
-TAB = "    "
-INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
+from torchsan.report.printable import printable
 
 
 def console(*, stderr: bool) -> Console:
     # NO_COLOR leaves rich's bold in place. People who set it expect no escape codes at all.
     plain = bool(os.environ.get("NO_COLOR"))
     return Console(stderr=stderr, color_system=None if plain else "auto", soft_wrap=True, force_jupyter=False)
-
-
-def printable(text: str) -> str:
-    """Escape codes in a source line or a name are shown, not obeyed."""
-    text = text.replace("\t", TAB)
-    return "".join(ascii(char)[1:-1] if unicodedata.category(char) in INVISIBLE else char for char in text)
 
 
 def styled(*parts: str | tuple[str, str]) -> Text:
@@ -30,7 +22,14 @@ def styled(*parts: str | tuple[str, str]) -> Text:
 
 
 def short_path(path: str) -> str:
-    return path.removeprefix(os.path.join(os.getcwd(), ""))
+    return path.removeprefix(os.path.join(working_directory(), ""))
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:  # The command has removed it.
+        return os.environ.get("PWD", os.sep)
 
 
 def version() -> str:

@@ -7,14 +7,18 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter, Kind, RunDirectory
-from torchsan.findings import Finding, Verdict
+from torchsan.events.files import create_private
+from torchsan.events.secrets import command_without_secrets
+from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.supervisor.environment import command_environment
-from torchsan.supervisor.family import Family
+from torchsan.supervisor.family import Family, adopting_orphans
+from torchsan.supervisor.files import log_files_gone
 from torchsan.supervisor.gpus import Gpus
-from torchsan.supervisor.judge import judge
+from torchsan.supervisor.judge import MAKE_ROOM, judge
 from torchsan.supervisor.lookout import Lookout
 from torchsan.supervisor.signals import SignalRelay
 
@@ -33,23 +37,34 @@ def supervise(
     run = RunDirectory(options.run_dir)
     log = EventWriter(run)
     lookout = Lookout(run, log, tell, tells_faults=watch_only)
-    with SignalRelay() as relay:
+    with adopting_orphans() as outsiders, SignalRelay() as relay:
         process = _start(command, command_environment(options, gpus))
-        log.write(Kind.COMMAND_STARTED, command=list(command), virtual_gpus=gpus.virtual, real_gpus=gpus.real)
-        family = Family(process.pid, log)
+        log.write(
+            Kind.COMMAND_STARTED,
+            command=command_without_secrets(command),
+            virtual_gpus=gpus.virtual,
+            real_gpus=gpus.real,
+        )
+        family = Family(process.pid, log, lambda: {*outsiders, relay.witness})
         while not _has_ended(process):
             relay.pass_on(process)
             family.count()
             can_never_finish = relay.interrupted_by is None and lookout.sees_fault()
             if (can_never_finish and not watch_only) or _is_overdue(run):
                 with contextlib.suppress(OSError):
-                    os.close(os.open(run.ending_flag, os.O_WRONLY | os.O_CREAT, 0o600))
+                    os.close(create_private(run.ending_flag))
                 family.end()
         was_stopped = relay.interrupted_by is not None or os.path.exists(run.step_limit_flag)
         if was_stopped or (process.returncode != 0 and not watch_only):  # A launcher may leave its ranks behind.
             family.end()
+        lookout.conclude()
+        log_files_gone(run, log)
+        if not os.access(run.events, os.W_OK):  # Then a process may have had no log at all, and no way to say so.
+            log.write(
+                Kind.PROBLEM, **asdict(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))
+            )
         log.write(Kind.COMMAND_ENDED, status=process.returncode, interrupted_by=relay.interrupted_by)
-    return judge([run], ranks=lookout.ranks, supervisor=log.process)
+    return judge([run], ranks=lookout.ranks, supervisor=log.process, unwritten=log.unwritten)
 
 
 def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:

@@ -1,7 +1,11 @@
 """The processes of the command."""
 
 import contextlib
+import ctypes
+import os
+import sys
 import time
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 import psutil
@@ -13,14 +17,28 @@ from torchsan.supervisor.unobserved import unobserved_torch
 CENSUS_SECONDS = 0.3
 TERMINATE_GRACE_SECONDS = 1
 POLL_SECONDS = 0.05
+PR_SET_CHILD_SUBREAPER = 36
+
+
+@contextlib.contextmanager
+def adopting_orphans() -> Iterator[set[int]]:
+    """On Linux, a descendant whose parent dies becomes our child. Yields the children that we had before."""
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
+    prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        yield {child.pid for child in psutil.Process().children()}
+    finally:
+        prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
 class Family:
-    """The command and its descendants, remembered so that orphans can still be found."""
+    """The command and its descendants, remembered so that orphans can be found where we cannot adopt them."""
 
-    def __init__(self, pid: int, log: EventWriter) -> None:
-        self._root = psutil.Process(pid)
-        self._members = {self._root}
+    def __init__(self, pid: int, log: EventWriter, outsiders: Callable[[], set[int]]) -> None:
+        """`outsiders` gives those children of ours that are not the command's."""
+        self._pid = pid
+        self._members = {psutil.Process(pid)}
+        self._outsiders = outsiders
         self._log = log
         self._reported: set[Problem] = set()
         self._next_census = 0.0
@@ -43,10 +61,22 @@ class Family:
                 time.sleep(POLL_SECONDS)
 
     def _living(self) -> set[psutil.Process]:
-        with contextlib.suppress(psutil.Error):
-            self._members.update(self._root.children(recursive=True))
-        self._members = set(filter(_is_alive, self._members))
+        outsiders = self._outsiders()
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process not in self._members and outsiders.isdisjoint([process.pid, *_ancestors(process)]):
+                    self._members.add(process)
+        dead = {member for member in self._members if not _is_alive(member)}
+        for member in dead:
+            if member.pid != self._pid and member.is_running():  # An adopted zombie is ours to reap.
+                with contextlib.suppress(ChildProcessError):
+                    os.waitpid(member.pid, os.WNOHANG)
+        self._members -= dead
         return self._members
+
+
+def _ancestors(process: psutil.Process) -> list[int]:
+    return [parent.pid for parent in process.parents()]
 
 
 def _is_alive(process: psutil.Process) -> bool:

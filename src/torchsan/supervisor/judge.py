@@ -1,31 +1,52 @@
 """From a run directory to a verdict. It needs nothing else, so it can be redone later."""
 
-import os
+import shlex
 import signal
-import tempfile
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
-from torchsan.findings import FileChange, Finding, Outcome, Problem, Verdict, merge_and_order
+from torchsan.findings import Coverage, Finding, Outcome, Problem, Verdict, merge_and_order
+from torchsan.findings.coverage import FAMILIES
 from torchsan.findings.records import parse
+from torchsan.supervisor.files import file_changes
 from torchsan.supervisor.raised import fatal_errors, swallowed_errors, unsurvived_errors
 from torchsan.supervisor.ranks import RankWatch
 from torchsan.supervisor.unobserved import nothing_observed
 
 TORCH_MISSING = "No module named 'torch'"
-TORCH_SCRATCH = ("torchelastic_", "torchinductor_", "pymp-", "pytorch-errorfile-")
+DAMAGE = (OSError, ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
+"""What comes of a record whose fields are not what its kind promises."""
+MAKE_ROOM = "choose a --run-dir that can be written to, on a disk with room"
 
 
-def judge(runs: Sequence[RunDirectory], *, ranks: RankWatch | None = None, supervisor: str | None = None) -> Verdict:
-    """Several directories are the nodes of one job. A supervisor passes its own name, and what it has read so far."""
+def judge(
+    runs: Sequence[RunDirectory],
+    *,
+    ranks: RankWatch | None = None,
+    supervisor: str | None = None,
+    unwritten: Sequence[Event] = (),
+) -> Verdict:
+    """Several directories are the nodes of one job.
+
+    A supervisor passes its own name, what it has read so far, and those of its events that the disk did not take.
+    """
     for run in runs:
         run.started()
+    ranks = ranks or RankWatch(runs)
     try:
-        logs = {run: EventReader(run).read_new() for run in runs}
+        readers = {run: EventReader(run) for run in runs}
+        logs = {run: reader.read_new() for run, reader in readers.items()}
+        logs[runs[0]] += unwritten
         events = sorted((event for log in logs.values() for event in log), key=lambda event: event.time)
-        verdict = _verdict(events, ranks or RankWatch(runs), supervisor)
-        verdict.files = [change for run, log in logs.items() for change in _files(run, log)]
-    except (OSError, LookupError, TypeError, ValueError) as error:
+        ranks.catch_up()
+        damaged = sorted([*(path for reader in readers.values() for path in reader.damaged), *ranks.damaged])
+        is_complete = all(run.is_complete for run in runs) and not unwritten
+        verdict = _verdict(events, ranks, supervisor, list(_losses(damaged, is_complete)))
+        verdict.files = [change for run, log in logs.items() for change in file_changes(run, log)]
+        verdict.coverage = _coverage(events, ranks.coverage())
+        verdict.command = shlex.join(_command(events)) or None
+    except (*DAMAGE, RecursionError) as error:
         raise UnreadableRun(f"{runs[0].path} holds a record that this torchsan cannot read ({error!r})") from error
     verdict.run_dir = runs[0].path
     return verdict
@@ -37,7 +58,7 @@ def is_over(run: RunDirectory) -> bool:
     return 0 < len(_of(events, Kind.COMMAND_STARTED)) <= len(_of(events, Kind.COMMAND_ENDED))
 
 
-def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None) -> Verdict:
+def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, losses: list[Problem]) -> Verdict:
     status, interrupted_by = _ending(events, supervisor)
     stopped = {event.process for event in _of(events, Kind.STEP_LIMIT)}
     has_crashed_stopping = any(event.process in stopped for event in _of(events, Kind.UNCAUGHT))
@@ -47,19 +68,20 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None) 
         # Once `--steps` has stopped a rank, launchers and the other ranks may fail for want of it.
         has_failed=status != 0 and (has_crashed_stopping or not stopped),
         reached_step_limit=bool(stopped),
-        steps=max((event.data["count"] for event in _of(events, Kind.STEP)), default=0),
-        problems=list(dict.fromkeys(map(_problem, _of(events, Kind.PROBLEM)))),
+        steps=max((parse(int, event.data["count"]) for event in _of(events, Kind.STEP)), default=0),
+        problems=[*dict.fromkeys(map(_problem, _of(events, Kind.PROBLEM))), *losses],
     )
-    ranks.catch_up()
     hangs = ranks.faults(trust_exits=interrupted_by is None or status is None)
-    findings = [Finding.from_record(event.data["finding"]) for event in _of(events, Kind.FINDING)]
+    findings = _findings(events, Kind.FINDING)
     ran_its_course = not verdict.problems and interrupted_by is None and not hangs
     errors = fatal_errors(events) if verdict.has_failed else []
     if ran_its_course and not errors:
         errors = unsurvived_errors(events) if verdict.has_failed else swallowed_errors(events)
     if (verdict.has_failed or interrupted_by) and not errors and not hangs:
         findings += ranks.unfinished()
-    verdict.findings = merge_and_order([*findings, *errors, *hangs, *([] if errors else ranks.drifts())])
+    # The supervisor saw the step in which weights began to differ, which may have left the logs since.
+    drifts = [] if errors else (ranks.has_gaps and _findings(events, Kind.DRIFT)) or ranks.drifts()
+    verdict.findings = merge_and_order([*findings, *errors, *hangs, *drifts])
     if ran_its_course and not _of(events, Kind.TORCH_IMPORTED):
         verdict.problems = list(_why_no_torch(events))
     elif ran_its_course and not verdict.has_failed:
@@ -76,7 +98,35 @@ def _ending(events: Sequence[Event], supervisor: str | None) -> tuple[int | None
     worst = max(
         (ended[name] for name in names), key=lambda end: (end["interrupted_by"] is not None, end["status"] != 0)
     )
-    return worst["status"], worst["interrupted_by"]
+    return parse(int, worst["status"]), None if worst["interrupted_by"] is None else parse(int, worst["interrupted_by"])
+
+
+def _losses(damaged: list[str], is_complete: bool) -> Iterator[Problem]:
+    if not is_complete:
+        message = "a log could not be written to its end, so findings may be missing"
+        yield Problem(Outcome.INTERNAL_ERROR, message, MAKE_ROOM)
+    if damaged:
+        message = f"{damaged[0]} is damaged, so findings may be missing"
+        yield Problem(Outcome.INTERNAL_ERROR, message, "copy the run directory again, or repeat the run")
+
+
+def _coverage(events: Sequence[Event], of_ranks: Coverage) -> Coverage:
+    starts = _of(events, Kind.COMMAND_STARTED)
+    covered = {*of_ranks.families, *(name for event in _of(events, Kind.COVERED) for name in event.data["families"])}
+    return replace(
+        of_ranks,
+        virtual_gpus=sum(parse(int, event.data["virtual_gpus"]) for event in starts),
+        real_gpus=sum(parse(int, event.data["real_gpus"]) for event in starts),
+        families=[family for family in FAMILIES if family in covered],
+    )
+
+
+def _command(events: Sequence[Event]) -> list[str]:
+    return next((event.data["command"] for event in _of(events, Kind.COMMAND_STARTED)), [])
+
+
+def _findings(events: Sequence[Event], kind: Kind) -> list[Finding]:
+    return [Finding.from_record(event.data["finding"]) for event in _of(events, kind)]
 
 
 def _of(events: Sequence[Event], kind: Kind) -> list[Event]:
@@ -98,14 +148,4 @@ def _why_no_torch(events: Sequence[Event]) -> Iterator[Problem]:
             )
             return
     if not crashes:  # A script that crashes before its imports, as on a syntax error, has simply failed.
-        command: list[str] = next((event.data["command"] for event in _of(events, Kind.COMMAND_STARTED)), [])
-        yield nothing_observed(command, python_started=bool(pythons))
-
-
-def _files(run: RunDirectory, events: Sequence[Event]) -> Iterator[FileChange]:
-    scratch = tuple(os.path.join(os.path.realpath(tempfile.gettempdir()), prefix) for prefix in TORCH_SCRATCH)
-    for event in _of(events, Kind.FILE):
-        path, kept = event.data["path"], event.data["kept"]
-        exists = os.path.isfile(path) or os.path.islink(path)
-        if not path.startswith(scratch) and (exists or (kept and not event.data.get("is_scratch"))):
-            yield FileChange(path, exists, run.original_of(path) if kept else None)
+        yield nothing_observed(_command(events), python_started=bool(pythons))

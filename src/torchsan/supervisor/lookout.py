@@ -1,6 +1,7 @@
 """Watch the ranks' logs while the command runs."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 from torchsan.events import EventWriter, Kind, RunDirectory
@@ -22,19 +23,33 @@ class Lookout:
         self._logged: set[object] = set()
 
     def sees_fault(self) -> bool:
-        try:
+        faults: list[Finding] = []
+        stalls: list[Finding] = []
+        with self._surviving():
             self.ranks.catch_up(CATCH_UP_SECONDS)
             faults, stalls = self.ranks.faults(), self.ranks.new_stalls()
-        except Exception as error:  # The command must not lose its supervisor.
-            self.ranks = RankWatch([])
-            message = f"comparing the ranks' logs failed, and is now off: {error!r}"
-            self._log.write(Kind.PROBLEM, **asdict(Problem(Outcome.INTERNAL_ERROR, message, "please report this")))
-            return False
         for finding in *faults, *stalls:
             if finding.identity not in self._logged:
-                # Logged, because its cause is worked out from source files that may change.
+                # Logged, because the calls that explain it may yet leave the ranks' logs.
                 self._logged.add(finding.identity)
                 self._log.write(Kind.FINDING, finding=finding.to_record())
                 if self._tells_faults or finding in stalls:
-                    self._tell(finding)
+                    with contextlib.suppress(OSError):
+                        self._tell(finding)
         return bool(faults)
+
+    def conclude(self) -> None:
+        with self._surviving():
+            self.ranks.catch_up()
+            for finding in self.ranks.drifts():
+                self._log.write(Kind.DRIFT, finding=finding.to_record())
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        """The command must not lose its supervisor."""
+        try:
+            yield
+        except Exception as error:
+            self.ranks = RankWatch([])
+            message = f"comparing the ranks' logs failed, and is now off: {error!r}"
+            self._log.write(Kind.PROBLEM, **asdict(Problem(Outcome.INTERNAL_ERROR, message, "please report this")))

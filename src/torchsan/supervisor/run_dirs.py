@@ -1,18 +1,73 @@
-"""A place for a run whose directory the user did not choose."""
+"""A place for a run whose directory the user did not choose, and the pruning of earlier ones."""
 
+import contextlib
 import os
+import re
+import shutil
 import tempfile
 import time
 
-from torchsan.events import RunDirectory
+from torchsan.events import EventReader, Kind, RunDirectory, UnreadableRun
+from torchsan.supervisor.judge import is_over
+
+RUNS_KEPT = 20
+ABANDONED_SECONDS = 30 * 24 * 3600
+AUTOMATIC_NAME = re.compile(r"(torchsan-)?\d{8}-\d{6}-\w{8}")
 
 
-def automatic_run_directory() -> RunDirectory:
+def automatic_run_directory(parent: os.PathLike[str] | None = None) -> RunDirectory:
+    """Created in the first place that takes it. If none does, the result names a directory that does not exist."""
     # State, not cache: it may hold the only copy of a checkpoint that the rehearsal overwrote.
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    parent, stamp = os.path.join(state, "torchsan", "runs"), time.strftime("%Y%m%d-%H%M%S-")
+    parents = [*([os.fspath(parent)] if parent else []), os.path.join(state, "torchsan", "runs")]
+    stamp = time.strftime("%Y%m%d-%H%M%S-")
+    for folder in parents:
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            return _create_in(folder, stamp)
+    with contextlib.suppress(OSError):
+        return _create_in(tempfile.gettempdir(), f"torchsan-{stamp}")
+    return RunDirectory(os.path.join(parents[0], stamp + os.urandom(4).hex()))
+
+
+def _create_in(parent: str, prefix: str) -> RunDirectory:
+    _prune(parent)
+    run = RunDirectory(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
-        os.makedirs(parent, mode=0o700, exist_ok=True)
-        return RunDirectory(tempfile.mkdtemp(prefix=stamp, dir=parent))
+        run.create()
     except OSError:
-        return RunDirectory(tempfile.mkdtemp(prefix=f"torchsan-{stamp}"))
+        shutil.rmtree(run.path)
+        raise
+    return run
+
+
+def _prune(parent: str) -> None:
+    started: dict[RunDirectory, float] = {}
+    for entry in os.scandir(parent):
+        with contextlib.suppress(OSError, UnreadableRun):
+            if AUTOMATIC_NAME.fullmatch(entry.name) and not entry.is_symlink() and entry.stat().st_uid == os.getuid():
+                run = RunDirectory(entry.path)
+                started[run] = run.started()
+    for run in sorted(started, key=started.__getitem__, reverse=True)[RUNS_KEPT - 1 :]:
+        with contextlib.suppress(OSError, UnreadableRun):
+            if is_over(run) or _is_abandoned(run):
+                _remove(run)
+
+
+def _is_abandoned(run: RunDirectory) -> bool:
+    """Its supervisor was killed."""
+    return all(time.time() - entry.stat().st_mtime > ABANDONED_SECONDS for entry in os.scandir(run.events))
+
+
+def _remove(run: RunDirectory) -> None:
+    """The user's overwritten files stay, and so does whatever else has been put there."""
+    reader = EventReader(run)
+    files = [event.data for event in reader.read_new() if event.kind == Kind.FILE]
+    has_originals = any(file.get("kept") and not file.get("is_scratch") for file in files)
+    may_have_originals = has_originals or reader.damaged or not run.is_complete or not is_over(run)
+    os.remove(run.manifest)
+    for folder in run.events, run.ranks, run.touched, *([] if may_have_originals else [run.originals]):
+        shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.rmdir(run.originals)
+    os.rmdir(run.path)

@@ -33,6 +33,10 @@ class SignalRelay:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
 
+    @property
+    def witness(self) -> int:
+        return self._witness.pid
+
     def _receive(self, number: int, _: FrameType | None) -> None:
         self._pending.append(number)
         if number in INTERRUPTS and self.interrupted_by is None:

@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import tokenize
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,21 +24,20 @@ class Branch:
     score: int
 
 
-@functools.cache
-def _source(file: str) -> tuple[list[str], ast.Module]:
+@functools.lru_cache(maxsize=64)
+def _parsed(source: str) -> tuple[list[str], ast.Module]:
     try:
-        with tokenize.open(file) as text, warnings.catch_warnings(action="ignore"):
-            lines = text.read().split("\n")
-            return lines, ast.parse("\n".join(lines))
-    except (OSError, SyntaxError, ValueError):
+        with warnings.catch_warnings(action="ignore"):
+            return source.split("\n"), ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return [], ast.Module([], [])
 
 
-def branches_before(reached: Label, elsewhere: int | None, last_shared: int | None) -> Iterator[Branch]:
+def branches_before(source: str, reached: Label, elsewhere: int | None, last_shared: int | None) -> Iterator[Branch]:
     """In the function of `reached`. The other rank went on at line `elsewhere`, after both passed `last_shared`."""
-    lines, tree = _source(reached.file)
+    lines, tree = _parsed(source)
     if lines[reached.line - 1 : reached.line] != [reached.source]:
-        return  # The file is gone, or has been edited.
+        return  # The file was not kept, or was edited while the job ran.
     nesting = _nesting(tree.body, reached.line)
     start = max((depth + 1 for depth, (_, node) in enumerate(nesting) if isinstance(node, FUNCTIONS)), default=0)
     scope = nesting[start - 1][1] if start else tree

@@ -1,28 +1,19 @@
 """From a proof to a finding, in the user's terms."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchsan.events.ranks import Issued, Left
-from torchsan.findings import Finding, Label, ranges, remedies
+from torchsan.events.ranks import Issued
+from torchsan.findings import Finding, remedies
 from torchsan.findings.rules import collective as rules
 from torchsan.supervisor.ranks.branches import Branch
 from torchsan.supervisor.ranks.model import Call, Rank, Stack, place_of
 from torchsan.supervisor.ranks.parting import where_they_parted
 from torchsan.supervisor.ranks.replay import Fault, Job, Proof
+from torchsan.supervisor.ranks.timeline import timeline_of
+from torchsan.supervisor.ranks.wording import describe, marked, named, place
 
-HIDDEN = {
-    "gradients": "the {} that averages gradients in `backward`",
-    "buffers": "DDP's {} of buffers in `forward`",
-    "buckets": "DDP's {} of its gradient order in `forward`",
-    "setup": "the {} in DDP's constructor",
-    "batchnorm": "SyncBatchNorm's {}",
-    "fsdp": "FSDP's {}",
-    "callback": "a communication hook's {}",
-    "join": "the {} by which Join stands in",
-}
 RULES = {
     Fault.DIFFERENT_CALLS: rules.MISMATCH,
     Fault.UNEQUAL_ARGUMENTS: rules.UNEQUAL_ARGUMENTS,
@@ -65,7 +56,7 @@ MOST_ROWS, MOST_LANDMARKS = 6, 6
 def finding_for(name: str, job: Job, proof: Proof) -> Finding:
     one, other = proof.one, proof.other
     pair = job.out_of_step or (one, other)
-    branches = _branches(job, proof)
+    branches, earlier = _branches(job, proof)
     cause, fix = marked(one.stack or other.stack, "the ranks disagree on this call"), FIXES[proof.fault]
     remedy = None
     if branches:
@@ -96,17 +87,19 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
         step=min((call.record.step for call in pair if isinstance(call.record, Issued)), default=None),
         ranks=sorted({*sides[0], *sides[1]}),
         remedy=remedy,
+        timeline=timeline_of(job, earlier),
     )
 
 
-def _branches(job: Job, proof: Proof) -> list[Branch]:
+def _branches(job: Job, proof: Proof) -> tuple[list[Branch], tuple[Call, Call] | None]:
+    """Also the earlier pair of calls that they lead to, if the ranks had parted before the proof's."""
     is_one_line = place_of(proof.one.stack) == place_of(proof.other.stack)
     for pair in filter(None, (job.out_of_step, job.unlike)):
         if earlier := where_they_parted(*pair):
-            return earlier
+            return earlier, pair
     if is_one_line and proof.fault is not Fault.DIFFERENT_CALLS and proof.fault is not Fault.RANK_LEFT:
-        return []
-    return where_they_parted(proof.one, proof.other)
+        return [], None
+    return where_they_parted(proof.one, proof.other), None
 
 
 def _skips_a_batch(kind: str, one: Call, other: Call) -> bool:
@@ -131,29 +124,6 @@ def _headline(proof: Proof, first: str, second: str) -> str:
             return f"{one} on {first} pairs up with {other} on {second}"
 
 
-def named(ranks: list[int]) -> str:
-    return f"rank{'s' if len(ranks) > 1 else ''} {ranges(ranks)}"
-
-
-def marked(stack: Stack, text: str) -> Label | None:
-    return replace(stack[-1], text=text) if stack else None
-
-
-def describe(call: Call) -> str:
-    record = call.record
-    if isinstance(record, Left):
-        return "an error" if record.has_failed else "its exit" if record.is_exit else "`destroy_process_group`"
-    members = call.rank.groups[record.group].members
-    if record.operation == "new_group":
-        return f"`new_group` of {named(sorted(members))}"
-    if record.role:
-        return HIDDEN.get(record.role, "{}").format(record.operation)
-    text = f"`{record.operation}({record.terms})`" + (f" for {record.key!r}" if record.key else "")
-    if record.peer is not None:
-        return f"{text} {'to' if record.operation == 'send' else 'from'} rank {record.peer[0]}"
-    return text if members is call.rank.groups[0].members else f"{text} among {named(sorted(members))}"
-
-
 def _alike(job: Job, call: Call) -> list[int]:
     """The ranks that did as this one."""
     if call.meeting is None:
@@ -171,7 +141,7 @@ def _summary(call: Call) -> tuple[object, ...]:
 
 
 def _at(stack: Stack) -> str:
-    return f" at {os.path.basename(stack[-1].file)}:{stack[-1].line}" if stack else ""
+    return f" at {place(stack)}" if stack else ""
 
 
 def _missed_backward(one: Call, other: Call) -> Iterator[str]:
@@ -225,5 +195,12 @@ def status_note(name: str, job: Job, message: str) -> Finding:
     where = marked(waiting.stack, "waits here") if waiting else None
     fix = "look at the ranks that are not waiting; torchsan reports a hang only once the logs prove it"
     return Finding(
-        rules.RANK_STATUS, message, where, fix, symptom=where, notes=status_rows(job), subject=f"{name}:{message}"
+        rules.RANK_STATUS,
+        message,
+        where,
+        fix,
+        symptom=where,
+        notes=status_rows(job),
+        subject=f"{name}:{message}",
+        timeline=timeline_of(job),
     )

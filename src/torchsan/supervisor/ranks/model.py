@@ -2,6 +2,7 @@
 
 import os
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from torchsan.findings import Label
 Stack = tuple[Label, ...]
 """Outermost first."""
 Place = tuple[tuple[str, int, int, int], ...]
+Sources = Callable[[str], str]
+"""Gives a file's text as the rank saw it, or nothing."""
 CALLS_REMEMBERED = 3
 
 
@@ -77,7 +80,8 @@ class Call:
 @dataclass(eq=False)
 class Rank:
     number: int
-    may_restart: bool = False
+    may_restart: bool
+    sources: Sources
     unread: deque[Record] = field(default_factory=deque)
     stacks: dict[int, Stack] = field(default_factory=dict)
     places: dict[int, int] = field(default_factory=dict)

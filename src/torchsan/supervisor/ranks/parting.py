@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchsan.supervisor.ranks.branches import SETTING, Branch, branches_before
-from torchsan.supervisor.ranks.model import Call, Landmark, Place, Stack, place_of
+from torchsan.supervisor.ranks.model import Call, Landmark, Place, Sources, Stack, place_of
 
 CERTAIN = 100
 
@@ -29,17 +29,17 @@ def where_they_parted(one: Call, other: Call) -> list[Branch]:
     has_raised = any(landmark.kind == "error" for landmark in (*left, *right))
     for first, second, last_shared in attempts:
         found = [
-            *branches_to(first.stack, second.stack, last_shared),
-            *branches_to(second.stack, first.stack, last_shared),
+            *branches_to(one.rank.sources, first.stack, second.stack, last_shared),
+            *branches_to(other.rank.sources, second.stack, first.stack, last_shared),
         ]
         if likely := ranked(found, has_raised):
             return likely
     # The same landmarks at different batches: a `continue` before the first of them.
-    skips = (branch for landmark in left[1:] for branch in branches_to(landmark.stack, (), ()))
+    skips = (branch for landmark in left[1:] for branch in branches_to(one.rank.sources, landmark.stack, (), ()))
     return ranked([branch for branch in skips if branch.kind in ("continue", "except")]) if not forks else []
 
 
-def branches_to(reached: Stack, elsewhere: Stack, last_shared: Stack) -> Iterator[Branch]:
+def branches_to(sources: Sources, reached: Stack, elsewhere: Stack, last_shared: Stack) -> Iterator[Branch]:
     """From the frame in which the two ranks' stacks part, inwards."""
     own, theirs, shared = place_of(reached), place_of(elsewhere), place_of(last_shared)
     fork = next(
@@ -51,7 +51,8 @@ def branches_to(reached: Stack, elsewhere: Stack, last_shared: Stack) -> Iterato
         return stack[depth][1] if is_same_frame else None
 
     for depth in range(fork, len(reached)):
-        yield from branches_before(reached[depth], line_in(theirs, depth), line_in(shared, depth))
+        frame = reached[depth]
+        yield from branches_before(sources(frame.file), frame, line_in(theirs, depth), line_in(shared, depth))
 
 
 def ranked(branches: list[Branch], has_raised: bool = False) -> list[Branch]:

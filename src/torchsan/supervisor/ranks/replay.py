@@ -11,13 +11,16 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
-from torchsan.events.ranks import GroupDefined, Issued, Left, Record, StackDefined, Waited
+from torchsan.events.ranks import GroupDefined, Issued, Left, Recap, Record, StackDefined, Waited
 from torchsan.findings import Label
+from torchsan.findings.records import parse
 from torchsan.supervisor.ranks.model import Call, Group, Meeting, Rank, Stack, place_of
 
 SHAPE = re.compile(r"\[([\d, ]*)\]")
 MOST_UNFINISHED = 1024
+FRAME = ("file", "line", "source", "start", "end")
 ANY_ROLE = ("join", "callback")
 """These may pair up with a call of any role, from any line."""
 
@@ -59,12 +62,15 @@ class Job:
         """The pair from which on two ranks have been at different batches. Harmless by itself."""
         self.unlike: tuple[Call, Call] | None = None
         """The pair from which on two ranks' calls have come from different lines. Harmless by itself too."""
+        self.has_gaps = False
         self._on_other_record = on_other_record
         self._everyone = tuple(range(world))
         self._groups: dict[tuple[str, tuple[int, ...] | None], Group] = {}
         self._creations: dict[str, Call] = {}
         self._counts: Counter[object] = Counter()
-        self._messages: dict[object, Meeting] = {}
+        self._settled: dict[object, int] = {}
+        """For a group or a direction, how many meetings lie in segments that some rank has dropped."""
+        self._messages: dict[tuple[Any, ...], Meeting] = {}
         self._takes_any_source: set[tuple[Group, int]] = set()
         self._stacks: dict[Stack, tuple[Stack, int]] = {}
         self._places: dict[object, int] = {}
@@ -98,7 +104,7 @@ class Job:
         elif type(record) is Waited:
             self._wait(rank.unfinished.pop(record.call, None))
         elif type(record) is StackDefined:
-            stack = tuple(Label(file, line, "", source, start, end) for file, line, source, start, end in record.frames)
+            stack = tuple(parse(Label, dict(zip(FRAME, frame, strict=True))) for frame in record.frames)
             place = self._places.setdefault(place_of(stack), len(self._places))
             rank.stacks[record.id], rank.places[record.id] = self._stacks.setdefault(stack, (stack, place))
         elif type(record) is GroupDefined:
@@ -108,8 +114,34 @@ class Job:
             )
         elif type(record) is Left:
             rank.left = Call(rank, record, rank.recent[-1].record.stack if rank.recent else None)
+        elif type(record) is Recap:
+            self._skip_to(rank, record)
         else:
             self._on_other_record(rank, record)
+
+    def _skip_to(self, rank: Rank, recap: Recap) -> None:
+        """Calls that are no longer in the log count as matched. That can lose a proof, and never make one."""
+        self.has_gaps = True
+        self.out_of_step = self.unlike = None
+        self._windows.clear()
+        rank.recent.clear()
+        rank.issued = sum(count for *_, count in recap.calls)
+        made: Counter[tuple[Any, ...]] = Counter()
+        for number, operation, peer, count in recap.calls:
+            group = rank.groups[number]
+            if operation == "recv_any":
+                self._accept_any_source(group, rank.number)
+            else:
+                made[(group,) if peer is None else _direction(group, rank.number, operation, peer)] += count
+        for channel, count in made.items():
+            self._counts[*channel, rank.number] = count
+            self._settled[channel] = max(count, self._settled.get(channel, 0))
+        collectives = {(group, n): meeting for group in self._groups.values() for n, meeting in group.open.items()}
+        for key, meeting in [*collectives.items(), *self._messages.items()]:
+            if meeting.number < self._settled.get(key[:-1], 0):
+                self._messages.pop(key, None)
+                meeting.members = tuple(meeting.calls)
+                self._complete(meeting)
 
     def _issue(self, rank: Rank, record: Issued) -> None:
         call = Call(rank, record, rank.recent[-1].record.stack if rank.recent else None)
@@ -140,20 +172,24 @@ class Job:
             if len(rank.unfinished) % MOST_UNFINISHED == 0:  # Not every call is waited for where we can see it.
                 rank.unfinished = {n: c for n, c in rank.unfinished.items() if c.meeting and not c.meeting.is_complete}
 
-    def _collective(self, group: Group, rank: Rank) -> Meeting:
+    def _collective(self, group: Group, rank: Rank) -> Meeting | None:
         number = self._counts[group, rank.number]
         self._counts[group, rank.number] = number + 1
+        if self._settled and number < self._settled.get((group,), 0):
+            return None
         return group.open.get(number) or group.open.setdefault(number, Meeting(group, number, group.members))
 
     def _message(self, group: Group, call: Call, peer: list[int]) -> Meeting | None:
         """Sends and recvs pair up in order, for each direction and tag."""
         assert isinstance(call.record, Issued)
-        own, (other, tag) = call.rank.number, peer
-        ends = (own, other) if call.record.operation == "send" else (other, own)
-        if (group, ends[1]) in self._takes_any_source or own == other:
+        own = call.rank.number
+        _, ends, tag = _direction(group, own, call.record.operation, peer)
+        if (group, ends[1]) in self._takes_any_source or ends[0] == ends[1]:
             return None
         number = self._counts[group, ends, tag, own]
         self._counts[group, ends, tag, own] = number + 1
+        if number < self._settled.get((group, ends, tag), 0):
+            return None
         key = group, ends, tag, number
         return self._messages.pop(key, None) or self._messages.setdefault(key, Meeting(group, number, ends))
 
@@ -265,6 +301,11 @@ class Job:
             first, second, *_ = sorted({node for node in error.args[1] if isinstance(node, int)})
             return Proof(Fault.CYCLE, waits[first], waits[second])
         return None
+
+
+def _direction(group: Group, own: int, operation: str, peer: list[int]) -> tuple[Group, tuple[int, int], int]:
+    other, tag = peer
+    return group, (own, other) if operation == "send" else (other, own), tag
 
 
 def _wording(call: Call) -> tuple[str, ...]:

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field, replace
 from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Stepped
 from torchsan.findings import Finding, Label, Rule, remedies
 from torchsan.findings.rules import replica as rules
-from torchsan.supervisor.ranks.explain import AGREE, marked
+from torchsan.supervisor.ranks.explain import AGREE
 from torchsan.supervisor.ranks.model import Group, Rank, Stack
 from torchsan.supervisor.ranks.parting import branches_to, ranked
+from torchsan.supervisor.ranks.wording import marked
 
 LEAST_BATCHES = 3
+MOST_STEPS_AWAITED = 1024
 UNKNOWN_BECAUSE = {
     "unfrozen": ("was frozen when DDP wrapped the model", "unfrozen here", "wrap the model again after unfreezing"),
     "added": ("was added after DDP wrapped the model", "joins the model here", "finish the model before wrapping it"),
@@ -31,6 +33,7 @@ class Sample:
 
 @dataclass
 class Replicas:
+    has_compared: bool = False
     _models: dict[tuple[int, str], ModelDefined] = field(default_factory=dict)
     _latest: dict[tuple[Group, str], dict[int, Sample]] = field(default_factory=dict)
     _first: dict[tuple[Group, str, int], tuple[Sample, int]] = field(default_factory=dict)
@@ -68,6 +71,9 @@ class Replicas:
         first, count = self._first.pop((*key, record.step), (sample, 0))
         if count + 1 < len(key[0].members):
             self._first[(*key, record.step)] = first, count + 1
+            if len(self._first) > MOST_STEPS_AWAITED:  # Some rank never takes them.
+                del self._first[next(iter(self._first))]
+        self.has_compared |= first.rank is not rank
         if found := _difference(first, sample):
             self._drift[key] = replace(found, ranks=sorted({first.rank.number, rank.number}), step=record.step - 1)
 
@@ -191,7 +197,8 @@ def _later_rate(one: Sample, other: Sample) -> Stack:
 
 def _steps_differ(sample: Sample, message: str) -> Finding:
     step = marked(sample.stack("step"), "not every rank gets here equally often")
-    branches = ranked(list(branches_to(sample.stack("step"), sample.stack("backward"), sample.stack("backward"))))
+    backward = sample.stack("backward")
+    branches = ranked(list(branches_to(sample.rank.sources, sample.stack("step"), backward, backward)))
     cause = replace(branches[0].label, text="each rank decides this alone") if branches else step
     return Finding(
         rules.STEPS_DIFFER,

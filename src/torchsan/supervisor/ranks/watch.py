@@ -1,18 +1,22 @@
 """Follow the logs of all ranks of all jobs, while they grow or afterwards."""
 
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from torchsan.events import RunDirectory
+from torchsan.events import RunDirectory, UnreadableRun
 from torchsan.events.ranks import Joined, RankReader, rank_logs
-from torchsan.findings import Finding, Outcome, Problem
-from torchsan.supervisor.ranks.explain import finding_for, named, status_note
+from torchsan.events.sources import kept_source
+from torchsan.findings import Coverage, Finding, Outcome, Problem
+from torchsan.supervisor.ranks.explain import finding_for, status_note
 from torchsan.supervisor.ranks.model import Rank
 from torchsan.supervisor.ranks.replay import Fault, Job
 from torchsan.supervisor.ranks.replicas import Replicas
+from torchsan.supervisor.ranks.wording import named
 
 STALL_SECONDS = 60
+MOST_RANKS = 1 << 17
 
 
 @dataclass
@@ -46,8 +50,10 @@ class RankWatch:
 
     def catch_up(self, seconds: float = float("inf")) -> None:
         """Logs are read side by side, and one whose rank waits is left alone, so little is held in memory."""
-        for key in (key for run in self._runs for key in rank_logs(run) if key not in self._logs):
-            self._logs[key] = _Log(RankReader(*key))
+        for run in self._runs:
+            for name, first_segment in rank_logs(run).items():
+                if (run.path, name) not in self._logs:
+                    self._logs[run.path, name] = _Log(RankReader(run, name, first_segment))
         deadline = time.monotonic() + seconds
         while sum(map(self._read, self._logs.values())) and time.monotonic() < deadline:
             pass
@@ -61,17 +67,36 @@ class RankWatch:
             return False
         if log.job is None or log.rank is None:
             joined = records.pop(0)
-            if not isinstance(joined, Joined):
+            if not isinstance(joined, Joined) or not 0 <= joined.rank < joined.world:
                 raise ValueError("a rank's log does not begin with its job")
+            if joined.world + sum(f.job.world for name, f in self._jobs.items() if name != joined.job) > MOST_RANKS:
+                raise UnreadableRun(f"{log.reader.run.path} has more ranks than the limit of {MOST_RANKS:,}")
             if joined.job not in self._jobs:
                 replicas = Replicas()
                 self._jobs[joined.job] = _Followed(Job(joined.world, replicas.take), replicas)
             log.job, log.name = self._jobs[joined.job].job, joined.job
-            log.rank = log.job.ranks[joined.rank] = Rank(joined.rank, joined.may_restart)
+            sources = functools.partial(kept_source, log.reader.run)
+            log.rank = log.job.ranks[joined.rank] = Rank(joined.rank, joined.may_restart, sources)
         self._jobs[log.name].last_news = time.monotonic()
         log.rank.unread.extend(records)
         log.job.advance(log.rank)
         return True
+
+    @property
+    def damaged(self) -> list[str]:
+        return [log.reader.damaged for log in self._logs.values() if log.reader.damaged]
+
+    @property
+    def has_gaps(self) -> bool:
+        return any(followed.job.has_gaps for followed in self._jobs.values())
+
+    def coverage(self) -> Coverage:
+        jobs = [followed.job for followed in self._jobs.values()]
+        collectives = max((rank.issued for job in jobs for rank in job.ranks.values()), default=0)
+        ranks = max((len(job.ranks) for job in jobs), default=0)
+        families = ["collective"] * (collectives > 0 and ranks > 1)
+        families += ["replica"] * any(followed.replicas.has_compared for followed in self._jobs.values())
+        return Coverage(ranks=ranks, collectives=collectives, families=families)
 
     def faults(self, *, trust_exits: bool = True) -> list[Finding]:
         """An interrupted job's ranks leave because they were told to."""
