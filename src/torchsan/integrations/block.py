@@ -76,13 +76,17 @@ def _watcher(gpus: Gpus, settings: Settings) -> Iterator["Watcher"]:
     import torch
     import torch._dynamo  # The first optimizer would import it, and it would keep what stands in for torch's functions.
 
+    from torchsan.integrations import continuity
     from torchsan.integrations.watcher import Watcher
 
     with contextlib.ExitStack() as undo:
         if gpus.virtual:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        default = torch.get_default_device()
+        default, bindings = torch.get_default_device(), continuity.torch_bindings()
         watcher = undo.enter_context(contextlib.closing(Watcher(gpus, settings)))
+        undo.enter_context(continuity.imported_names_follow(bindings))
+        if gpus.virtual:
+            undo.enter_context(continuity.gpu_streams_continue())
         try:
             yield watcher
         finally:

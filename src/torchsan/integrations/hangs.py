@@ -9,7 +9,6 @@ from pathlib import Path
 import psutil
 
 from torchsan.events import EventWriter, RunDirectory
-from torchsan.events.ranks import rank_logs
 from torchsan.probe.distributed import rank
 from torchsan.report.terminal import print_finding
 from torchsan.supervisor.lookout import Lookout
@@ -67,7 +66,7 @@ class HangWatch:
                     member.kill()
 
     def _child_ranks(self) -> list[psutil.Process]:
-        ids = {name.partition("-")[0] for _, name in rank_logs(self._run)}
+        ids = {name.partition("-")[0] for name in listdir(self._run.ranks)}  # A log's name starts with its pid.
         return [child for child in psutil.Process().children(recursive=True) if str(child.pid) in ids and _runs(child)]
 
 

@@ -20,7 +20,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def register(shell: InteractiveShell) -> None:
-    parser = _Parser("%%%%torchsan", description="Run the cell under torchsan's checks.", add_help=False)
+    parser = _Parser("%%torchsan", description="Run the cell under torchsan's checks.", add_help=False)
     parser.add_argument("--gpus", metavar="N", help="use N virtual GPUs, or with 0 the CPU")
     parser.add_argument("--gpu-memory", metavar="SIZE", help="give each virtual GPU this much memory")
     parser.add_argument("--keep-going", action="store_true", default=None, help="go on past each fault")
@@ -28,6 +28,7 @@ def register(shell: InteractiveShell) -> None:
     parser.add_argument("--into", metavar="NAME", help="keep the findings in this variable")
 
     def torchsan(line: str, cell: str) -> Any:
+        __tracebackhide__ = True
         options = vars(parser.parse_args(shlex.split(line, comments=True)))
         variable = options.pop("into")
         if variable is not None and not variable.isidentifier():
