@@ -70,6 +70,17 @@ def test_stand_in_does_not_silence_later_batches_in_one_autocast():
     assert net.weight.grad.tolist() == [[1, 1, 1]]
 
 
+def test_stand_in_has_valid_lengths_and_indices():
+    kinds, rnn = nn.Embedding(1, 3), nn.GRU(3, 2)
+    model = nn.ModuleList([kinds, rnn])
+    skipper = SampleSkipper(model, torch.optim.SGD(model.parameters()))
+    batch = torch.zeros(3, 5).long(), torch.tensor([5, 4, 2]), torch.tensor([99, -1, 0])
+    kind, lengths, labels = skipper.select(batch, False)
+    _, last = rnn(nn.utils.rnn.pack_padded_sequence(kinds(kind), lengths, batch_first=True))
+    skipper.mean(nn.functional.cross_entropy(last[0], labels, reduction="none")).backward()
+    assert skipper.finish() == 0 and not kinds.weight.grad.any()
+
+
 @pytest.mark.parametrize(
     ("batch", "keep", "text"),
     [

@@ -39,11 +39,15 @@ def kept_rows(batch: Any, mask: torch.Tensor) -> Any:
 
 
 def stand_in(batch: Any) -> Any:
-    """Rows of zeros. Many models refuse an empty batch, and a skipped row may hold anything."""
+    """Harmless rows. Many models refuse an empty batch, and a skipped row may hold anything."""
 
     def blank(column: Column) -> Column:
         rows = column[:STAND_IN_ROWS]
-        return rows.clone().zero_() if isinstance(rows, torch.Tensor) else rows
+        if not isinstance(rows, torch.Tensor):
+            return rows
+        if rows.is_floating_point() or rows.is_complex():
+            return rows.clone().zero_()
+        return (rows > 0).to(rows.dtype)  # A length must not be 0, and an index may have to be.
 
     return _map_columns(batch, blank)
 
