@@ -72,6 +72,17 @@ def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def boxed_sum() -> Any:
+    """`ReduceOp.SUM`, as a c10d operator takes it."""
+    return torch.classes.c10d.ReduceOp()
+
+
+def finished_work(tensors: list[torch.Tensor]) -> Any:
+    future = torch.futures.Future[list[torch.Tensor]]()
+    future.set_result(tensors)
+    return C._distributed_c10d._create_work_from_future(future)
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     return "_is_replica" in vars(module)
 

@@ -1,12 +1,12 @@
 """Errors, as happenings. A refusal is one that CUDA would raise; a failure is one that torch has raised."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from torchsan.probe import bus
-from torchsan.probe.frames import Stack
+from torchsan.probe.frames import Site, Stack
 from torchsan.probe.scene import Scene
 
 DEVICE_ASSERT = "CUDA error: device-side assert triggered"
@@ -95,6 +95,34 @@ class CpuInNccl(Fault):
 class SharedGpu(Fault):
     tensor: torch.Tensor
     ranks: tuple[int, int]
+
+
+@dataclass(eq=False)
+class RefusedByNccl(Fault):
+    trait: Literal["strided", "sparse", "int16", "bitwise", "any source"]
+    tensor: torch.Tensor | None = None
+
+
+class Holder(NamedTuple):
+    site: Site | None
+    size: int
+    tensors: int
+
+
+@dataclass(eq=False)
+class OutOfMemory(Fault):
+    index: int
+    wanted: int
+    held: int
+    limit: int
+    holders: list[Holder]
+    """The lines that allocated what is held, the largest first."""
+
+
+@dataclass(eq=False)
+class NoAttentionBackend(Fault):
+    reasons: list[str]
+    """Why each backend that is switched on cannot take the call."""
 
 
 @dataclass(eq=False)

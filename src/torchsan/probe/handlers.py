@@ -19,8 +19,10 @@ def would_be_handled(error: BaseException, scene: Scene) -> bool:
 def _is_handled_in(frame: FrameType, site: Site, error: BaseException) -> bool:
     if not site.code.co_exceptiontable:
         return False
-    # Libraries catch everything in order to pass it on, from a thread or a worker.
-    takes_catch_all = owner_of(site.code.co_filename) is Owner.USER
+    # Libraries catch everything in order to pass it on, from a thread or a worker. Not so as they are imported.
+    takes_catch_all = owner_of(site.code.co_filename) is Owner.USER or (
+        isinstance(error, ImportError) and site.code.co_name == "<module>"
+    )
     nodes = source.nodes_around(site)
     for inner, node in pairwise(nodes):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):

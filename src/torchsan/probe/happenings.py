@@ -83,6 +83,15 @@ class CompileSkipped:
 
 
 @dataclass
+class StoodIn:
+    """For a library that needs a real GPU."""
+
+    name: str
+    instead: str
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
 class Unsupported:
     what: str
     fix: str

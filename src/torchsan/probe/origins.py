@@ -4,11 +4,10 @@ An origin lives on the storage, so views share it. An operator hands its operand
 results, by reference. That is how a stray is followed back to its source without a stack walk per operator.
 """
 
-import copy
 import itertools
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 
@@ -82,21 +81,22 @@ class Origin:
         self._derive()
 
     def _derive(self) -> None:
-        derived = object.__new__(Origin)
-        vars(derived).update(vars(self), is_derived=True, is_pinned=False, derived=derived)
+        derived = object.__new__(_Derived)
+        vars(derived).update(vars(self), is_derived=True, is_pinned=False)
+        vars(derived).pop("derived", None)
         self.derived = derived
 
-    def but(self, **details: Any) -> Self:
+    def but(self, **details: Any) -> "Origin":
         """A changed copy: other tensors may share this origin."""
-        changed = copy.copy(self)
-        vars(changed).update(details)
+        changed = object.__new__(Origin)
+        vars(changed).update(vars(self), **details)
         changed._derive()
         return changed
 
-    def noted(self, **details: Any) -> Self:
+    def noted(self, **details: Any) -> "Origin":
         return self.but(weight=NOTEWORTHY + next(_serial), **details)
 
-    def copied_to(self, target: "Origin") -> Self:
+    def copied_to(self, target: "Origin") -> "Origin":
         others = (other for other in self.copies[-MOST_COPIES:] if other.site != target.site)
         return self.but(copies=(*others, target), weight=max(self.weight, next(_serial)))
 
@@ -106,6 +106,13 @@ class Origin:
 
     def shares_source_with(self, other: "Origin") -> bool:
         return bool(self.stack) and self.stack is other.stack
+
+
+class _Derived(Origin):
+    @property
+    def derived(self) -> Origin:  # type: ignore[override]
+        """Not an attribute: that would be a reference cycle, for every tensor created or moved."""
+        return self
 
 
 UNKNOWN = Origin(CPU, How.UNKNOWN)

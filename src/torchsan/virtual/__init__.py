@@ -5,10 +5,12 @@ from torchsan.compat.self_test import run_self_test
 from torchsan.probe import defects, rnn_modes
 from torchsan.probe.patches import Patches
 from torchsan.virtual import (
+    attention,
     autocast,
     comm,
     composites,
     cuda_api,
+    custom_ops,
     devices,
     edits,
     factories,
@@ -17,6 +19,9 @@ from torchsan.virtual import (
     interop,
     kernels,
     legacy_types,
+    libraries,
+    memory,
+    memory_api,
     nccl,
     optimizers,
     storages,
@@ -35,10 +40,15 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
     patches.on_undo(registrations.close)
     registrations.pass_through_by_default()
     devices.install(patches, count, machine_name)
+    memory.install(patches, memory_limit)
     for operators in kernels, composites, autocast, nccl, sync_batch_norm:
         operators.install(patches, registrations)
     for part in (
         cuda_api,
+        memory_api,
+        attention,
+        custom_ops,
+        libraries,
         streams,
         generators,
         tensors,

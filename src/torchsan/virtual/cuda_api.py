@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from torchsan.probe.patches import Patches
-from torchsan.virtual.devices import Device, device_count, exchange_device, initialise, machine, usable, visible_gpus
+from torchsan.virtual import memory, memory_api
+from torchsan.virtual.devices import Device, device_count, exchange_device, initialise, machine, visible_gpus
 from torchsan.virtual.stand_ins import nothing
 from torchsan.virtual.state import state
 
@@ -20,9 +21,6 @@ WITHOUT_EFFECT = [
     "_cuda_ipc_collect",
     "_cuda_sleep",
     "_cuda_clearCublasWorkspaces",
-    "_cuda_setMemoryFraction",
-    "_cuda_resetPeakMemoryStats",
-    "_cuda_resetAccumulatedMemoryStats",
     "_cuda_resetPeakHostMemoryStats",
     "_cuda_resetAccumulatedHostMemoryStats",
     "_cuda_set_sync_debug_mode",
@@ -34,35 +32,22 @@ WITHOUT_EFFECT = [
     "_accelerator_synchronizeDevice",
     "_accelerator_emptyCache",
     "_accelerator_emptyHostCache",
-    "_accelerator_resetPeakStats",
-    "_accelerator_resetAccumulatedStats",
 ]
 DEVICE_SETTERS = (
     "_cuda_setDevice _accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice"
 )
-COUNTED = [
-    "allocation",
-    "segment",
-    "active",
-    "inactive_split",
-    "allocated_bytes",
-    "reserved_bytes",
-    "active_bytes",
-    "inactive_split_bytes",
-    "requested_bytes",
-]
 
 
 @dataclass(frozen=True)
 class Properties:
-    """Those of an A100 with 40 GB."""
+    """Those of an A100. `--gpu-memory` changes nothing but its memory."""
 
     uuid: uuid.UUID
     pci_bus_id: int
-    name: str = "torchsan virtual GPU"
+    total_memory: int
+    name: str = "NVIDIA A100-SXM4-40GB (virtual)"
     major: int = 8
     minor: int = 0
-    total_memory: int = 40 << 30
     multi_processor_count: int = 108
     L2_cache_size: int = 40 << 20
     clock_rate: int = 1_410_000
@@ -85,29 +70,16 @@ class Properties:
 
 def _properties(index: int) -> Properties:
     physical = visible_gpus()[index]
-    return Properties(uuid.UUID(int=physical), physical)
-
-
-def _memory_statistics(index: int) -> dict[str, Any]:
-    """Every figure is there, and is zero: memory is not counted."""
-    usable(index)
-    figures = dict.fromkeys(["current", "peak", "allocated", "freed"], 0)
-    return {
-        **{name: {pool: dict(figures) for pool in ("all", "small_pool", "large_pool")} for name in COUNTED},
-        **{name: dict(figures) for name in ("oversize_allocations", "oversize_segments")},
-        **dict.fromkeys(["num_alloc_retries", "num_ooms", "max_split_size", "num_device_alloc", "num_device_free"], 0),
-    }
-
-
-def _free_and_total(index: int) -> tuple[int, int]:
-    total = _properties(usable(index)).total_memory
-    return total, total
+    return Properties(uuid.UUID(int=physical), physical, memory.ledger.capacity)
 
 
 def _runtime() -> SimpleNamespace:
     success = SimpleNamespace(success=0)
     return SimpleNamespace(
-        cudaMemGetInfo=_free_and_total, cudaError=success, cudaProfilerStart=lambda: 0, cudaProfilerStop=lambda: 0
+        cudaMemGetInfo=memory_api.free_and_total,
+        cudaError=success,
+        cudaProfilerStart=lambda: 0,
+        cudaProfilerStop=lambda: 0,
     )
 
 
@@ -142,16 +114,10 @@ def install(patches: Patches) -> None:
         **dict.fromkeys(DEVICE_SETTERS.split(), exchange_device),
         **dict.fromkeys(["_cuda_getDevice", "_accelerator_getDeviceIndex"], lambda: state.current),
         **dict.fromkeys(["_accelerator_getAccelerator", "_get_accelerator"], lambda *_: Device("cuda")),
-        **dict.fromkeys(["_cuda_memoryStats", "_accelerator_getDeviceStats"], _memory_statistics),
         **dict.fromkeys(["_cuda_get_sync_debug_mode", "_cuda_get_cudnn_benchmark_limit"], lambda: 0),
         _accelerator_isAllocatorInitialized=lambda: machine.visible is not None,
-        _accelerator_getMemoryInfo=_free_and_total,
         _cuda_getArchFlags=lambda: f"sm_{Properties.major}{Properties.minor}",
-        _cuda_getAllocatorBackend=lambda: "native",
-        _cuda_getMemoryFraction=lambda index: 1.0,
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
-        _cuda_hostMemoryStats=dict,
-        _cuda_memorySnapshot=lambda *_: {"segments": [], "device_traces": []},
     )
     patches.set(torch.version, cuda=torch.version.cuda or CUDA_VERSION)
     patches.set(torch.backends.cuda, is_built=lambda: True)

@@ -14,7 +14,7 @@ from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, origin_of, storages_of
 from torchsan.probe.patches import Patches
-from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, mixing, unsupported
+from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, memory, mixing, unsupported
 from torchsan.virtual.devices import HOST, machine, resolve
 from torchsan.virtual.operands import Call, tensors_in
 from torchsan.virtual.state import state
@@ -24,6 +24,7 @@ METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_
 NOT_VIEWS = {"lift_fresh"}
 """Declared as a view, and the only operator that sees a tensor built from Python data."""
 Runner = Callable[[Call, Origin], Any]
+Guard = Callable[[Call, Origin], None]
 
 
 class Kernel(Operator):
@@ -33,13 +34,15 @@ class Kernel(Operator):
         return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
 
     @functools.cached_property
-    def guards(self) -> list[Callable[[Call], None]]:
+    def guards(self) -> list[Guard]:
         """What looks at each call on a GPU before it runs."""
-        name, guards = self.packet.rstrip("_"), list[Callable[[Call], None]]()
+        name, guards = self.packet.rstrip("_"), list[Guard]()
         if name in determinism.IN_FORWARD:
-            guards.append(determinism.check_forward)
+            guards.append(lambda call, _: determinism.check_forward(call))
+        if self.namespace == "aten" and self.packet in memory.FACTORIES:
+            guards.append(memory.check_factory)
         if known := defects.defects_of(name):
-            guards.append(lambda call: defects.look_for(known, call.arguments()))
+            guards.append(lambda call, _: defects.look_for(known, call.arguments()))
         return guards
 
     @functools.cached_property
@@ -94,7 +97,7 @@ class Kernel(Operator):
             refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
         state.last = origin.device
         for guard in self.guards if origin.place >= 0 else ():
-            guard(call)
+            guard(call, origin)
         try:
             result = self._compute(call, origin)
         except (RuntimeError, IndexError) as error:
@@ -111,6 +114,7 @@ class Kernel(Operator):
         """The CPU's kernel has raised. CUDA's may work, or fail in another way."""
         if origin.device >= 0:
             unsupported.refuse_if_kernel_is_cuda_only(error)
+            memory.refuse_if_host_did(error, origin.device)
             if wider := dtypes.wider_dtypes(call, error):
                 return arithmetic.through(wider, call)
             if asserts.refuse_if_asserted(call, error):

@@ -1,11 +1,6 @@
-"""NCCL, carried by gloo."""
+"""NCCL's collectives: what it refuses. gloo carries the rest."""
 
-import atexit
-import datetime
 import functools
-import inspect
-import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,79 +9,82 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
-from torchsan.probe.faults import CpuInNccl, SharedGpu, refuse
+from torchsan.probe.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
 from torchsan.probe.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.patches import Patches
+from torchsan.virtual import gloo, nccl_groups
 from torchsan.virtual.devices import machine, visible_gpus
 from torchsan.virtual.kernels import BELOW
 from torchsan.virtual.mixing import leading_origin, place_of
-from torchsan.virtual.operands import Call
+from torchsan.virtual.nccl_groups import backends_of, c10d
+from torchsan.virtual.operands import Call, tensors_in
 from torchsan.virtual.state import anywhere, state
+from torchsan.virtual.unsupported import needs_real_gpu
 
 VERSION = (2, 27, 5)
-LINGER_SECONDS = 0.2
-RESHAPED = ("allgather_", "_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "gather_", "scatter_")
-c10d: Any = getattr(dist, "distributed_c10d", None)
-
-
-@functools.cache
-def _linger_at_exit() -> None:
-    """A gloo thread needs the GIL to drop its last tensors, and aborts the process if Python exits first."""
-    atexit.register(time.sleep, LINGER_SECONDS)
-
-
-def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Build a gloo group, and file it under the backend that was asked for."""
-    _linger_at_exit()
-    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
-    backend = arguments["backend"]
-    config = str(c10d.BackendConfig(backend))
-    if "nccl" not in config:
-        return original(**{**arguments, "device_id": None})
-    group, store = original(**{**arguments, "backend": "gloo", "backend_options": None, "device_id": None})
-    if store is not None:
-        c10d._world.pg_map[group] = backend, store
-        c10d._world.pg_backend_config[group] = config
-    return group, store
-
-
-def _backends(group: Any) -> str:
-    """Such as "cpu:gloo,cuda:nccl"."""
-    return str(c10d._world.pg_backend_config.get(group or dist.group.WORLD, "cpu:gloo"))
+LAYOUT_IS_CHECKED = {
+    **dict.fromkeys(["allreduce_", "broadcast_", "reduce_", "reduce_scatter_", "send", "recv_"], slice(1)),
+    **dict.fromkeys(["_allgather_base_", "_reduce_scatter_base_", "alltoall_", "alltoall_base_"], slice(2)),
+    "allgather_": slice(1, 2),
+}
+"""Of which arguments. The lists of `all_gather` and `reduce_scatter` are copied."""
+DENSE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+BITWISE = ("BAND", "BOR", "BXOR")
 
 
 def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     """Every collective passes here, those of DDP's C++ reducer too."""
     call = Call(operator, keys & BELOW, args, kwargs)
     group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
-    tensors, backends = call.tensors(), _backends(group)
+    tensors, backends = call.tensors(), backends_of(group)
     for tensor in tensors:
         if place_of(tensor) == CPU and "cpu:" not in backends:
             refuse(CpuInNccl(RuntimeError("No backend type associated with device type cpu"), operator.packet, tensor))
             set_origin(tensor, anywhere(state.current))
-    if (
-        "nccl" in backends
-        and (on_gpu := next((tensor for tensor in tensors if place_of(tensor) >= 0), None)) is not None
-    ):
-        _claim_gpu(group, on_gpu)
-    if operator.packet in ("send", "recv_") and "cpu:" not in backends:
-        call = call._replace(args=(*args[:3], 0))  # NCCL ignores tags.
+    on_gpu = next((tensor for tensor in tensors if place_of(tensor) >= 0), None)
+    is_nccl = "nccl" in backends and (on_gpu is not None or "cpu:" not in backends)
+    if is_nccl and not any(tensor.is_meta for tensor in tensors):
+        if refusal := _refusal_of(call):
+            refuse(refusal)
+        if on_gpu is not None:
+            _claim_gpu(group, on_gpu)
     origin = leading_origin(tensors)
     for tensor in tensors:
         if origin_of(tensor).place == ANYWHERE:
             set_origin(tensor, origin.derived)
     dispatcher.include(INNER, False)
     try:
-        return _in_gloos_shapes(call).run()
+        result = gloo.carry(call, group) if is_nccl else call.run()
     finally:
         dispatcher.include(INNER, True)
+    if coalesced := nccl_groups.thread.coalesced:
+        coalesced.works.append(gloo.work_in(result))
+    return result
 
 
-def _in_gloos_shapes(call: Call) -> Call:
-    """NCCL counts elements, where gloo compares shapes."""
-    if call.operator.packet in RESHAPED and all(tensor.is_contiguous() for tensor in call.tensors()):
-        return call.with_tensors(lambda tensor: tensor.detach().view(-1))
-    return call
+def _refusal_of(call: Call) -> RefusedByNccl | None:
+    packet, reduction = call.operator.packet, gloo.reduction_of(call)
+    if packet == "recv_any_source_":
+        return RefusedByNccl(RuntimeError("ProcessGroupNCCL does not support recvAnysource"), "any source")
+    for tensor in tensors_in(call.args[LAYOUT_IS_CHECKED.get(packet, slice(0))]):
+        if tensor.is_sparse:
+            return RefusedByNccl(ValueError("Tensors must be CUDA and dense"), "sparse", tensor)
+        if packet not in ("send", "recv_") and not _is_contiguous(tensor):
+            return RefusedByNccl(ValueError("Tensors must be contiguous"), "strided", tensor)
+    if reduction in BITWISE:
+        return RefusedByNccl(ValueError(f"Cannot use ReduceOp.{reduction} with NCCL"), "bitwise")
+    for tensor in call.tensors():
+        if tensor.dtype == torch.int16:
+            message = "Input tensor data type is not supported for NCCL process group: Short"
+            return RefusedByNccl(TypeError(message), "int16", tensor)
+        if reduction and gloo.is_float8(tensor):
+            needs_real_gpu("virtual GPUs cannot emulate a reduction in float8, which only some GPUs have")
+    return None
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    other_format = DENSE_FORMATS.get(tensor.dim(), torch.contiguous_format)
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=other_format)
 
 
 def _claim_gpu(group: Any, tensor: Tensor) -> None:
@@ -109,32 +107,12 @@ def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
     return int(store.compare_set(f"torchsan/{machine.name}/{gpu}", "", str(rank)))
 
 
-def _all_reduce(
-    original: Callable[..., Any], tensor: Tensor, op: Any = None, group: Any = None, async_op: bool = False
-) -> Any:
-    """NCCL averages integers, and gloo refuses to."""
-    op = dist.ReduceOp.SUM if op is None else op
-    if op != dist.ReduceOp.AVG or tensor.is_floating_point() or tensor.is_complex() or not tensor.is_cuda:
-        return original(tensor, op, group, async_op)
-    work = original(tensor, dist.ReduceOp.SUM, group, True)
-    if work is not None:
-        work.wait()
-        tensor.div_(dist.get_world_size(group), rounding_mode="trunc")
-    return work if async_op else None
-
-
 def install(patches: Patches, registrations: Registrations) -> None:
     patches.set(torch.cuda.nccl, version=lambda: VERSION)
     if not dist.is_available():
         return
-    for module in dist, c10d:
-        patches.set(module, is_nccl_available=lambda: True)
-    patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
-    patches.wrap(c10d, "_new_process_group_helper", _new_group)
-    stock = vars(dist.ProcessGroup)["_device_types"].fget
-    gpu_only = [torch.device("cuda")]
-    patches.set(dist.ProcessGroup, _device_types=property(lambda g: stock(g) if "cpu:" in _backends(g) else gpu_only))
-    patches.wrap(dist, "all_reduce", _all_reduce)
+    nccl_groups.install(patches)
+    gloo.install(patches)
     for name in dispatcher.operator_names():
         # NCCL chooses a barrier's GPU by itself.
         if name.startswith("c10d::") and "barrier" not in name and name != "c10d::check_for_nan":

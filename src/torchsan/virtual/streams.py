@@ -124,9 +124,18 @@ def set_stream(stream: Stream | None) -> None:
         _thread.current[stream.device], state.current = stream, stream.device.index
 
 
+def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:
+    set_stream(CudaStream(device_index, stream_id=stream_id))
+
+
 def install(patches: Patches) -> None:
     patches.set(torch, Stream=Stream, Event=Event)
     for module in torch.cuda, torch.cuda.streams:
         patches.set(module, Stream=CudaStream, Event=CudaEvent)
     patches.set(torch.cuda, current_stream=current_stream, default_stream=default_stream, set_stream=set_stream)
     patches.set(torch._C, _accelerator_getStream=current_stream, _accelerator_setStream=set_stream)
+    patches.set(
+        torch._C,
+        _cuda_setStream=_set_stream_by_id,
+        _cuda_getCurrentRawStream=lambda index: current_stream(index).cuda_stream,
+    )

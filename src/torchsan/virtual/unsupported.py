@@ -26,6 +26,7 @@ SIGNS_OF_REAL_CUDA = re.compile(
             r"Cannot access accelerator device|with arguments from the 'CUDA' backend",
             # An extension sees that the memory is the host's.
             r"must be (a CUDA tensor|on CUDA)|Expected [\w.]+(\.device\(\))?\.is_cuda\(\) to be true",
+            r"No module named 'flash_attn(\.|_2_cuda)|from 'flash_attn",  # What its stand-in lacks.
             NO_CPU_KERNEL.pattern,
         ]
     )

@@ -1,11 +1,26 @@
 """What the CPU does, and CUDA or its emulation does not."""
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import finding, label
+from torchsan.checks.labels import finding, label, name_of
 from torchsan.findings import Finding
-from torchsan.findings.rules.portability import BANNED_UNDER_AUTOCAST, COMPILE_SKIPPED, UNSUPPORTED_DTYPE
-from torchsan.probe.faults import BannedInAutocast, MissingKernel
-from torchsan.probe.happenings import CompileSkipped
+from torchsan.findings.rules.portability import (
+    BANNED_UNDER_AUTOCAST,
+    COMPILE_SKIPPED,
+    LIBRARY_STOOD_IN,
+    NO_ATTENTION_BACKEND,
+    REFUSED_BY_NCCL,
+    UNSUPPORTED_DTYPE,
+)
+from torchsan.probe.faults import BannedInAutocast, MissingKernel, NoAttentionBackend, RefusedByNccl
+from torchsan.probe.happenings import CompileSkipped, StoodIn
+
+NCCL_LACKS = {
+    "strided": ("is given {}, which is not contiguous", "pass a `.contiguous()` copy, and read the result from that"),
+    "sparse": ("is given {}, which is sparse", "use dense tensors and `sparse=False`, or a gloo group"),
+    "int16": ("has no int16, the dtype of {}", "convert it to int32"),
+    "bitwise": ("has no bitwise reductions", "for flags, use `ReduceOp.MIN` as AND and `ReduceOp.MAX` as OR"),
+    "any source": ("cannot receive from whichever rank sends", "name the sender with `src`"),
+}
 
 
 @on(MissingKernel)
@@ -30,6 +45,38 @@ def banned_in_autocast(fault: BannedInAutocast) -> Finding:
         cause=None,
         symptom="runs under autocast",
         fix="drop the sigmoid, and use `BCEWithLogitsLoss` or `binary_cross_entropy_with_logits`",
+    )
+
+
+@on(NoAttentionBackend)
+def no_attention_backend(fault: NoAttentionBackend) -> Finding:
+    return finding(
+        NO_ATTENTION_BACKEND,
+        fault.scene,
+        "none of the attention backends that are switched on can take this call",
+        cause=None,
+        symptom="CUDA has no kernel to run",
+        notes=fault.reasons,
+        fix="meet one backend's needs, or leave `SDPBackend.MATH` switched on",
+    )
+
+
+@on(RefusedByNccl)
+def refused_by_nccl(fault: RefusedByNccl) -> Finding:
+    lack, fix = NCCL_LACKS[fault.trait]
+    name = "" if fault.tensor is None else name_of(fault.tensor, fault.scene)
+    message = f"NCCL {lack.format(name)}"
+    return finding(REFUSED_BY_NCCL, fault.scene, message, cause=None, symptom="refused by NCCL", fix=fix)
+
+
+@on(StoodIn)
+def stood_in(library: StoodIn) -> Finding:
+    return Finding(
+        LIBRARY_STOOD_IN,
+        f"{library.name} runs through {library.instead} on virtual GPUs",
+        cause=label(library.scene.site, "checked, but not with its own kernels"),
+        fix="to try its own kernels, run on real GPUs",
+        subject=library.name,
     )
 
 

@@ -165,3 +165,13 @@ DDP_DEVICE_IDS = Rule(
     wrong="DistributedDataParallel(model, device_ids=[local_rank])",
     right="DistributedDataParallel(model.to(local_rank), device_ids=[local_rank])",
 )
+OUT_OF_MEMORY = Rule(
+    "device/out-of-memory",
+    Severity.ERROR,
+    "The live tensors do not fit on the GPU",
+    "With `--gpu-memory`, a virtual GPU raises CUDA's out-of-memory error once its live tensors exceed that size. The "
+    "finding marks the lines that allocated most of what is held. The count is a lower bound: a real GPU also needs "
+    "room for its context, for workspaces and for the allocator's cache.",
+    wrong="history.append(output)",
+    right="history.append(output.detach().cpu())",
+)

@@ -78,6 +78,23 @@ RNN_STRIDED_STATE = Rule(
     wrong="output, _ = gru(x, h0.expand(-1, batch, -1))",
     right="output, _ = gru(x, h0.expand(-1, batch, -1).contiguous())",
 )
+NO_ATTENTION_BACKEND = Rule(
+    "portability/no-attention-backend",
+    Severity.ERROR,
+    "No attention backend that is switched on can take this call",
+    "With the math backend off, CUDA has only its fused attention kernels. All need four dimensions. Flash attention "
+    "also needs half precision, no mask, and heads of at most 256 features.",
+    wrong="with sdpa_kernel(SDPBackend.FLASH_ATTENTION):",
+    right="with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):",
+)
+REFUSED_BY_NCCL = Rule(
+    "portability/refused-by-nccl",
+    Severity.ERROR,
+    "NCCL refuses a collective that gloo takes",
+    "NCCL needs dense, contiguous tensors. It has no int16, no bitwise reductions, and no `recv` without a source.",
+    wrong="dist.all_gather(parts, features.T)",
+    right="dist.all_gather(parts, features.T.contiguous())",
+)
 KNOWN_KERNEL_DEFECT = Rule(
     "portability/known-kernel-defect",
     Severity.WARNING,
@@ -87,6 +104,15 @@ KNOWN_KERNEL_DEFECT = Rule(
     "strikes can depend on the GPU and on timing. The finding links to the upstream report.",
     wrong="loss = F.multilabel_margin_loss(scores, labels)",
     right="loss = F.multilabel_margin_loss(scores.cpu(), labels.cpu())",
+)
+LIBRARY_STOOD_IN = Rule(
+    "portability/library-stood-in",
+    Severity.NOTE,
+    "A GPU-only library runs through a stand-in",
+    "On virtual GPUs, flash-attn's main functions are computed by `scaled_dot_product_attention`, whether or not the "
+    "package is installed. The values agree up to rounding. Nothing is learnt about the library's own kernels.",
+    wrong="torchsan run --gpus 1 train.py  # Says nothing about flash-attn's kernels.",
+    right="torchsan run train.py  # On a machine with a GPU.",
 )
 COMPILE_SKIPPED = Rule(
     "portability/compile-skipped",

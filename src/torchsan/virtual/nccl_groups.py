@@ -1,0 +1,121 @@
+"""Process groups that pass for NCCL's, and are gloo's."""
+
+import atexit
+import datetime
+import functools
+import inspect
+import threading
+import time
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchsan.probe.patches import Patches
+from torchsan.virtual.unsupported import needs_real_gpu
+
+LINGER_SECONDS = 0.2
+c10d: Any = getattr(dist, "distributed_c10d", None)
+
+
+class ProcessGroupNCCL:
+    """For builds without NCCL. Scripts name it for the sake of its options, which change nothing here."""
+
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    NCCLConfig = SimpleNamespace
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        needs_real_gpu("virtual GPUs cannot emulate a bare `ProcessGroupNCCL`", "create it with `new_group`")
+
+
+class Coalesced:
+    """The works of one `_coalescing_manager` block."""
+
+    def __init__(self) -> None:
+        self.works: list[Any] = []
+
+    def wait(self) -> bool:
+        while self.works:
+            self.works.pop(0).wait()
+        return True
+
+
+class _Thread(threading.local):
+    coalesced: Coalesced | None = None
+
+
+thread = _Thread()
+
+
+def backends_of(group: Any) -> str:
+    """Such as "cpu:gloo,cuda:nccl"."""
+    return str(c10d._world.pg_backend_config.get(group or dist.group.WORLD, "cpu:gloo"))
+
+
+@functools.cache
+def _linger_at_exit() -> None:
+    """A gloo thread needs the GIL to drop its last tensors, and aborts the process if Python exits first."""
+    atexit.register(time.sleep, LINGER_SECONDS)
+
+
+def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Build a gloo group, and file it under the backend that was asked for."""
+    _linger_at_exit()
+    arguments = inspect.signature(original).bind(*args, **kwargs).arguments
+    backend = arguments["backend"]
+    config = str(c10d.BackendConfig(backend))
+    if "nccl" not in config:
+        return original(**{**arguments, "device_id": None})
+    group, store = original(**{**arguments, "backend": "gloo", "backend_options": None, "device_id": None})
+    if store is not None:
+        c10d._world.pg_map[group] = backend, store
+        c10d._world.pg_backend_config[group] = config
+    return group, store
+
+
+def _split_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    parent, splits = given.get("parent_pg") or dist.group.WORLD, given.get("split_ranks")
+    if not splits or "nccl" not in backends_of(parent):
+        return original(*args, **kwargs)  # It has the words for that.
+    members: Sequence[int] = dist.get_process_group_ranks(parent)
+    create = functools.partial(
+        dist.new_group,
+        timeout=given.get("timeout"),
+        group_desc=given.get("group_desc"),
+        use_local_synchronization=len(members) < dist.get_world_size(),  # Only the parent's members are here.
+    )
+    groups = [create([members[rank] for rank in split]) for split in splits]
+    return next((group for group in groups if isinstance(group, dist.ProcessGroup)), None)
+
+
+def _start_coalescing(original: Callable[..., None], group: Any, /, *args: Any, **kwargs: Any) -> None:
+    if "nccl" in backends_of(group):
+        thread.coalesced = Coalesced()
+    else:
+        original(group, *args, **kwargs)
+
+
+def _end_coalescing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    coalesced, thread.coalesced = thread.coalesced, None
+    return coalesced or original(*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    for module in dist, c10d:
+        patches.set(module, is_nccl_available=lambda: True)
+        patches.set(module, ProcessGroupNCCL=getattr(module, "ProcessGroupNCCL", ProcessGroupNCCL))
+        patches.wrap(module, "split_group", _split_group)
+    patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
+    patches.wrap(c10d, "_new_process_group_helper", _new_group)
+    stock = vars(dist.ProcessGroup)["_device_types"].fget
+    gpu_only = [torch.device("cuda")]
+    patches.set(dist.ProcessGroup, _device_types=property(lambda g: stock(g) if "cpu:" in backends_of(g) else gpu_only))
+    patches.wrap(dist.ProcessGroup, "_start_coalescing", _start_coalescing)
+    patches.wrap(dist.ProcessGroup, "_end_coalescing", _end_coalescing)
