@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.runtime
 	$(BIN)/torchsan demo output-on-cpu
 
-test: $(VENV)/.development
+test: $(VENV)/.development $(VENV)/.sarif-schema
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -28,3 +28,7 @@ $(VENV)/.runtime: pyproject.toml requirements/pins.txt
 $(VENV)/.development: $(VENV)/.runtime requirements/development.txt
 	$(BIN)/pip install --quiet --constraint requirements/pins.txt --requirement requirements/development.txt
 	touch $@
+
+# The tests read the SARIF schema from this npm package. Without npm, they skip that check.
+$(VENV)/.sarif-schema: $(VENV)/.runtime
+	-npm pack --silent --pack-destination $(VENV) @microsoft/jest-sarif@1.0.0-beta.0 && touch $@

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import io
 import json
 import os
 import re
@@ -15,9 +16,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch._dynamo  # Imported before any patch, so that it keeps no reference to one.
 
+from torchsan import cli
 from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
@@ -27,6 +30,7 @@ from torchsan.probe.happenings import Exit
 from torchsan.supervisor import judge
 
 PROGRAMS = Path(__file__).parent / "programs"
+STORED_RUN = Path(__file__).parent / "stored" / "run-format-1"
 PRELUDE = "import torch; import torch.nn.functional as F; from torch import nn\n"
 TIMEOUT = 180
 
@@ -41,6 +45,7 @@ def watched(folder, gpus, **options):
     errors = []
     with mock.patch.dict(os.environ), contextlib.chdir(folder):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        log.write(Kind.COMMAND_STARTED, command=["python", "train.py"], virtual_gpus=gpus, real_gpus=0)
         log.write(Kind.TORCH_IMPORTED)
         patches = activate(ProbeOptions(run.path, gpus, **options), log, uncaught)
         try:
@@ -112,7 +117,7 @@ def command_line(*arguments):
     return [sys.executable, "-m", "torchsan", *map(str, arguments)]
 
 
-def torchsan(folder, *arguments, stdin="", env=None):
+def torchsan(folder, *arguments, stdin="", env=None, **options):
     """`run` also writes its JSON report, which comes back parsed."""
     report = folder / "report.json"
     report.unlink(missing_ok=True)
@@ -126,10 +131,31 @@ def torchsan(folder, *arguments, stdin="", env=None):
         text=True,
         timeout=TIMEOUT,
         env={**os.environ, **(env or {})},
+        **options,
     )
     print(process.stdout, process.stderr, sep="\n")
     parsed = json.loads(report.read_text()) if report.exists() else None
     return Result(process.returncode, process.stdout, process.stderr, parsed)
+
+
+def torchsan_here(folder, *arguments):
+    """As `torchsan`, with the supervisor in this process. The command's own output is not kept."""
+    report, stdout, stderr = folder / "report.json", io.StringIO(), io.StringIO()
+    report.unlink(missing_ok=True)
+    if arguments[0] in ("run", "report"):
+        arguments = (arguments[0], "--json", report, *arguments[1:])
+    with contextlib.chdir(folder), contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        status = cli.main(list(map(str, arguments)))
+    print(stderr.getvalue())
+    parsed = json.loads(report.read_text()) if report.exists() else None
+    return Result(status, stdout.getvalue(), stderr.getvalue(), parsed)
+
+
+def required(tool, advice):
+    """For what pip cannot install. CI must have it."""
+    if not tool:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(advice)
+    return tool
 
 
 def torchrun(ranks):

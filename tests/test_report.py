@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from harness import command_line
+from sample_verdicts import HOSTILE, verdict_with
 
 from torchsan.findings import Edit, Finding, Label, Outcome, Problem, Severity, Verdict, merge_and_order
 from torchsan.findings.rules.device import MIXED_OPERANDS, OUTPUT_LEFT_GPU
@@ -70,6 +71,12 @@ def test_users_text_stays_text():
     assert "1 | '漢\\x1b[2J' + [bold]x\n  |               ^^^^^^^ here" in text_of(
         Verdict([replace(ERROR, cause=label)])
     )
+
+
+def test_no_part_of_a_report_carries_an_escape_code():
+    text = text_of(verdict_with(HOSTILE))
+    assert text.count("[red]\\x1b]0;x\\x07") > 10
+    assert all(line.isprintable() for line in text.split("\n"))
 
 
 @pytest.mark.parametrize(("env", "is_coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])

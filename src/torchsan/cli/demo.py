@@ -2,12 +2,11 @@
 
 import argparse
 import contextlib
-import shutil
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
 from torchsan.cli import run
+from torchsan.cli.outputs import FORMATS, add_report_arguments
 from torchsan.cli.usage import unknown
 
 FOLDER = Path(__file__).parents[1] / "examples"
@@ -29,9 +28,13 @@ EXAMPLES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="the example to run")
+    add_report_arguments(parser)
 
 
 def execute(options: argparse.Namespace) -> int:
+    import shutil
+    import tempfile
+
     if options.name is None:
         for name, example in EXAMPLES.items():
             print(f"{name:16} {example.summary}")
@@ -40,12 +43,13 @@ def execute(options: argparse.Namespace) -> int:
     if options.name not in EXAMPLES:
         raise unknown("example", options.name, EXAMPLES, "torchsan demo")
     script = f"{options.name.replace('-', '_')}.py"
+    reports = [f"--{name}={path.absolute()}" for name in FORMATS if (path := getattr(options, name))]
     parser = argparse.ArgumentParser()
     run.add_arguments(parser)
     # Inside the package, the example would not count as the user's code.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         shutil.copy(FOLDER / script, script)
         status = run.execute(
-            parser.parse_args(["--gpus", str(EXAMPLES[options.name].gpus), "--run-dir", "run", script])
+            parser.parse_args(["--gpus", str(EXAMPLES[options.name].gpus), "--run-dir", "run", *reports, script])
         )
     return 0 if status == 1 else status or 4  # Here the finding is the success.

@@ -21,9 +21,13 @@ def add_output_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--fail-on", choices=values.FAIL_ON, help="the least severity that gives exit status 1 (default: warning)"
     )
+    add_report_arguments(parser)
+    parser.set_defaults(ignore=None)
+
+
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     for name, form in FORMATS.items():
         parser.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"also write the report as {form}")
-    parser.set_defaults(ignore=None)
 
 
 def prepare_outputs(options: argparse.Namespace, *folders: Path) -> "Settings":

@@ -1,5 +1,6 @@
 """Where things lie in a run directory."""
 
+import contextlib
 import json
 import os
 import time
@@ -53,10 +54,8 @@ class RunDirectory:
 
     def mark_incomplete(self) -> None:
         """A file can still be renamed where there is no room for a new one."""
-        try:  # noqa: SIM105 (contextlib would slow the start of every process)
+        with contextlib.suppress(OSError):
             os.rename(self._spare_flag, self._incomplete_flag)
-        except OSError:
-            pass
 
     def started(self) -> float:
         """When the run began. Also proves that the directory is a run, in a format that we know."""

@@ -1,5 +1,6 @@
 """Append to this process's logs."""
 
+import contextlib
 import json
 import os
 import time
@@ -15,10 +16,8 @@ MOST_UNWRITTEN = 1000
 def complain(text: str) -> None:
     """Past `sys.stderr`, which is the script's."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    try:  # noqa: SIM105 (contextlib would slow the start of every process)
+    with contextlib.suppress(OSError):
         os.write(2, f"torchsan: {text}\n".encode())
-    except OSError:
-        pass
 
 
 class Segments:

@@ -1,8 +1,10 @@
 """Keep what a file held before the run first touched it."""
 
+import contextlib
 import fcntl
 import os
 import stat
+import sys
 
 from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
 
@@ -17,7 +19,7 @@ class Vault:
             self._started = run.started()
         except UnreadableRun:  # Then no copy can be kept either, and `protect` says so.
             self._started = 0.0
-        self._ours = tuple(part + os.sep for part in run.parts)
+        self._ours = tuple(part + os.sep for part in (*run.parts, sys.pycache_prefix) if part)
         self._scratch = os.path.realpath(os.environ.get("TMPDIR") or "/tmp") + os.sep
         self._home = os.getcwd() + os.sep
         self._handled: set[str] = set()
@@ -44,7 +46,8 @@ class Vault:
             if os.fstat(descriptor).st_size == 0:
                 is_scratch = self._is_scratch(path)
                 self._log.write(Kind.FILE, path=path, kept=self._keep(path, will_be_unlinked), is_scratch=is_scratch)
-                os.ftruncate(descriptor, 1)  # Needs no room on the disk.
+                with contextlib.suppress(OSError):  # Then the next rank finds the copy.
+                    os.write(descriptor, b".")
         finally:
             os.close(descriptor)
         self._handled.add(path)
@@ -57,6 +60,8 @@ class Vault:
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             return False
         copy = self._run.original_of(path)
+        if os.path.isfile(copy) or os.path.islink(copy):
+            return True
         try:
             os.makedirs(os.path.dirname(copy), exist_ok=True)
             _duplicate(path, copy, may_link=will_be_unlinked and status.st_nlink == 1)

@@ -27,6 +27,8 @@ def _headline(verdict: Verdict) -> str:
     steps = counted(verdict.steps, "optimizer step")
     so_far = f", after at least {steps}" if verdict.steps else ""
     match verdict.outcome:
+        case Outcome.FINDINGS if _has_crashed(verdict):
+            return f"the command {_ending(verdict.command_status)}{so_far}"
         case Outcome.FINDINGS:
             return ""
         case Outcome.CLEAN if is_untrained(verdict):
@@ -41,6 +43,14 @@ def _headline(verdict: Verdict) -> str:
             return f"interrupted{so_far}"
         case _:
             return "no verdict: the run could not be checked in full"
+
+
+def _has_crashed(verdict: Verdict) -> bool:
+    """A job that hangs is killed by torchsan itself."""
+    has_hung = any(
+        finding.rule.family == "collective" and finding.severity == Severity.ERROR for finding in verdict.findings
+    )
+    return (verdict.command_status or 0) < 0 and verdict.has_failed and not has_hung
 
 
 def _ending(status: int | None) -> str:

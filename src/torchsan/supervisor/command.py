@@ -8,8 +8,10 @@ import sysconfig
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from pathlib import Path
 
 from torchsan.config import ProbeOptions
+from torchsan.config.settings import project_root
 from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.events.files import create_private
 from torchsan.events.secrets import command_without_secrets
@@ -44,6 +46,7 @@ def supervise(
             command=command_without_secrets(command),
             virtual_gpus=gpus.virtual,
             real_gpus=gpus.real,
+            root=str(project_root(Path.cwd())),
         )
         family = Family(process.pid, log, lambda: {*outsiders, relay.witness})
         while not _has_ended(process):

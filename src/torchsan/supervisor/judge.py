@@ -1,5 +1,6 @@
 """From a run directory to a verdict. It needs nothing else, so it can be redone later."""
 
+import os
 import shlex
 import signal
 from collections.abc import Iterator, Sequence
@@ -44,8 +45,11 @@ def judge(
         is_complete = all(run.is_complete for run in runs) and not unwritten
         verdict = _verdict(events, ranks, supervisor, list(_losses(damaged, is_complete)))
         verdict.files = [change for run, log in logs.items() for change in file_changes(run, log)]
-        verdict.coverage = _coverage(events, ranks.coverage())
-        verdict.command = shlex.join(_command(events)) or None
+        verdict.coverage = _coverage(events, ranks.coverage(), verdict.findings)
+        if command := _command(events):
+            verdict.command = shlex.join([os.path.basename(command[0]), *command[1:]])
+        roots = (event.data.get("root") for event in _of(events, Kind.COMMAND_STARTED))
+        verdict.root = next((parse(str, root) for root in roots if root), None)
     except (*DAMAGE, RecursionError) as error:
         raise UnreadableRun(f"{runs[0].path} holds a record that this torchsan cannot read ({error!r})") from error
     verdict.run_dir = runs[0].path
@@ -77,13 +81,14 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
     errors = fatal_errors(events) if verdict.has_failed else []
     if ran_its_course and not errors:
         errors = unsurvived_errors(events) if verdict.has_failed else swallowed_errors(events)
-    if (verdict.has_failed or interrupted_by) and not errors and not hangs:
-        findings += ranks.unfinished()
+    unfinished = ranks.unfinished() if (verdict.has_failed or interrupted_by) and not errors and not hangs else []
     # The supervisor saw the step in which weights began to differ, which may have left the logs since.
     drifts = [] if errors else (ranks.has_gaps and _findings(events, Kind.DRIFT)) or ranks.drifts()
-    verdict.findings = merge_and_order([*findings, *errors, *hangs, *drifts])
+    # The ranks' records are too many to check one by one, so what has been made of them is.
+    of_ranks = [Finding.from_record(finding.to_record()) for finding in (*unfinished, *hangs, *drifts)]
+    verdict.findings = merge_and_order([*findings, *errors, *of_ranks])
     if ran_its_course and not _of(events, Kind.TORCH_IMPORTED):
-        verdict.problems = list(_why_no_torch(events))
+        verdict.problems = list(_why_no_torch(events, was_killed=(status or 0) < 0))
     elif ran_its_course and not verdict.has_failed:
         verdict.problems = ranks.missing_ranks()
     return verdict
@@ -110,9 +115,10 @@ def _losses(damaged: list[str], is_complete: bool) -> Iterator[Problem]:
         yield Problem(Outcome.INTERNAL_ERROR, message, "copy the run directory again, or repeat the run")
 
 
-def _coverage(events: Sequence[Event], of_ranks: Coverage) -> Coverage:
+def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Finding]) -> Coverage:
     starts = _of(events, Kind.COMMAND_STARTED)
     covered = {*of_ranks.families, *(name for event in _of(events, Kind.COVERED) for name in event.data["families"])}
+    covered.update(finding.rule.family for finding in findings)
     return replace(
         of_ranks,
         virtual_gpus=sum(parse(int, event.data["virtual_gpus"]) for event in starts),
@@ -137,7 +143,7 @@ def _problem(event: Event) -> Problem:
     return parse(Problem, event.data)
 
 
-def _why_no_torch(events: Sequence[Event]) -> Iterator[Problem]:
+def _why_no_torch(events: Sequence[Event], *, was_killed: bool) -> Iterator[Problem]:
     crashes = _of(events, Kind.UNCAUGHT)
     pythons = {event.process: event.data["executable"] for event in _of(events, Kind.PYTHON_STARTED)}
     for crash in crashes:
@@ -147,5 +153,7 @@ def _why_no_torch(events: Sequence[Event]) -> Iterator[Problem]:
                 Outcome.NOTHING_OBSERVED, f"torch is not installed for {python}", f"{python} -m pip install torch"
             )
             return
-    if not crashes:  # A script that crashes before its imports, as on a syntax error, has simply failed.
+    if (
+        not crashes and not was_killed
+    ):  # A script that crashes before its imports, as on a syntax error, has simply failed.
         yield nothing_observed(_command(events), python_started=bool(pythons))

@@ -53,7 +53,7 @@ def _way(rank: Rank, latest: Call | None, fork: Call | None) -> Iterator[Moment]
     if isinstance(latest.record, Left):
         yield Moment("left", f"ends with {describe(latest)}", place(latest.stack))
     else:
-        yield Moment("waiting", describe(latest), place(latest.stack))
+        yield Moment("waiting", f"waits in {describe(latest)}", place(latest.stack))
 
 
 def _landmarks(call: Call) -> list[Moment]:
