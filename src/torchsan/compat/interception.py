@@ -1,0 +1,82 @@
+"""The private parts of torch that the recorder of `diff` needs."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchsan.compat.dispatcher import INNER
+
+C: Any = torch._C
+_AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
+
+
+def _keys(*keys: Any) -> Any:
+    found = C.DispatchKeySet(C.DispatchKey.Undefined)
+    for key in keys:
+        found = found | C.DispatchKeySet(getattr(C.DispatchKey, key) if isinstance(key, str) else key)
+    return found
+
+
+_ABOVE_KERNELS = _keys(INNER, "AutocastCPU", "AutocastCUDA", "Python", "PythonTLSSnapshot", *_AUTOGRAD)
+
+next_node_number: Callable[[], int] = C._autograd._get_sequence_nr
+is_inside_transform: Callable[[], bool] = C._are_functorch_transforms_active
+
+
+class Unobserved:
+    """Inside, ops go straight to their kernels: past autograd, autocast, modes and torchsan itself."""
+
+    def __enter__(self) -> None:
+        self._keys, self._functions = C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), C.DisableTorchFunction()
+        self._keys.__enter__()
+        self._functions.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._functions.__exit__(*error)
+        self._keys.__exit__(*error)
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """For differentiating from within a kernel, where autograd is switched off."""
+    included, excluded = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
+    with C._ForceDispatchKeyGuard(included, excluded - _keys(*_AUTOGRAD)), torch.enable_grad():
+        # The script's hooks, such as those of checkpointing, are not for our tensors.
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
+            yield
+
+
+def is_on_real_gpu(tensor: torch.Tensor) -> bool:
+    """A virtual GPU's tensor says that it is, too."""
+    return not tensor.is_cpu and bool(C._dispatch_keys(tensor).has(C.DispatchKey.CUDA))
+
+
+def running_node_number() -> int | None:
+    """The number of the autograd node whose backward is running."""
+    node = C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """`torch.compile` is to trace neither this function nor what it calls."""
+    frames = C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def product_precision(*, on_gpu: bool, is_matmul: bool) -> str:
+    """In what float32 matrices are multiplied: "tf32", "bf16", or anything else for float32 itself."""
+    backend = "cuda" if on_gpu else "mkldnn"
+    return str(C._get_fp32_precision_getter(backend, "matmul" if is_matmul else "conv"))
+
+
+def compile_with_eager_draws() -> None:
+    from torch._inductor import config
+
+    config.fallback_random = True
+
+
+def is_running_compiled_code() -> bool:
+    return C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)

@@ -1,0 +1,80 @@
+"""The settings under which `diff`, `record` and `replay` run a program."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+FORMS = {
+    "cpu": "cpu",
+    "cuda": "cuda",
+    "fp64": "fp64",
+    "autocast=bf16": "autocast=bf16",
+    "threads=N": r"threads=[1-9][0-9]{0,3}",
+    "mkldnn=off": "mkldnn=off",
+    "tf32=on": "tf32=on",
+    "tf32=off": "tf32=off",
+    "flush-denormal": "flush-denormal",
+    "compile": "compile",
+    "gpus=N": r"gpus=[1-9][0-9]{0,2}",
+    "python=PATH": r"python=.+",
+    "env.NAME=VALUE": r"env\.[^=]+=.*",
+}
+EXCLUSIVE = (("cpu", "cuda", "gpus"), ("cpu", "tf32", "gpus"), ("fp64", "autocast"))
+
+
+class BadSetting(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    words: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return " ".join(self.words)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values
+
+    def get(self, name: str) -> str | None:
+        return self._values.get(name)
+
+    @property
+    def _values(self) -> dict[str, str]:
+        return dict(word.partition("=")[::2] for word in self.words)
+
+    @property
+    def needs_real_gpu(self) -> bool:
+        return "cuda" in self or "tf32" in self
+
+    @property
+    def virtual_gpus(self) -> int:
+        return int(self.get("gpus") or 0)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        variables = {}
+        if threads := self.get("threads"):
+            variables.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
+        if python := self.get("python"):  # So that `torchrun`, and `python` in a shell script, are that environment's.
+            folder = os.path.dirname(os.path.abspath(python))
+            variables["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
+        return variables | {name[len("env.") :]: text for name, text in self._values.items() if name.startswith("env.")}
+
+
+def parse_settings(words: Iterable[str]) -> Settings:
+    settings = Settings(tuple(dict.fromkeys(words)))
+    given: dict[str, str] = {}
+    for word in settings.words:
+        if not any(re.fullmatch(pattern, word, re.DOTALL) for pattern in FORMS.values()):
+            raise BadSetting(f"there is no setting {word!r}; the settings are {', '.join(FORMS)}")
+        name = word.partition("=")[0]
+        rivals = {name}.union(*(group for group in EXCLUSIVE if name in group))
+        if rival := next((given[other] for other in given if other in rivals), None):
+            raise BadSetting(f"the settings {rival!r} and {word!r} cannot go together")
+        given[name] = word
+    python = settings.get("python")
+    if python and not (os.path.isfile(python) and os.access(python, os.X_OK)):
+        raise BadSetting(f"{python!r} is not a Python executable; give one such as python=venv/bin/python")
+    return settings

@@ -1,0 +1,113 @@
+"""One call of an op, and its twin in float64 on the CPU."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsan.diff.ops import SELECTS, Op
+from torchsan.diff.twins import TWINS
+
+Values = dict[str, Any]
+CPU = torch.device("cpu")
+BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+LARGE_TABLE = 1 << 18
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [item for item in value if isinstance(item, Tensor)] if isinstance(value, list | tuple) else []
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return [function(item) if isinstance(item, Tensor) else item for item in value]
+    return value
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype.is_floating_point else torch.complex128 if dtype.is_complex else dtype
+
+
+def widened(tensor: Tensor, *, copy: bool = False) -> Tensor:
+    """The same values, on the CPU and in the widest dtype of their kind."""
+    if tensor.dtype is torch.float32 and tensor.is_cpu:
+        return tensor.double()
+    return tensor.to(CPU, wide_dtype(tensor.dtype), copy=copy)
+
+
+class Case(NamedTuple):
+    op: Op
+    values: Values
+
+    def tensors(self) -> Iterator[Tensor]:
+        """Those that the op reads."""
+        for name, value in self.values.items():
+            if name not in self.op.unread:
+                yield from tensors_of(value)
+
+    def mapped(self, function: Callable[[Tensor], Any]) -> "Case":
+        return Case(self.op, {name: map_tensors(function, value) for name, value in self.values.items()})
+
+    def results(self, returned: Any) -> list[Tensor | None]:
+        """The arguments that were written to, then whatever else was returned."""
+        written = [tensor for name in self.op.written for tensor in tensors_of(self.values.get(name))]
+        found: list[Tensor | None] = [*written]
+        for value in returned if isinstance(returned, list | tuple) else [returned]:
+            found += [item for item in tensors_of(value) or [None] if item is None or not _is_among(item, written)]
+        return found
+
+    def evaluate(self) -> list[Tensor | None]:
+        """Leaves the arguments as they are."""
+        copies = {name: map_tensors(Tensor.clone, self.values[name]) for name in self.op.written if name in self.values}
+        case = Case(self.op, self.values | copies) if copies else self
+        return case.results(self.op.run(case.values))
+
+    def reference(self) -> list[Tensor | None]:
+        """For a widened case. None stands for a result that has no counterpart."""
+        if twin := TWINS.get(self.op.packet):
+            return twin(self.values)
+        if table := self.large_table:  # Selecting bits spares a float64 copy of a whole data set in every step.
+            source = self.values[table]
+            selected = self.op.run(self.values | {table: source.view(BITS[source.element_size()])})
+            return [widened(selected.view(source.dtype))]
+        return self.evaluate()
+
+    @property
+    def large_table(self) -> str | None:
+        """The name of a large argument from which the op only picks elements."""
+        if not self.op.is_(SELECTS) or self.op.written:
+            return None
+        source = self.values[self.op.names[0]]
+        return self.op.names[0] if source.numel() > LARGE_TABLE and source.element_size() in BITS else None
+
+    def widened(self) -> "Case":
+        """To be taken before the op runs, because it may write to its arguments."""
+        values, table = {}, self.large_table
+        for name, value in self.values.items():
+            if name == table:
+                value = value.to(CPU)
+            elif isinstance(value, Tensor):
+                value = widened(value, copy=name in self.op.written)
+            elif type(value) is list:
+                value = map_tensors(lambda tensor: widened(tensor, copy=True), value)
+            elif isinstance(value, torch.dtype):
+                value = wide_dtype(value)
+            elif isinstance(value, torch.device):
+                value = CPU
+            elif name in ("half_to_float", "non_blocking", "pin_memory"):
+                value = False
+            values[name] = value
+        return Case(self.op, values)
+
+
+def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:
+    return any(tensor is other for other in others)

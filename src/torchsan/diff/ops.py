@@ -1,0 +1,93 @@
+"""What the referee knows about each ATen operator. One that is not named here gets the general treatment."""
+
+import functools
+import re
+from typing import Any
+
+import torch
+
+from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import Operator
+
+COMPUTES_NOTHING = re.compile(
+    r".*_like|_?new_.*|_?empty.*|_?resize.*|set|set_data|is_.*|sym_.*|_local_scalar_dense|_unsafe_view|_?pin_memory"
+    r"|record_stream|equal|allclose|_assert.*|_linalg_check_errors|_fused_sdp_choice|_use_cudnn.*|_nested_.*"
+)
+# Judged element by element, since every honest kernel is accurate relative to each result...
+ACCURATE = re.compile(
+    r"mul|div|neg|abs|sqrt|rsqrt|reciprocal|pow|exp|clamp(_m..)?|m..imum|relu|leaky_relu|threshold(_backward)?|where"
+    r"|masked_fill|copy|_to_copy|clone|cat|stack|fill|zero|sgn|sign"
+)
+# ...or relative to the result and the first operand, which may cancel.
+ADDS_TO_FIRST = re.compile(r"add|r?sub|addcmul|addcdiv|lerp")
+MATMUL = re.compile(r"(add|badd)?b?mm|_addmm_activation|(add)?mv|.*_attention.*")
+CONVOLUTION = re.compile(r".*conv(olution|_tbc|[23]d).*|.*_rnn.*")
+NEAR_ONE = re.compile(r".*(loss|entropy|log_softmax|logsumexp|logcumsumexp|log_sigmoid|rnn|lstm|gru|glu).*")
+OVERWRITES_SELF = re.compile(r"copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal")
+SELECTS = re.compile(r"index|index_select|embedding|gather|take")
+SCATTERS = re.compile(r"(_unsafe_|_)?index_put(_impl)?|index_copy|scatter|put")
+AUXILIARY_RESULTS = re.compile(r"_embedding_bag(_forward_only)?|_ctc_loss|log_sigmoid_forward|nll_loss(2d)?_forward|_thnn_fused.*")
+# Honest kernels choose among several right answers, or the answer depends on the dtype or the memory layout.
+NO_SINGLE_ANSWER = re.compile(
+    r".*(svd|eig|eigh|eigvals|lstsq|_lu|lu_factor|ldl_factor|geqrf).*|nan_to_num|nextafter|as_strided.*|max_unpool.*"
+    r"|.*quantize.*|_amp_.*"
+)
+UNDECLARED_WRITES = {name: ("running_mean", "running_var") for name in ("native_batch_norm", "cudnn_batch_norm")}
+
+
+class Op(Operator):
+    @functools.cached_property
+    def stem(self) -> str:
+        """`add` for `add`, `add_` and `_foreach_add_`."""
+        return self.packet.removeprefix("_foreach_").removesuffix("_")
+
+    @functools.cached_property
+    def names(self) -> list[str]:
+        return [argument.name for argument in self.arguments]
+
+    @functools.cached_property
+    def written(self) -> tuple[str, ...]:
+        declared = (argument.name for argument in self.arguments if argument.alias_info and argument.is_write)
+        return *declared, *UNDECLARED_WRITES.get(self.packet, ())
+
+    @functools.cached_property
+    def unread(self) -> set[str]:
+        """Arguments that are only written to, and may hold anything before."""
+        outs = {argument.name for argument in self.arguments if argument.is_out}
+        return outs | ({"self"} & set(self.written) if OVERWRITES_SELF.fullmatch(self.stem) else set())
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        return "generator" in self.names or self.packet == "native_dropout"
+
+    @functools.cached_property
+    def is_pointwise(self) -> bool:
+        tagged: Any = self._op.tags
+        return torch.Tag.pointwise in tagged or self.is_(ACCURATE) or self.is_(ADDS_TO_FIRST)
+
+    def is_(self, kind: re.Pattern[str]) -> bool:
+        return _matches(kind, self.stem)
+
+    def run(self, values: dict[str, Any]) -> Any:
+        """From the top of the dispatcher, with each argument given by name."""
+        return self._op._op(**values)
+
+
+@functools.cache
+def _matches(kind: re.Pattern[str], stem: str) -> bool:
+    return kind.fullmatch(stem) is not None
+
+
+def computes(name: str) -> bool:
+    """Views compute nothing, and factories and composite operators are seen through those that they call."""
+    namespace, _, overload = name.partition("::")
+    packet = overload.partition(".")[0]
+    if namespace != "aten" or COMPUTES_NOTHING.fullmatch(packet.removesuffix("_")):
+        return False
+    if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
+        return False
+    schema = dispatcher.schema_of(name)
+    if any(value.alias_info and not value.alias_info.is_write for value in schema.returns):
+        return packet == "lift_fresh"  # The only operator that sees a tensor built from Python or NumPy data.
+    is_view_in_place = packet in ("as_strided_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
+    return not is_view_in_place and any("Tensor" in str(argument.type) for argument in schema.arguments)

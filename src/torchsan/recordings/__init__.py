@@ -1,0 +1,23 @@
+"""The formats of recordings and capsules. Reading either executes nothing, and needs no torch."""
+
+from torchsan.recordings.capsule import Capsule, TensorLayout
+from torchsan.recordings.files import Unreadable
+from torchsan.recordings.recording import Manifest, Order, Process, Recording
+from torchsan.recordings.records import Call, Mark, MarkKind, Miss, Place, Stretch, Summary
+
+__all__ = [
+    "Call",
+    "Capsule",
+    "Manifest",
+    "Mark",
+    "MarkKind",
+    "Miss",
+    "Order",
+    "Place",
+    "Process",
+    "Recording",
+    "Stretch",
+    "Summary",
+    "TensorLayout",
+    "Unreadable",
+]
