@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from torchsan.compat.dispatcher import INNER
+from torchsan.compat.dispatcher import INNER, OUTER, KeySet
 
 C: Any = torch._C
+COMPILER = "torch._inductor.compile_fx"
 _AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "ADInplaceOrView")
 
 
@@ -19,10 +20,27 @@ def _keys(*keys: Any) -> Any:
     return found
 
 
-_ABOVE_KERNELS = _keys(INNER, "AutocastCPU", "AutocastCUDA", "Python", "PythonTLSSnapshot", *_AUTOGRAD)
+_ABOVE_KERNELS = _keys(INNER, OUTER, "AutocastCPU", "AutocastCUDA", "Tracer", "Python", "PythonTLSSnapshot", *_AUTOGRAD)
+_PLAIN_BACKENDS = (C.DispatchKey.CPU, C.DispatchKey.CUDA)
+_BACKENDS = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
+_WRAPPERS = (C.DispatchKey.Python, C.DispatchKey.Functionalize, C.DispatchKey.FuncTorchBatched)
+_is_plain: dict[int, bool] = {}
 
 next_node_number: Callable[[], int] = C._autograd._get_sequence_nr
 is_inside_transform: Callable[[], bool] = C._are_functorch_transforms_active
+
+
+def is_plain(keys: KeySet) -> bool:
+    """Whether these are the keys of dense tensors that hold their own values, on the CPU or a GPU."""
+    bits = keys.raw_repr()
+    if bits not in _is_plain:
+        is_dense = (keys & _BACKENDS).highestPriorityTypeId() in _PLAIN_BACKENDS
+        _is_plain[bits] = is_dense and not any(map(keys.has, _WRAPPERS))
+    return _is_plain[bits]
+
+
+def is_plain_tensor(tensor: torch.Tensor) -> bool:
+    return is_plain(C._dispatch_keys(tensor))
 
 
 class Unobserved:
@@ -36,6 +54,13 @@ class Unobserved:
     def __exit__(self, *error: object) -> None:
         self._functions.__exit__(*error)
         self._keys.__exit__(*error)
+
+
+def observed_again() -> contextlib.AbstractContextManager[None]:
+    """Inside `Unobserved`, let our own key be switched on."""
+    included, excluded = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
+    guard: contextlib.AbstractContextManager[None] = C._ForceDispatchKeyGuard(included, excluded - _keys(INNER))
+    return guard
 
 
 @contextlib.contextmanager
@@ -76,7 +101,3 @@ def compile_with_eager_draws() -> None:
     from torch._inductor import config
 
     config.fallback_random = True
-
-
-def is_running_compiled_code() -> bool:
-    return C._dynamo.eval_frame.get_eval_frame_callback() not in (None, False)

@@ -1,1 +1,1 @@
-"""Record a run while refereeing its ops, and make capsules. Only `comparison` works without torch."""
+"""Record a run while refereeing its ops, and make capsules. Read `recorder` first. Only `compare` needs no torch."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchsan.compat.interception import is_on_real_gpu
 from torchsan.diff.ops import SELECTS, Op
 from torchsan.diff.twins import TWINS
 
@@ -44,6 +45,28 @@ def widened(tensor: Tensor, *, copy: bool = False) -> Tensor:
     return tensor.to(CPU, wide_dtype(tensor.dtype), copy=copy)
 
 
+def flattened(tensor: Tensor) -> Tensor:
+    """In the order of memory, which takes no copy unless there are gaps."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).reshape(-1)
+
+
+def laid_out_like(values: Tensor, model: Tensor) -> Tensor:
+    """A copy with the model's dtype, device and kind of layout: its order of dimensions, its gaps and its repeats."""
+    strides, span, dense = [0] * model.dim(), 1, 1
+    for dim in sorted(range(model.dim()), key=model.stride):
+        if model.stride(dim) == 0 and model.size(dim) > 1:
+            continue
+        span += model.stride(dim) > dense and model.size(dim) > 1
+        strides[dim], span = span, span * max(values.size(dim), 1)
+        dense = max(dense, model.stride(dim) * model.size(dim)) if model.size(dim) > 1 else dense
+    memory = torch.zeros(span, dtype=model.dtype, device=model.device if is_on_real_gpu(model) else CPU)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    memory.as_strided(values[once].shape, strides).copy_(values[once])
+    return memory.as_strided(values.shape, strides)
+
+
 class Case(NamedTuple):
     op: Op
     values: Values
@@ -67,9 +90,23 @@ class Case(NamedTuple):
 
     def evaluate(self) -> list[Tensor | None]:
         """Leaves the arguments as they are."""
-        copies = {name: map_tensors(Tensor.clone, self.values[name]) for name in self.op.written if name in self.values}
-        case = Case(self.op, self.values | copies) if copies else self
+        case = self.with_fresh_targets(Tensor.clone)
         return case.results(self.op.run(case.values))
+
+    def with_fresh_targets(self, copy: Callable[[Tensor], Tensor] = lambda tensor: laid_out_like(tensor, tensor)) -> "Case":
+        copies = {name: map_tensors(copy, self.values[name]) for name in self.op.written if name in self.values}
+        return Case(self.op, self.values | copies) if copies else self
+
+    def as_it_was(self, wide: "Case") -> "Case":
+        """This call with the values that were widened before it ran."""
+        values = dict(self.values)
+        for name, value in self.values.items():
+            if isinstance(value, Tensor):
+                values[name] = laid_out_like(wide.values[name], value)
+            elif tensors_of(value):
+                pairs = zip(wide.values[name], value, strict=True)
+                values[name] = [old if now is None else laid_out_like(old, now) for old, now in pairs]
+        return Case(self.op, values)
 
     def reference(self) -> list[Tensor | None]:
         """For a widened case. None stands for a result that has no counterpart."""
@@ -96,7 +133,7 @@ class Case(NamedTuple):
             if name == table:
                 value = value.to(CPU)
             elif isinstance(value, Tensor):
-                value = widened(value, copy=name in self.op.written)
+                value = widened(value, copy=bool(self.op.written))
             elif type(value) is list:
                 value = map_tensors(lambda tensor: widened(tensor, copy=True), value)
             elif isinstance(value, torch.dtype):

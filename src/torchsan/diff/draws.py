@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from torchsan.compat.interception import is_on_real_gpu
+from torchsan.compat.interception import Unobserved, is_on_real_gpu
 from torchsan.diff.cases import CPU, Case, map_tensors, tensors_of
 from torchsan.probe.patches import Patches
 
@@ -47,11 +47,20 @@ class Draws:
 def is_standard(case: Case) -> bool:
     """Whether the call already draws as every side should."""
     tensors = [tensor for value in case.values.values() for tensor in tensors_of(value)]
-    return all(_standard_dtype(tensor) is tensor.dtype and not is_on_real_gpu(tensor) for tensor in tensors)
+    return all(
+        _standard_dtype(tensor) is tensor.dtype and tensor.is_contiguous() and not is_on_real_gpu(tensor)
+        for tensor in tensors
+    )
+
+
+def draws_unseen(case: Case) -> bool:
+    """Whether a fused kernel, such as cuDNN's for recurrent layers, draws a dropout mask inside."""
+    values = case.values
+    return bool(values.get("dropout_p") or values.get("dropout")) and bool(values.get("train", True))
 
 
 def standardised(case: Case, generator: torch.Generator) -> Case:
-    standard = case.mapped(lambda tensor: tensor.to(CPU, _standard_dtype(tensor)))
+    standard = case.mapped(lambda tensor: tensor.to(CPU, _standard_dtype(tensor)).contiguous())
     return Case(case.op, standard.values | {"generator": generator}) if "generator" in case.op.names else standard
 
 
@@ -61,13 +70,17 @@ def converted(case: Case, standard: Case, returned: Any) -> Any:
     targets = {}
     for name in case.op.written:
         for target, drawn in zip(tensors_of(case.values[name]), tensors_of(standard.values[name]), strict=True):
-            targets[id(drawn)] = (target if target.shape == drawn.shape else target.resize_(drawn.shape)).copy_(drawn)
+            with Unobserved():
+                targets[id(drawn)] = target if target.shape == drawn.shape else target.resize_(drawn.shape)
+                target.copy_(drawn)
 
     def convert(drawn: Tensor) -> Tensor:
         if id(drawn) in targets:
             return targets[id(drawn)]
         dtype = first.dtype if drawn.dtype is _standard_dtype(first) else drawn.dtype
-        return drawn.to(first.device if is_on_real_gpu(first) else CPU, dtype)
+        result = first.new_empty(drawn.shape, dtype=dtype)
+        with Unobserved():
+            return result.copy_(drawn)
 
     return tuple(map_tensors(convert, returned)) if isinstance(returned, tuple) else map_tensors(convert, returned)
 

@@ -1,83 +1,93 @@
-"""A few numbers that stand for a widened tensor, whichever dtype and device it had."""
+"""A few numbers that stand for widened tensors, whichever dtype and device they had."""
 
 import ctypes
 import functools
+import hashlib
 import math
-import zlib
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsan.diff.cases import Case, tensors_of, wide_dtype, widened
-from torchsan.diff.referee import flattened
+from torchsan.diff.cases import Case, flattened, tensors_of, widened
 from torchsan.recordings import Mark, MarkKind
 
-HEAD_BYTES = 8192
+COLUMNS = 509
+"""A prime, so that values which change places seldom stay in their columns."""
 ROW = 1024
 SHADOWS = 2
 SLACK = 1e-5
 
 
-def digest(tensor: Tensor, seed: int = 0, *, whole: bool = True) -> int:
-    """Equal for equal bits. The head is hashed, which sees order, and the rest is summed, which is much faster."""
-    flat = flattened(tensor)
+def _condensed(tensor: Tensor, *, whole: bool = True) -> bytes:
+    """Equal for equal bits. Adding up a large tensor's rows as integers is much faster than hashing it."""
+    flat = flattened(tensor) if whole else tensor[(0,) * (tensor.dim() - 1)][:COLUMNS]
     if flat.stride(0) != 1 or flat.is_conj() or flat.is_neg():
         flat = flat.clone(memory_format=torch.contiguous_format)
     size = flat.nbytes
-    head = size if size <= HEAD_BYTES or (whole and flat.element_size() != 8) else HEAD_BYTES
-    rest = flat.view(torch.int64).sum().item() if whole and head < size else 0
-    content = ctypes.string_at(flat.data_ptr(), head) if head else b""
-    return zlib.crc32(content, hash((seed, rest, *tensor.shape)) & 0xFFFFFFFF)
+    rows = size // (8 * COLUMNS)
+    if rows < 2 or flat.element_size() != 8:
+        return ctypes.string_at(flat.data_ptr(), size) if size else b""
+    sums = flat.view(torch.int64).as_strided((rows, COLUMNS), (COLUMNS, 1)).sum(0)
+    summed = rows * 8 * COLUMNS
+    return ctypes.string_at(sums.data_ptr(), 8 * COLUMNS) + ctypes.string_at(flat.data_ptr() + summed, size - summed)
 
 
-def digest_of_all(tensors: Iterable[Tensor], seed: int = 0) -> int:
-    for tensor in tensors:
-        seed = digest(tensor, seed)
-    return seed
+def _number(parts: list[bytes]) -> int:
+    return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:6])
 
 
-def digest_of_inputs(wide: Case) -> int:
+def digest_of_inputs(wide: Case, *more: Tensor) -> int:
     plain: list[Any] = []
-    seed, table = 0, wide.large_table
+    parts, table, unread = list(map(_condensed, more)), wide.large_table, wide.op.unread
     for name, value in wide.values.items():
-        tensors = tensors_of(value)
-        if not tensors:
-            plain.append(None if isinstance(value, torch.Generator) else value)
+        if not (tensors := tensors_of(value)) and name != "generator":
+            plain.append(value)
         for tensor in tensors:
             # Transposed tensors share their memory's order, so the strides count too.
-            plain += wide_dtype(tensor.dtype), tensor.shape, tensor.is_contiguous() or tensor.stride()
-            if name not in wide.op.unread:
-                seed = digest(tensor, seed, whole=name != table)
-    return zlib.crc32(repr(plain).encode(), seed)
+            plain += tensor.dtype, tensor.shape, tensor.is_contiguous() or tensor.stride()
+            if name not in unread:
+                parts.append(_condensed(tensor, whole=name != table))
+    return _number([repr(plain).encode(), *parts])
 
 
 def total_and_slack(references: list[Tensor]) -> tuple[float | None, float]:
-    """A sum that shows a change in one element of a float64 result, and how far rounding may move it."""
+    """A sum that shows a change in one element of float64 results, and how far rounding may move it."""
     floats = [flattened(tensor) for tensor in references if tensor.is_floating_point()]
     if not floats:
-        return (float(digest(references[0].contiguous())) if references and not references[0].is_complex() else None), 0.0
+        is_exact = references and not references[0].is_complex()
+        return float(_number([_condensed(references[0].contiguous())])) if is_exact else None, 0.0
     total = sum(flat.sum().item() for flat in floats)
     norm = math.sqrt(sum(flat.dot(flat).item() for flat in floats))
     return (total, float(f"{SLACK * norm + 1e-9:.1e}")) if math.isfinite(total + norm) else (None, 0.0)
 
 
-def mark(kind: MarkKind, place: int, tensor: Tensor) -> Mark:
-    wide = widened(tensor).resolve_conj()
-    flat = (torch.view_as_real(wide) if wide.is_complex() else wide).double().contiguous().view(-1)
-    norm = math.sqrt(flat.dot(flat).item())
-    finite = flat if math.isfinite(norm) else flat.nan_to_num(0.0, 0.0, 0.0).clamp_(-1e30, 1e30)
-    whole_rows, rest = divmod(len(flat), ROW)
-    shadows = finite[len(flat) - rest :] @ _directions(ROW)[:rest]
-    if whole_rows:
-        rows = finite[: len(flat) - rest].view(whole_rows, ROW) @ _directions(ROW)
-        shadows += (rows * _directions(whole_rows)).sum(0)
-    return Mark(kind, place, list(tensor.shape), digest(flat), math.sqrt(finite.dot(finite).item()), shadows.tolist())
+def mark(kind: MarkKind, place: int, position: int, tensors: Iterable[Tensor]) -> Mark:
+    parts, size, squares, shadows = [], 0, 0.0, torch.zeros(SHADOWS, dtype=torch.float64)
+    for tensor in tensors:
+        wide = widened(tensor).resolve_conj()
+        flat = (torch.view_as_real(wide) if wide.is_complex() else wide).double().contiguous().view(-1)
+        parts.append(_condensed(flat))
+        if not (square := flat.dot(flat).item()) < 1e200:
+            flat = flat.nan_to_num(0.0, 0.0, 0.0).clamp_(-1e30, 1e30)
+            square = flat.dot(flat).item()
+        size, squares = size + len(flat), squares + square
+        shadows += _shadows(flat)
+    return Mark(kind, place, position, size, _number(parts), math.sqrt(squares), shadows.tolist())
+
+
+def _shadows(flat: Tensor) -> Tensor:
+    rows, rest = divmod(len(flat), ROW)
+    shadows = _directions(ROW, 0)[:, :rest] @ flat[rows * ROW :]
+    if rows:
+        columns = _directions(rows, ROW) @ flat[: rows * ROW].view(rows, ROW)
+        shadows += columns.mul_(_directions(ROW, 0)).sum(1)
+    return shadows
 
 
 @functools.lru_cache(maxsize=64)
-def _directions(length: int) -> Tensor:
+def _directions(length: int, skipped: int) -> Tensor:
     """Like noise of unit variance, but from a formula, so that every torch has the same."""
-    steps = torch.arange(1, length * SHADOWS + 1, dtype=torch.float64)
-    return (steps * steps % 65521).sin().mul(math.sqrt(2)).view(length, SHADOWS)
+    steps = torch.arange(1, length * SHADOWS + 1, dtype=torch.float64) + skipped * SHADOWS + 1000
+    return (steps * steps % 65521).sin().mul(math.sqrt(2)).view(SHADOWS, length)

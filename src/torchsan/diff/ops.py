@@ -46,6 +46,10 @@ class Op(Operator):
         return [argument.name for argument in self.arguments]
 
     @functools.cached_property
+    def returns(self) -> list[str]:
+        return [str(value.type) for value in self._op._schema.returns]
+
+    @functools.cached_property
     def written(self) -> tuple[str, ...]:
         declared = (argument.name for argument in self.arguments if argument.alias_info and argument.is_write)
         return *declared, *UNDECLARED_WRITES.get(self.packet, ())
@@ -71,6 +75,15 @@ class Op(Operator):
     def run(self, values: dict[str, Any]) -> Any:
         """From the top of the dispatcher, with each argument given by name."""
         return self._op._op(**values)
+
+    def call(self, values: dict[str, Any]) -> Any:
+        """As `run`, in a form that `torch.compile` can trace."""
+        return self._op(**values)
+
+    def has_number_for_tensor(self, values: dict[str, Any]) -> bool:
+        """As `x + 1` has."""
+        tensors = (argument.name for argument in self.arguments if str(argument.type) == "Tensor")
+        return any(type(values.get(name)) in (int, float, bool, complex) for name in tensors)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchsan.diff import tolerance
-from torchsan.diff.cases import Case, is_inexact, tensors_of, widened
+from torchsan.diff.cases import Case, flattened, is_inexact, tensors_of, widened
 from torchsan.diff.conditioning import contested, distance, responses
 from torchsan.diff.ops import ADDS_TO_FIRST, AUXILIARY_RESULTS, NO_SINGLE_ANSWER
 
@@ -36,6 +36,18 @@ class Ruling(NamedTuple):
     """For each element."""
 
 
+class Fault(NamedTuple):
+    outcome: Outcome
+    ruling: Ruling
+
+
+def fault_in(outcome: Outcome) -> Fault | None:
+    if glance(outcome) <= 1:
+        return None
+    ruling = look_closely(outcome)
+    return Fault(outcome, ruling) if ruling.share > 1 else None
+
+
 def has_single_answer(case: Case) -> bool:
     values = case.values
     is_unordered = values.get("sorted") is False
@@ -53,8 +65,16 @@ def outcomes(case: Case, wide: Case, results: list[Tensor | None], references: l
             yield Outcome(case, wide, number, result, widened(result), widened(expected), rounding)
 
 
+def tried(case: Case, number: int) -> Outcome | None:
+    """One result of the call, run afresh. The reference comes first, as the CPU's kernels check their arguments best."""
+    wide = case.widened()
+    references, case = wide.reference(), case.with_fresh_targets()
+    found = outcomes(case, wide, case.results(case.op.run(case.values)), references)
+    return next((outcome for outcome in found if outcome.number == number), None)
+
+
 def glance(outcome: Outcome) -> float:
-    """The error as a multiple of a few roundings. Above 1, or NaN, it needs a closer look."""
+    """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs a closer look."""
     got, expected = outcome.got, outcome.expected
     if torch.equal(got, expected):
         return 0.0
@@ -64,7 +84,12 @@ def glance(outcome: Outcome) -> float:
     if tolerance.is_elementwise(outcome.case):
         error = _extent(gap.div_(_own_scale(outcome).add_(floor)))
         return error / tolerance.few_roundings(outcome.rounding, elementwise=True)
-    return _extent(gap) / (_extent(expected) + floor) / tolerance.few_roundings(outcome.rounding, elementwise=False)
+    return _extent(gap) / (_extent(expected) + floor) / _relative_tolerance(outcome)
+
+
+def _relative_tolerance(outcome: Outcome) -> float:
+    short = tolerance.few_roundings(outcome.rounding, elementwise=tolerance.is_elementwise(outcome.case))
+    return short + tolerance.summation_error(outcome.case, outcome.result, outcome.rounding)
 
 
 def look_closely(outcome: Outcome) -> Ruling:
@@ -73,7 +98,7 @@ def look_closely(outcome: Outcome) -> Ruling:
     is_free = _left_open(outcome)
     is_elementwise = tolerance.is_elementwise(case)
     short = tolerance.few_roundings(rounding, elementwise=is_elementwise)
-    relative = short + tolerance.summation_error(case, result, rounding)
+    relative = _relative_tolerance(outcome)
     least = short * tolerance.hidden_scale(wide, result) + tolerance.negligible(result.dtype)
     own = _own_scale(outcome).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
 
@@ -96,13 +121,6 @@ def look_closely(outcome: Outcome) -> Ruling:
 def _extent(tensor: Tensor) -> float:
     low, high = torch.aminmax(flattened(tensor))
     return max(high.item(), -low.item())
-
-
-def flattened(tensor: Tensor) -> Tensor:
-    """In the order of memory, which takes no copy unless there are gaps."""
-    if tensor.is_contiguous():
-        return tensor.view(-1)
-    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).reshape(-1)
 
 
 def _own_scale(outcome: Outcome) -> Tensor:

@@ -1,9 +1,9 @@
 """The formats of recordings and capsules. Reading either executes nothing, and needs no torch."""
 
-from torchsan.recordings.capsule import Capsule, TensorLayout
+from torchsan.recordings.capsule import Capsule, Replayed, TensorLayout
 from torchsan.recordings.files import Unreadable
 from torchsan.recordings.recording import Manifest, Order, Process, Recording
-from torchsan.recordings.records import Call, Mark, MarkKind, Miss, Place, Stretch, Summary
+from torchsan.recordings.records import Call, Mark, MarkKind, Miss, Moment, Phase, Place, StepPrints, Summary
 
 __all__ = [
     "Call",
@@ -12,11 +12,14 @@ __all__ = [
     "Mark",
     "MarkKind",
     "Miss",
+    "Moment",
     "Order",
+    "Phase",
     "Place",
     "Process",
     "Recording",
-    "Stretch",
+    "Replayed",
+    "StepPrints",
     "Summary",
     "TensorLayout",
     "Unreadable",

@@ -8,9 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from torchsan.recordings.files import Unreadable, open_inside, read_record
+from torchsan.recordings.records import Miss
 
 FORMAT = 1
 DESCRIPTION, TENSORS, SCRIPT = "capsule.json", "tensors.safetensors", "reproduce.py"
+EXPECTED, ALLOWED = "expected result", "allowed error"
+ATTEMPTS, SECONDS = 1000, 3
+"""A replay repeats the call up to either limit, for a fault that strikes only now and then."""
 MOST_TENSOR_BYTES = 1 << 30
 MOST_ELEMENTS = 1 << 28
 MOST_DIMENSIONS = 64
@@ -31,7 +35,7 @@ class Capsule:
     op: str
     """An ATen operator and its overload, such as "add.Tensor"."""
     arguments: dict[str, Any]
-    """Each is a plain value, {"tensor": NAME}, {"torch": NAME} for a dtype or a layout, or a list of those."""
+    """Each is a plain value, {"tensor": NAME}, {"torch": NAME} for a dtype, layout or device, or a list of those."""
     layouts: dict[str, TensorLayout]
     result: int
     """Which of the call's results is wrong: first come the arguments that it writes to, then what it returns."""
@@ -74,6 +78,17 @@ class Capsule:
             case {"torch": str()}:
                 return "tensor" not in value
         return not isinstance(value, list | dict)
+
+
+@dataclass(frozen=True)
+class Replayed:
+    """What the process that replays a capsule tells the command."""
+
+    attempts: int = 0
+    is_on_gpu: bool = False
+    share: float = 0.0
+    miss: Miss | None = None
+    refusal: str | None = None
 
 
 def _is_sane(layout: TensorLayout) -> bool:

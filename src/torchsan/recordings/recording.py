@@ -1,6 +1,7 @@
 """A recording: two files for each process, capsules, and a manifest that is written last and vouches for them."""
 
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +15,7 @@ from torchsan.recordings.files import (
     parse_record,
     read_record,
 )
-from torchsan.recordings.records import Place, Stretch, Summary
+from torchsan.recordings.records import Place, StepPrints, Summary
 
 FORMAT = 1
 MANIFEST = "recording.json"
@@ -30,7 +31,9 @@ class Order(NamedTuple):
     folder: str | None = None
     """None to apply the settings, and record nothing."""
     cap: int = 0
-    side: str = ""
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,9 @@ class Manifest:
     settings: list[str]
     status: int | None
     has_failed: bool
-    is_interrupted: bool
-    problems: list[tuple[str, str]]
-    """What kept torchsan from watching all of the run, each with its fix."""
+    interrupted_by: int | None
+    problems: list[tuple[str, str, str]]
+    """What kept torchsan from watching all of the run: each one's outcome, message and fix."""
     files: dict[str, tuple[int, str]] = field(default_factory=dict)
     """The size and SHA-256 of each."""
     format: int = FORMAT
@@ -68,13 +71,13 @@ class Process:
             raise Unreadable(f"{self._folder} is damaged: it names a place that it does not describe")
         return self.summary.places[number]
 
-    def stretches(self) -> Iterator[Stretch]:
+    def steps(self) -> Iterator[StepPrints]:
         """One at a time, so that memory does not grow with the length of the run."""
         if self._has_fingerprints:
             with open_inside(self._folder, self._stem + FINGERPRINTS) as file:
                 while line := file.readline(MOST_RECORD_BYTES + 1):
                     if line.endswith(b"\n") or len(line) > MOST_RECORD_BYTES:  # A killed process may tear its last.
-                        yield parse_record(Stretch, line, os.path.join(self._folder, self._stem + FINGERPRINTS))
+                        yield parse_record(StepPrints, line, os.path.join(self._folder, self._stem + FINGERPRINTS))
 
     def capsule(self, number: int | None) -> str | None:
         path = capsule_path(self._folder, self._stem, number or 0)

@@ -5,11 +5,19 @@ from enum import StrEnum
 from typing import NamedTuple
 
 
+class Phase(StrEnum):
+    INIT = "init"
+    DATA = "data"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+
+
 class Place(NamedTuple):
     """An op, and the user's line that ran it. For a backward op, that is its forward line."""
 
     op: str
-    phase: str
+    phase: Phase
     file: str = ""
     line: int = 0
     source: str = ""
@@ -22,7 +30,6 @@ class Call(NamedTuple):
 
     place: int
     inputs: int
-    outputs: int
     total: float | None
     """The sum of the fp64 result. None where equal inputs need not give an equal result."""
     slack: float
@@ -30,57 +37,65 @@ class Call(NamedTuple):
 
 
 class MarkKind(StrEnum):
+    """In the order in which each depends on those before it."""
+
+    FIRST_WEIGHTS = "first weights"
     BATCH = "batch"
     INPUT = "input"
-    DRAW = "draw"
     LOSS = "loss"
-    WEIGHTS = "weights"
     GRADIENTS = "gradients"
+    WEIGHTS = "weights"
 
 
 class Mark(NamedTuple):
-    """The fingerprint of a tensor that every setting has, whichever ops compute it."""
+    """The fingerprint of values that every setting has, whichever ops compute them."""
 
     kind: MarkKind
     place: int
-    shape: list[int]
+    position: int
+    """How many of the step's calls came before it."""
+    size: int
     digest: int
     norm: float
     shadows: list[float]
     """Projections on fixed directions. Two tensors' shadows lie about as far apart as the tensors do."""
 
 
-class Stretch(NamedTuple):
-    """One step, or a part of a long one."""
-
+class StepPrints(NamedTuple):
     step: int
     calls: list[Call]
     marks: list[Mark]
-    rounding: float
-    """The epsilon of the coarsest arithmetic so far."""
-    has_threads: bool
-    """Whether modules ran in several threads, whose order is not fixed."""
+    is_coarse: bool
+    """Whether anything so far was computed in a 16-bit format or in TF32."""
+    has_own_draws: bool
+    """Whether anything so far drew random numbers that the other side cannot be given."""
+
+
+class Moment(NamedTuple):
+    step: int
+    position: int
+    """How many of the step's calls came before it."""
+    place: int
 
 
 @dataclass
 class Miss:
     """A call whose result lies further from the fp64 one than rounding explains."""
 
-    place: int
-    step: int
-    position: int
-    """How many calls came before it."""
+    moment: Moment
     dtype: str
+    shape: list[int]
     share: float
     """The error, as a multiple of what rounding explains."""
     wrong: int
-    size: int
+    """How many elements are."""
     index: list[int]
-    got: float
-    expected: float
+    got: str
+    expected: str
     module: str | None = None
     repeats: int = 0
     capsule: int | None = None
+    why_no_capsule: str | None = None
     is_repeatable: bool = False
 
 
@@ -102,6 +117,8 @@ class Summary:
     """By op: the largest error, as a multiple of what rounding explains."""
     places: list[Place] = field(default_factory=list)
     misses: list[Miss] = field(default_factory=list)
-    unseeded: int | None = None
-    """The place of the first draw from a torch generator that the script had not seeded."""
-    losses: list[tuple[int, float]] = field(default_factory=list)
+    seeded_by_us: Moment | None = None
+    """The first draw from a torch generator that the script had not seeded."""
+    unseeded: list[Moment] = field(default_factory=list)
+    """Each line's first use of an unseeded generator of `random` or NumPy."""
+    losses: list[tuple[int, float | None]] = field(default_factory=list)

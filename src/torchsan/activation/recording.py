@@ -1,0 +1,98 @@
+"""The one place that turns a process with torch into a recorded one, for `diff`, `record` and `replay`."""
+
+import atexit
+import functools
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+
+from torchsan import virtual
+from torchsan.activation import children
+from torchsan.activation.imports import AfterImport
+from torchsan.activation.step_limit import StepLimit
+from torchsan.activation.uncaught import UncaughtErrors, chain_of, describe
+from torchsan.compat.dispatcher import Kernel
+from torchsan.compat.interception import COMPILER
+from torchsan.config import ProbeOptions
+from torchsan.config.sides import Settings
+from torchsan.diff import compiled, settings, taps
+from torchsan.diff.draws import Draws
+from torchsan.diff.journal import Journal
+from torchsan.diff.milestones import Milestones
+from torchsan.diff.recorder import Recorder
+from torchsan.diff.unseeded import Unseeded
+from torchsan.events import EventWriter, Kind
+from torchsan.probe import bus, frames, optimizers, origins
+from torchsan.probe.happenings import Exit, Unsupported
+from torchsan.probe.patches import Patches
+from torchsan.recordings import Order
+from torchsan.virtual import generators, kernels
+
+
+def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) -> Patches:
+    """Everything that this does is undone by the result's `undo`. No check runs."""
+    order, patches = Order(**json.loads(options.recording or "")), Patches()
+    try:
+        frames.install(patches, options.user_code)
+        optimizers.install(patches)
+        children.install(patches, uncaught)
+        beneath = _add_virtual_gpus(patches, options) if options.virtual_gpus else None
+        settings.apply(patches, Settings(tuple(order.settings)))
+        if order.folder is not None:
+            _record(patches, Journal(order.folder, order.cap), order.settings, beneath)
+        if options.steps is not None:
+            StepLimit(options.steps, options.run_dir, log).install(patches)
+    except BaseException:
+        patches.undo()
+        raise
+    _report_problems(patches, log)
+
+    def on_uncaught(error: BaseException) -> None:
+        for link in chain_of(error):
+            frames.hide_own_frames(link)
+
+    def on_exit() -> None:
+        bus.publish(Exit())
+
+    uncaught.listeners.append(on_uncaught)
+    atexit.register(on_exit)
+    patches.on_undo(lambda: uncaught.listeners.remove(on_uncaught))
+    patches.on_undo(lambda: atexit.unregister(on_exit))
+    return patches
+
+
+def _add_virtual_gpus(patches: Patches, options: ProbeOptions) -> Callable[[str], Kernel]:
+    origins.install(patches)
+    virtual.install(patches, options.virtual_gpus, options.machine)
+    patches.set(generators, draw=lambda call, origin: call.run())  # Every side draws from the CPU's generator.
+    return lambda name: kernels.Kernel(name).run
+
+
+def _record(patches: Patches, journal: Journal, words: list[str], beneath: Callable[[str], Kernel] | None) -> None:
+    recorder = Recorder(journal, Draws(patches), words)
+    Milestones(recorder).install(patches)
+    taps.install(patches, recorder.observe, beneath)
+    bus.subscribe(patches, Exit, lambda _: recorder.finish())
+    os.register_at_fork(after_in_child=journal.begin)
+
+    watch_compiler = functools.partial(compiled.install, patches, recorder)
+    hook = AfterImport({"numpy.random": Unseeded(patches, recorder).watch, COMPILER: watch_compiler})
+    hook.install()
+    patches.on_undo(lambda: sys.meta_path.remove(hook))
+
+
+def _report_problems(patches: Patches, log: EventWriter) -> None:
+    def on_failure(failure: bus.ListenerFailed) -> None:
+        where = traceback.extract_tb(failure.error.__traceback__)[-1]
+        message = f"the recorder failed at {os.path.basename(where.filename)}:{where.lineno}: {describe(failure.error)}"
+        is_disk = isinstance(failure.error, OSError)
+        fix = "make room for the recording" if is_disk else "please report this, with the command that you ran"
+        log.write(Kind.PROBLEM, outcome="internal-error", message=message, fix=fix)
+
+    def on_unsupported(found: Unsupported) -> None:
+        log.write(Kind.PROBLEM, outcome="unsupported", message=f"virtual GPUs cannot run {found.what}", fix=found.fix)
+
+    bus.subscribe(patches, bus.ListenerFailed, on_failure)
+    bus.subscribe(patches, Unsupported, on_unsupported)

@@ -1,0 +1,132 @@
+"""Referee each op against float64 as the program runs, and keep its fingerprint."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torchsan.compat.interception import Unobserved, is_on_real_gpu
+from torchsan.diff import referee
+from torchsan.diff.cases import Case, widened
+from torchsan.diff.draws import Draws, converted, draws_unseen, is_standard, standardised
+from torchsan.diff.fingerprints import digest_of_inputs, total_and_slack
+from torchsan.diff.journal import Journal
+from torchsan.diff.misses import Misses
+from torchsan.diff.ops import SCATTERS
+from torchsan.diff.tolerance import COARSE
+from torchsan.diff.whereabouts import Whereabouts
+from torchsan.probe import bus
+from torchsan.recordings import Call, Phase
+
+NO_REFERENCE = (RuntimeError, TypeError, ValueError, IndexError)
+"""What torch raises for a dtype or an op that has no float64 kernel on the CPU, and for bad arguments."""
+
+
+class Recorder:
+    def __init__(self, journal: Journal, draws: Draws, settings: list[str]) -> None:
+        self.journal = journal
+        self.where = Whereabouts()
+        self._draws = draws
+        self._misses = Misses(journal, settings)
+        self.guard = Guard()
+
+    def begin_forward(self) -> None:
+        if self.where.stage is Phase.OPTIMIZER and not self.where.has_optimizer:  # The script updates by hand.
+            self.end_step()
+        self.where.stage = Phase.FORWARD
+
+    def end_step(self) -> None:
+        self.journal.summary.steps = self.where.step + 1
+        self.journal.end_step(self.where.step)
+        self.where.step += 1
+        self.where.stage = Phase.DATA
+
+    def finish(self) -> None:
+        if self.where.stage is Phase.OPTIMIZER and not self.where.has_optimizer:
+            self.end_step()
+        self.journal.end_step(self.where.step)
+        self.journal.save()
+
+    def observe(self, case: Case, run: Callable[[], Any]) -> Any:
+        if self.guard.has_failed:
+            return run()
+        place, wide = 0, None
+        with self.guard, Unobserved():
+            place = self._locate(case)
+            with contextlib.suppress(*NO_REFERENCE):
+                wide = None if case.op.draws else case.widened()
+        if case.op.draws and not self.guard.has_failed:
+            return self._draw(case, run, place)
+        returned = run()
+        with self.guard, Unobserved():
+            self._referee(case, wide, returned, place)
+        return returned
+
+    def _locate(self, case: Case) -> int:
+        where = self.where
+        if threading.current_thread() is not threading.main_thread():
+            self._misses.has_threads = True
+        if where.stage is not Phase.FORWARD and not where.thread.module_depth and where.is_forward(case):
+            self.begin_forward()
+        return self.journal.place(case.op.packet, *where.locate(case))
+
+    def _referee(self, case: Case, wide: Case | None, returned: Any, place: int) -> None:
+        journal, summary, op = self.journal, self.journal.summary, case.op
+        results, outcomes = case.results(returned), None
+        if op.is_random and draws_unseen(case):
+            journal.has_own_draws = True
+        elif wide is not None and referee.has_single_answer(case):
+            with contextlib.suppress(*NO_REFERENCE):
+                outcomes = list(referee.outcomes(case, wide, results, wide.reference()))
+        if wide is None or outcomes is None:
+            summary.unrefereed[op.packet] = summary.unrefereed.get(op.packet, 0) + 1
+            return
+        summary.refereed += 1
+        summary.on_gpu += bool(outcomes) and is_on_real_gpu(outcomes[0].result)
+        for outcome in outcomes:
+            journal.is_coarse |= outcome.rounding > COARSE
+            if not (share := referee.glance(outcome)) <= 1:
+                share = self._misses.examine(outcome, share, journal.moment(self.where.step, place))
+            if share > summary.worst.get(op.packet, 0.0):
+                summary.worst[op.packet] = share
+        if journal.wants_fingerprints:
+            may_race = op.is_(SCATTERS) and not case.values.get("accumulate")
+            totals = total_and_slack([] if may_race else [outcome.expected for outcome in outcomes])
+            journal.calls.append(Call(place, digest_of_inputs(wide), *totals))
+
+    def _draw(self, case: Case, run: Callable[[], Any], place: int) -> Any:
+        journal = self.journal
+        if self.where.thread.module_depth and threading.current_thread() is not threading.main_thread():
+            journal.has_own_draws = True  # DataParallel's replicas draw in no fixed order.
+        with Unobserved():
+            generator = self._draws.generator_of(case)
+            if journal.summary.seeded_by_us is None and self._draws.is_unseeded(generator):
+                journal.summary.seeded_by_us = journal.moment(self.where.step, place)
+            standard = case if is_standard(case) else standardised(case, generator)
+            inputs = digest_of_inputs(standard.widened(), generator.get_state())
+            returned = None if standard is case else standard.op.run(standard.values)
+        if standard is case:
+            returned = run()
+        with self.guard, Unobserved():
+            drawn = [widened(tensor) for tensor in standard.results(returned) if tensor is not None]
+            self._misses.examine_draw(standard, drawn, journal.moment(self.where.step, place))
+            if journal.wants_fingerprints:
+                journal.calls.append(Call(place, inputs, *total_and_slack(drawn)))
+        return returned if standard is case else converted(case, standard, returned)
+
+
+class Guard:
+    """A fault of ours is reported, and must not end the user's training."""
+
+    has_failed = False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        if not self.has_failed:
+            self.has_failed = True
+            bus.publish(bus.ListenerFailed(error))
+        return True

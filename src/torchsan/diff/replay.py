@@ -1,0 +1,56 @@
+"""Run a capsule's op. This is the program that `torchsan replay` starts, under the settings that it was given."""
+
+import runpy
+import sys
+import time
+
+import torch
+from torch import Tensor
+
+from torchsan.compat.interception import is_on_real_gpu
+from torchsan.config.sides import Settings
+from torchsan.diff import tolerance
+from torchsan.diff.capsules import unpacked
+from torchsan.diff.cases import laid_out_like, widened
+from torchsan.diff.misses import described
+from torchsan.recordings import Capsule, Replayed, Unreadable
+from torchsan.recordings.capsule import ATTEMPTS, SECONDS
+from torchsan.recordings.files import encode_record
+
+
+def replay(folder: str, settings: Settings) -> Replayed:
+    capsule = Capsule.read(folder)
+    device = "cuda" if settings.needs_real_gpu or settings.virtual_gpus else "cpu"
+
+    def adapt(memory: Tensor, may_move: bool) -> Tensor:
+        memory = widened(memory) if "fp64" in settings else memory
+        return memory.to(device) if may_move else memory
+
+    case, expected, allowed = unpacked(folder, capsule, adapt)
+    run = torch.compile(case.op.call) if "compile" in settings else case.op.call
+    deadline, attempts, worst = time.monotonic() + SECONDS, 0, 0.0
+    while attempts < ATTEMPTS and (not attempts or time.monotonic() < deadline):
+        attempts += 1
+        fresh = case.with_fresh_targets(lambda tensor: laid_out_like(tensor, tensor).to(tensor.device))
+        with torch.autocast(device, torch.bfloat16, enabled="autocast" in settings):
+            results = fresh.results(run(fresh.values))
+        result = results[capsule.result] if 0 <= capsule.result < len(results) else None
+        if result is None or not result.shape == expected.shape == allowed.shape or not result.numel():
+            raise Unreadable(f"{folder} is damaged: the op does not give a result of the shape that it expects")
+        coarser = max(1.0, tolerance.rounding_of(fresh, result) / capsule.rounding)
+        miss = described(result, expected, allowed * coarser)
+        if (worst := max(worst, miss.share)) > 1:
+            return Replayed(attempts, is_on_real_gpu(result), worst, miss)
+    return Replayed(attempts, result is not None and is_on_real_gpu(result), worst)
+
+
+def main() -> None:
+    folder, answer, preload, *words = sys.argv[1:]
+    kept = runpy.run_path(preload) if preload else None  # Kernels stay registered only while their library lives.
+    try:
+        replayed = replay(folder, Settings(tuple(words)))
+    except Unreadable as error:
+        replayed = Replayed(refusal=str(error))
+    with open(answer, "wb") as file:
+        file.write(encode_record(replayed))
+    del kept
