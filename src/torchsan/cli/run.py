@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
     from torchsan.report.text import short_path
     from torchsan.supervisor import BrokenDriver, CannotStart, choose_gpus, supervise
 
-    command = _command(options.command)
+    command = command_from(options.command, "run")
     settings = _configure(options)
     try:
         gpus = choose_gpus(options.gpus)
@@ -130,9 +130,9 @@ def _machine() -> str:
     return os.environ.get("SLURMD_NODENAME") or os.urandom(8).hex()
 
 
-def _command(words: list[str]) -> list[str]:
+def command_from(words: list[str], name: str) -> list[str]:
     if words in ([], ["--"]):
-        raise UsageError("give a script, as in `torchsan run train.py`, or a command after `--`")
+        raise UsageError(f"give a script, as in `torchsan {name} train.py`, or a command after `--`")
     if words[0] == "--":
         return words[1:]
     script = words[0]
@@ -140,7 +140,7 @@ def _command(words: list[str]) -> list[str]:
         with open(script, "rb"):
             return [sys.executable, *words]
     except OSError as error:
-        hint = f"; to run a command, write `torchsan run -- {script} ...`" if shutil.which(script) else ""
+        hint = f"; to run a command, write `torchsan {name} -- {script} ...`" if shutil.which(script) else ""
         raise UsageError(f"cannot read the script {script!r}: {error.strerror}{hint}") from error
 
 

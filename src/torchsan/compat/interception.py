@@ -16,7 +16,7 @@ _AUTOGRAD = ("AutogradFunctionality", "AutogradOther", "AutogradNestedTensor", "
 def _keys(*keys: Any) -> Any:
     found = C.DispatchKeySet(C.DispatchKey.Undefined)
     for key in keys:
-        found = found | C.DispatchKeySet(getattr(C.DispatchKey, key) if isinstance(key, str) else key)
+        found = found | C.DispatchKeySet(C._parse_dispatch_key(key) if isinstance(key, str) else key)
     return found
 
 
@@ -67,10 +67,10 @@ def observed_again() -> contextlib.AbstractContextManager[None]:
 def with_autograd() -> Iterator[None]:
     """For differentiating from within a kernel, where autograd is switched off."""
     included, excluded = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
-    with C._ForceDispatchKeyGuard(included, excluded - _keys(*_AUTOGRAD)), torch.enable_grad():
-        # The script's hooks, such as those of checkpointing, are not for our tensors.
-        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor):
-            yield
+    # The script's hooks, such as those of checkpointing, are not for our tensors.
+    no_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
+    with C._ForceDispatchKeyGuard(included, excluded - _keys(*_AUTOGRAD)), torch.enable_grad(), no_hooks:
+        yield
 
 
 def is_on_real_gpu(tensor: torch.Tensor) -> bool:

@@ -25,7 +25,7 @@ class ProbeOptions(NamedTuple):
     @property
     def is_rehearsal(self) -> bool:
         """Whether the script reaches its checkpoint code with weights that are worth nothing."""
-        return self.virtual_gpus > 0 or self.batches is not None
+        return self.virtual_gpus > 0 or self.batches is not None or self.recording is not None
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

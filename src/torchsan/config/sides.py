@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from torchsan.events.secrets import command_without_secrets
+
 FORMS = {
     "cpu": "cpu",
     "cuda": "cuda",
@@ -32,7 +34,12 @@ class Settings:
     words: tuple[str, ...]
 
     def __str__(self) -> str:
-        return " ".join(self.words)
+        return " ".join(self.public_words)
+
+    @property
+    def public_words(self) -> list[str]:
+        """Fit for a report, or for a recording that is passed on."""
+        return [_without_secret(word) for word in self.words]
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -54,13 +61,17 @@ class Settings:
 
     @property
     def environment(self) -> dict[str, str]:
-        variables = {}
+        variables: dict[str, str] = {}
         if threads := self.get("threads"):
             variables.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
         if python := self.get("python"):  # So that `torchrun`, and `python` in a shell script, are that environment's.
             folder = os.path.dirname(os.path.abspath(python))
             variables["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
         return variables | {name[len("env.") :]: text for name, text in self._values.items() if name.startswith("env.")}
+
+
+def _without_secret(word: str) -> str:
+    return f"env.{command_without_secrets([word.removeprefix('env.')])[0]}" if word.startswith("env.") else word
 
 
 def parse_settings(words: Iterable[str]) -> Settings:

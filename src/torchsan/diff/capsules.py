@@ -15,8 +15,8 @@ from torchsan.diff.cases import CPU, Case, tensors_of
 from torchsan.diff.ops import Op, computes
 from torchsan.diff.referee import Fault
 from torchsan.diff.script import script_for
-from torchsan.recordings import Capsule, TensorLayout, Unreadable
-from torchsan.recordings.capsule import ALLOWED, DESCRIPTION, EXPECTED, MOST_TENSOR_BYTES, SCRIPT, TENSORS
+from torchsan.recordings import Capsule, Phase, TensorLayout, Unreadable
+from torchsan.recordings.capsule import ALLOWED, DESCRIPTION, EXPECTED, MOST_TENSOR_BYTES, SCRIPT, SETTING, TENSORS
 from torchsan.recordings.files import encode_record
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
@@ -26,7 +26,7 @@ class NoCapsule(Exception):
     pass
 
 
-def write_capsule(folder: str, fault: Fault, settings: list[str], room: float) -> None:
+def write_capsule(folder: str, fault: Fault, phase: Phase, step: int, settings: list[str], room: float) -> None:
     outcome = fault.outcome
     case = outcome.case.as_it_was(outcome.wide)
     stored = {EXPECTED: outcome.expected.contiguous().clone(), ALLOWED: fault.ruling.allowed.contiguous()}
@@ -57,7 +57,11 @@ def write_capsule(folder: str, fault: Fault, settings: list[str], room: float) -
     except (KeyError, ValueError) as error:
         raise NoCapsule(f"safetensors cannot store {error}") from error
     op, digest = f"{case.op.packet}.{case.op.overload or 'default'}", hashlib.sha256(content).hexdigest()
-    capsule = Capsule(op, arguments, layouts, outcome.number, outcome.rounding, torch.__version__, settings, digest)
+    device = "cuda" if is_on_real_gpu(outcome.result) else "cpu"
+    words = list(dict.fromkeys([device, *(word for word in filter(SETTING.fullmatch, settings) if word != "cuda")]))
+    words = [word for word in words if device == "cuda" or not word.startswith("tf32")]
+    call = op, arguments, layouts, outcome.number, outcome.rounding
+    capsule = Capsule(*call, phase, step, str(torch.__version__), words, digest)
     script = script_for(capsule, _result_expression(case, outcome.number))
     os.mkdir(folder)
     for name, data in (TENSORS, content), (SCRIPT, script.encode()), (DESCRIPTION, encode_record(capsule)):

@@ -85,7 +85,8 @@ class Case(NamedTuple):
         written = [tensor for name in self.op.written for tensor in tensors_of(self.values.get(name))]
         found: list[Tensor | None] = [*written]
         for value in returned if isinstance(returned, list | tuple) else [returned]:
-            found += [item for item in tensors_of(value) or [None] if item is None or not _is_among(item, written)]
+            tensors = tensors_of(value)
+            found += [tensor for tensor in tensors if not _is_among(tensor, written)] if tensors else [None]
         return found
 
     def evaluate(self) -> list[Tensor | None]:
@@ -93,7 +94,9 @@ class Case(NamedTuple):
         case = self.with_fresh_targets(Tensor.clone)
         return case.results(self.op.run(case.values))
 
-    def with_fresh_targets(self, copy: Callable[[Tensor], Tensor] = lambda tensor: laid_out_like(tensor, tensor)) -> "Case":
+    def with_fresh_targets(
+        self, copy: Callable[[Tensor], Tensor] = lambda tensor: laid_out_like(tensor, tensor)
+    ) -> "Case":
         copies = {name: map_tensors(copy, self.values[name]) for name in self.op.written if name in self.values}
         return Case(self.op, self.values | copies) if copies else self
 

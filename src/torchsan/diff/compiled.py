@@ -9,4 +9,3 @@ from torchsan.probe.patches import Patches
 
 def install(patches: Patches, recorder: Recorder, compiler: ModuleType) -> None:
     compile_with_eager_draws()
-    recorder.journal.summary.is_compiled = True

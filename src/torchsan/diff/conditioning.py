@@ -28,18 +28,18 @@ def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Ite
     breaks_ties = not is_inexact(expected.dtype) and not wide.op.is_pointwise
     slope = torch.zeros(expected.shape, dtype=torch.float64)
     reach = _change(_with_rounded_numbers(wide, rounding), number, expected) if _has_numbers(wide) else slope
+
+    def change(directions: dict[int, Tensor | None], size: float) -> Tensor:
+        nudged = wide.mapped(lambda tensor: _nudged(tensor, directions.get(id(tensor)), size, breaks_ties))
+        return _change(nudged, number, expected)
+
     for _ in range(TRIALS):
         directions = {id(tensor): _direction(tensor, generator) for tensor in wide.tensors()}
-
-        def change(size: float, directions: dict[int, Tensor | None] = directions) -> Tensor:
-            nudged = wide.mapped(lambda tensor: _nudged(tensor, directions.get(id(tensor)), size, breaks_ties))
-            return _change(nudged, number, expected)
-
-        near, far = change(TINY) / TINY, change(step)
+        near, far = change(directions, TINY) / TINY, change(directions, step)
         slope = torch.maximum(slope, torch.where(near * step <= 2 * far, near, 0.0).nan_to_num_(0.0, 0.0))
         reach = torch.maximum(reach, far)
         yield slope, reach
-        reach = torch.maximum(reach, change(-step))
+        reach = torch.maximum(reach, change(directions, -step))
     yield slope, reach
 
 

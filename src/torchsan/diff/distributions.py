@@ -39,7 +39,12 @@ def implausibility(case: Case, drawn: Tensor) -> Implausibility | None:
     shift, spread = scores.mean().item(), scores.square().mean().item()
     tests = (
         (abs(shift) / _bound(1, reach, count), "a mean", mean + shift * deviation, mean),
-        (abs(spread - 1) / _bound(fourth - 1, reach**2, count), "a deviation", math.sqrt(spread) * deviation, deviation),
+        (
+            abs(spread - 1) / _bound(fourth - 1, reach**2, count),
+            "a deviation",
+            math.sqrt(spread) * deviation,
+            deviation,
+        ),
     )
     share, name, got, expected = max(tests)
     return Implausibility(share if share < 1e30 else 1e30, f"{name} of {got:.4g}", f"{expected:.4g}")

@@ -29,7 +29,7 @@ class Journal:
 
     def begin(self) -> None:
         """Also in a forked child, which keeps a journal of its own."""
-        self.summary = Summary("", str(torch.__version__), time.time())
+        self.summary = Summary("", str(torch.__version__), os.uname().machine, time.time())
         self.calls: list[Call] = []
         self.marks: list[Mark] = []
         self.is_coarse = self.has_own_draws = False

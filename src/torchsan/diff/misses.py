@@ -104,7 +104,8 @@ class Misses:
         try:
             if number >= MOST_CAPSULES:
                 raise NoCapsule(f"a process writes at most {MOST_CAPSULES}")
-            write_capsule(self._journal.capsule_folder(number), fault, self._settings, self._journal.room())
+            folder, phase = self._journal.capsule_folder(number), self._journal.summary.places[miss.moment.place].phase
+            write_capsule(folder, fault, phase, miss.moment.step, self._settings, self._journal.room())
         except NoCapsule as refusal:
             miss.why_no_capsule = str(refusal)
         else:
@@ -115,9 +116,22 @@ def described(result: Tensor, expected: Tensor, allowed: Tensor) -> Miss:
     got = widened(result)
     shares = (distance(got, expected) / allowed).nan_to_num_(0.0, LARGEST_SHARE)
     index = tuple(int(part) for part in torch.unravel_index(shares.argmax(), shares.shape)) if shares.dim() else ()
-    values = (f"{value:.7g}" if isinstance(value := t[index].item(), float | complex) else str(value) for t in (got, expected))
     dtype, share = str(result.dtype).removeprefix("torch."), min(float(shares.max()), LARGEST_SHARE)
-    return Miss(Moment(0, 0, 0), dtype, list(got.shape), share, int((shares > 1).sum()), list(index), *values)
+    return Miss(
+        Moment(0, 0, 0),
+        dtype,
+        list(got.shape),
+        share,
+        int((shares > 1).sum()),
+        list(index),
+        _shown(got[index]),
+        _shown(expected[index]),
+    )
+
+
+def _shown(element: Tensor) -> str:
+    value = element.item()
+    return f"{value:.7g}" if isinstance(value, float | complex) else str(value)
 
 
 def _module() -> str | None:
@@ -126,7 +140,7 @@ def _module() -> str | None:
 
 
 def _innermost(fault: Fault) -> Fault | None:
-    """Many kernels only call other ops, as `embedding` calls `index_select`. If one of those is wrong, it is to blame."""
+    """Many kernels only call other ops, as `embedding` calls `index_select`. A wrong one is to blame."""
     case, found = fault.outcome.case.as_it_was(fault.outcome.wide), list[Fault]()
     if case.op.has_number_for_tensor(case.values):
         return None  # Such a call is dispatched from the top, and would come back to us.

@@ -26,13 +26,15 @@ NEAR_ONE = re.compile(r".*(loss|entropy|log_softmax|logsumexp|logcumsumexp|log_s
 OVERWRITES_SELF = re.compile(r"copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal")
 SELECTS = re.compile(r"index|index_select|embedding|gather|take")
 SCATTERS = re.compile(r"(_unsafe_|_)?index_put(_impl)?|index_copy|scatter|put")
-AUXILIARY_RESULTS = re.compile(r"_embedding_bag(_forward_only)?|_ctc_loss|log_sigmoid_forward|nll_loss(2d)?_forward|_thnn_fused.*")
+AUXILIARY_RESULTS = re.compile(
+    r"_embedding_bag(_forward_only)?|_ctc_loss|log_sigmoid_forward|nll_loss(2d)?_forward|_thnn_fused.*"
+)
 # Honest kernels choose among several right answers, or the answer depends on the dtype or the memory layout.
 NO_SINGLE_ANSWER = re.compile(
     r".*(svd|eig|eigh|eigvals|lstsq|_lu|lu_factor|ldl_factor|geqrf).*|nan_to_num|nextafter|as_strided.*|max_unpool.*"
     r"|.*quantize.*|_amp_.*"
 )
-UNDECLARED_WRITES = {name: ("running_mean", "running_var") for name in ("native_batch_norm", "cudnn_batch_norm")}
+UNDECLARED_WRITES = dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), ("running_mean", "running_var"))
 
 
 class Op(Operator):

@@ -110,8 +110,10 @@ class Recorder:
         with self.guard, Unobserved():
             drawn = [widened(tensor) for tensor in standard.results(returned) if tensor is not None]
             self._misses.examine_draw(standard, drawn, journal.moment(self.where.step, place))
-            if journal.wants_fingerprints:
-                journal.calls.append(Call(place, inputs, *total_and_slack(drawn)))
+            if case.op.packet not in journal.summary.random_ops:
+                journal.summary.random_ops.append(case.op.packet)
+            if journal.wants_fingerprints:  # Another thread may have drawn since we read the generator's state.
+                journal.calls.append(Call(place, inputs, *total_and_slack([] if self._misses.has_threads else drawn)))
         return returned if standard is case else converted(case, standard, returned)
 
 

@@ -55,7 +55,9 @@ def has_single_answer(case: Case) -> bool:
     return not (case.op.is_(NO_SINGLE_ANSWER) or values.get("dropout_p") or is_unordered or depends_on_dtype)
 
 
-def outcomes(case: Case, wide: Case, results: list[Tensor | None], references: list[Tensor | None]) -> Iterator[Outcome]:
+def outcomes(
+    case: Case, wide: Case, results: list[Tensor | None], references: list[Tensor | None]
+) -> Iterator[Outcome]:
     """Those that can be judged. The rest are scratch space, or indices among which there may be ties."""
     is_all_integers = not any(is_inexact(tensor.dtype) for tensor in wide.tensors())
     only_first = case.op.is_(AUXILIARY_RESULTS) or (is_all_integers and not case.op.packet.startswith("_foreach"))
@@ -66,7 +68,7 @@ def outcomes(case: Case, wide: Case, results: list[Tensor | None], references: l
 
 
 def tried(case: Case, number: int) -> Outcome | None:
-    """One result of the call, run afresh. The reference comes first, as the CPU's kernels check their arguments best."""
+    """One result of the call, run afresh. The reference comes first: the CPU's kernels check their arguments."""
     wide = case.widened()
     references, case = wide.reference(), case.with_fresh_targets()
     found = outcomes(case, wide, case.results(case.op.run(case.values)), references)
@@ -139,7 +141,9 @@ def _left_open(outcome: Outcome) -> Tensor:
         if any(tolerance.largest(tensor) > math.sqrt(limit) / 100 or tensor.isnan().any() for tensor in inputs):
             is_open |= ~outcome.got.isfinite()  # A square or a sum on the way may overflow.
         is_open |= outcome.expected.abs() > limit / 2
-    elif not all(tensor.isfinite().all() for tensor in outcome.wide.tensors()) and outcome.case.op.stem.endswith("copy"):
+    elif not all(tensor.isfinite().all() for tensor in outcome.wide.tensors()) and outcome.case.op.stem.endswith(
+        "copy"
+    ):
         is_open |= True  # The cast of a NaN to an integer is undefined.
     twice = contested(outcome.wide)
     return is_open if twice is None else is_open | twice

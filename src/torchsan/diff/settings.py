@@ -72,7 +72,9 @@ class Models(threading.local):
             return run(model, *args, **kwargs)
         with torch.autocast(weight.device.type, torch.bfloat16):
             output = run(model, *args, **kwargs)
-        return _converted(output, {torch.bfloat16: weight.dtype})  # The code around the model expects what it got before.
+        return _converted(
+            output, {torch.bfloat16: weight.dtype}
+        )  # The code around the model expects what it got before.
 
 
 class Widening(TorchFunctionMode):

@@ -76,7 +76,9 @@ def _smaller(case: Case) -> Iterator[Case]:
 
 def _cut(value: Any, length: int, start: int, count: int) -> Any:
     if isinstance(value, list):  # Of tensors, or the sizes of one.
-        return [count if type(item) is int and item == length > 3 else _cut(item, length, start, count) for item in value]
+        return [
+            count if type(item) is int and item == length > 3 else _cut(item, length, start, count) for item in value
+        ]
     if not isinstance(value, Tensor):
         return value
     part = value[tuple(slice(start, start + count) if size == length else slice(None) for size in value.shape)]

@@ -67,10 +67,11 @@ def hidden_scale(wide: Case, result: Tensor) -> float:
     if is_elementwise(wide):
         return 0.0
     if "_backward" not in op.packet:
-        return float(op.is_pointwise or op.is_(NEAR_ONE) or op.packet.startswith("_foreach") and op.stem != "norm")
+        return float(op.is_pointwise or op.is_(NEAR_ONE) or (op.packet.startswith("_foreach") and op.stem != "norm"))
     name = next((name for name in op.names if name.startswith("grad")), op.names[0])
     return sum(
-        largest(incoming) * min(1.0, incoming.numel() / result.numel()) for incoming in tensors_of(wide.values.get(name))
+        largest(incoming) * min(1.0, incoming.numel() / result.numel())
+        for incoming in tensors_of(wide.values.get(name))
     )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from torchsan.recordings.files import Unreadable, open_inside, read_record
-from torchsan.recordings.records import Miss
+from torchsan.recordings.records import Miss, Phase
 
 FORMAT = 1
 DESCRIPTION, TENSORS, SCRIPT = "capsule.json", "tensors.safetensors", "reproduce.py"
@@ -19,6 +19,7 @@ MOST_TENSOR_BYTES = 1 << 30
 MOST_ELEMENTS = 1 << 28
 MOST_DIMENSIONS = 64
 OP = re.compile(r"\w{1,100}\.\w{1,100}", re.ASCII)
+SETTING = re.compile(r"cpu|cuda|threads=\d+|mkldnn=off|tf32=o(n|ff)|flush-denormal")
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,11 @@ class Capsule:
     """Which of the call's results is wrong: first come the arguments that it writes to, then what it returns."""
     rounding: float
     """The epsilon on which the stored tolerance rests."""
+    phase: Phase
+    step: int
     torch: str
     settings: list[str]
+    """Those that the call ran under, without `env.` and `python=`, which could run code."""
     tensors_sha256: str
     format: int = FORMAT
 
@@ -53,6 +57,8 @@ class Capsule:
         capsule = read_record(cls, folder, DESCRIPTION, version=FORMAT)
         if not OP.fullmatch(capsule.op) or not capsule.rounding > 0:
             raise Unreadable(f"{folder} is damaged: it does not describe a call of an op")
+        if not all(map(SETTING.fullmatch, capsule.settings)):
+            raise Unreadable(f"{folder} is damaged: it asks for a setting that a capsule may not have")
         if not all(map(_is_sane, capsule.layouts.values())):
             raise Unreadable(f"{folder} describes a tensor that is malformed, or has over {MOST_ELEMENTS} elements")
         for value in capsule.arguments.values():

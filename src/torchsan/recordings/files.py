@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import io
 import json
 import os
 import stat
@@ -9,7 +10,7 @@ import typing
 from collections.abc import Callable
 from enum import StrEnum
 from types import UnionType
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 MOST_RECORD_BYTES = 16 << 20
@@ -19,7 +20,7 @@ class Unreadable(Exception):
     """The directory is not a recording or capsule that this version can read."""
 
 
-def open_inside(folder: str, name: str) -> IO[bytes]:
+def open_inside(folder: str, name: str) -> io.BufferedReader:
     """Only a plain file that lies directly in the folder."""
     path = os.path.join(folder, name)
     try:
@@ -82,6 +83,6 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
 def _exactly(kind: type, value: Any) -> Any:
     if type(value) is int and kind is float:
         return float(value)
-    if type(value) is not kind or (kind is int and abs(value) >= 1 << 64):
+    if type(value) is not kind or (isinstance(value, int) and abs(value) >= 1 << 64):
         raise TypeError(f"expected {kind.__name__}")
     return value

@@ -56,7 +56,7 @@ class Manifest:
         for name in sorted(os.listdir(folder)):
             if name.endswith((SUMMARY, FINGERPRINTS)):
                 with open_inside(folder, name) as file:
-                    files[name] = os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+                    files[name] = os.fstat(file.fileno()).st_size, hashlib.file_digest(file, "sha256").hexdigest()
         with open(os.path.join(folder, MANIFEST), "xb") as manifest:
             manifest.write(encode_record(replace(self, files=files)))
 
@@ -113,5 +113,5 @@ def _verify(folder: str, name: str, size: int, digest: str) -> None:
             raise Unreadable(f"{name!r} in {folder} is larger than {MOST_FILE_BYTES >> 30} GB")
         if found < size:
             raise Unreadable(f"{folder} is truncated: {name!r} has {found} of its {size} bytes")
-        if hashlib.file_digest(file, "sha256").hexdigest() != digest:  # type: ignore[arg-type]
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
             raise Unreadable(f"{folder} is damaged: {name!r} has changed since it was recorded")

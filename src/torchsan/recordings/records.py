@@ -103,6 +103,8 @@ class Miss:
 class Summary:
     name: str
     torch: str
+    machine: str
+    """The processor's architecture."""
     started: float
     rank: int | None = None
     is_worker: bool = False
@@ -111,7 +113,7 @@ class Summary:
     """Set once the size cap is reached."""
     refereed: int = 0
     on_gpu: int = 0
-    is_compiled: bool = False
+    random_ops: list[str] = field(default_factory=list)
     unrefereed: dict[str, int] = field(default_factory=dict)
     worst: dict[str, float] = field(default_factory=dict)
     """By op: the largest error, as a multiple of what rounding explains."""

@@ -1,0 +1,94 @@
+"""Weigh the evidence of two recordings. What follows from an earlier fault is not reported beside it."""
+
+from collections.abc import Iterator
+
+from torchsan.diff.compare import differences, overview, wrong_results
+from torchsan.diff.compare.partings import GIVEN, Parting, Scan, scan
+from torchsan.diff.compare.sides import Side, is_same_setup, mismatch, pairs
+from torchsan.findings import Finding, Outcome, Problem, Verdict
+from torchsan.recordings import Phase
+
+
+class Comparison:
+    def __init__(self, a: Side, b: Side) -> None:
+        self._a, self._b = a, b
+        wrongs = wrong_results.all_wrong(a, b)
+        self._wrongs = [wrong for wrong in wrongs if not wrong.is_shared]
+        blamed = {wrong.place.op for wrong in self._wrongs}
+        self._shared = sorted({wrong.place.op for wrong in wrongs} - blamed)
+        self._scans = _scans(a, b)
+        results = [scan.result for scan in self._scans if scan.result and scan.result.place.op not in blamed]
+        self._result = min(results, key=lambda result: (result.step, result.position), default=None)
+        self._parting = self._first_parting(self._scans)
+        self._repeated: list[Side] = []
+        self._from_itself: tuple[Parting, Side] | None = None
+        if is_same_setup(a, b):
+            self._repeated = [a, b]
+            self._from_itself = (self._parting, a) if self._parting and self._parting.is_certain else None
+
+    def wanted_repeat(self) -> tuple[Side, int] | None:
+        """A side, and for how many steps to run it again, to learn whether the program differs from itself."""
+        if self._from_itself or self._b in self._repeated:
+            return None
+        if self._a in self._repeated:
+            return (self._b, self._parting.step + 1) if self._parting and self._parting.is_certain else None
+        if self._parting:
+            return self._a, self._parting.step + 1
+        unseeded = [moment.step for process in self._a.processes for moment in process.summary.unseeded]
+        return (self._a, max(unseeded) + 1) if unseeded else None
+
+    def add_repeat(self, side: Side, repeat: Side) -> None:
+        self._repeated.append(side)
+        parting = self._first_parting(_scans(side, repeat, is_repeat=True))
+        if parting and (parting.is_certain or differences.unseeded_source(parting)):
+            self._from_itself = parting, side
+
+    def verdict(self) -> Verdict:
+        a, b = self._a, self._b
+        manifests = a.recording.manifest, b.recording.manifest
+        problems = [*a.problems(), *b.problems()]
+        if why := mismatch(a, b):
+            fix = "choose settings under which the script starts the same processes"
+            problems.append(Problem(Outcome.UNSUPPORTED, f"the sides cannot be compared in full: {why}", fix))
+        has_own_draws = any(scan.has_own_draws for scan in self._scans)
+        return Verdict(
+            findings=[*wrong_results.findings(self._wrongs), *self._differences()],
+            problems=problems,
+            command_status=next((m.status for m in manifests if m.has_failed), manifests[1].status),
+            has_failed=any(manifest.has_failed for manifest in manifests),
+            steps=min(a.steps, b.steps),
+            charts=list(overview.loss_chart(a, b)),
+            headline=overview.agreement(a, b, self._shared, has_own_draws=has_own_draws),
+        )
+
+    def _differences(self) -> Iterator[Finding]:
+        a, b, parting = self._a, self._b, self._parting
+        if self._result:
+            yield differences.different_result(a, b, self._result)
+        if self._from_itself:
+            yield differences.nondeterministic(*self._from_itself)
+        elif parting and not self._repeated and differences.unseeded_source(parting):
+            yield differences.nondeterministic(parting, None)
+        elif parting and parting.is_certain:
+            yield differences.different_program(a, b, parting, is_repeatable=b in self._repeated)
+        for process in a.trainers.values():
+            if process.summary.seeded_by_us:
+                yield differences.seeded_by_us(process, process.summary.seeded_by_us)
+                break
+
+    def _first_parting(self, scans: list[Scan]) -> Parting | None:
+        """On any rank, unless a faulty op came before it."""
+        parting = min((scan.parting for scan in scans if scan.parting), key=lambda found: found.order, default=None)
+        faults = [(wrong.miss.moment.step, wrong.place.phase) for wrong in self._wrongs]
+        faults += [(self._result.step, self._result.place.phase)] if self._result else []
+        for step, phase in faults if parting else ():
+            assert parting
+            is_later_in_step = parting.kind in GIVEN and phase not in (Phase.INIT, Phase.DATA)
+            if step < parting.step or (step == parting.step and not is_later_in_step):
+                return None
+        return parting
+
+
+def _scans(a: Side, b: Side, *, is_repeat: bool = False) -> list[Scan]:
+    is_repeat = is_repeat or is_same_setup(a, b)
+    return [scan(*pair, is_same_build=a.builds == b.builds, is_repeat=is_repeat) for pair in pairs(a, b)]

@@ -1,0 +1,95 @@
+"""The findings for differences that float64 does not settle."""
+
+from torchsan.diff.compare.partings import DifferentResult, Parting
+from torchsan.diff.compare.sides import Side, label
+from torchsan.findings import Divergence, Finding, Label, Rule
+from torchsan.findings.rules import divergence
+from torchsan.recordings import MarkKind, Moment, Place, Process
+
+DIFFER = {
+    MarkKind.FIRST_WEIGHTS: "start from different weights",
+    MarkKind.BATCH: "load different batches",
+    MarkKind.INPUT: "give the model different inputs",
+    MarkKind.LOSS: "get different losses from the same weights and inputs",
+    MarkKind.GRADIENTS: "get different gradients from the same weights and inputs",
+    MarkKind.WEIGHTS: "get different weights from one update",
+}
+
+
+def different_result(a: Side, b: Side, found: DifferentResult) -> Finding:
+    place, (ours, theirs) = found.place, found.totals
+    is_random = place.op in found.process.summary.random_ops
+    return _finding(
+        divergence.DIFFERENT_RESULT,
+        f"`{place.op}` gives different results on sides {a} and {b} for identical inputs",
+        "compare each side with a third setting, such as another build of torch",
+        place,
+        found.step,
+        found.process,
+        label(place, f"calls `{place.op}`"),
+        notes=[
+            "both drew from the same state of the generator"
+            if is_random
+            else "each side agrees with its own float64 kernel, so the fault is in those too",
+            f"the results' checksums are {ours:.7g} and {theirs:.7g}",
+        ],
+    )
+
+
+def different_program(a: Side, b: Side, parting: Parting, *, is_repeatable: bool) -> Finding:
+    repeats = "each side repeats itself" if is_repeatable else "record one side twice to see whether it repeats itself"
+    return _parted(
+        divergence.DIFFERENT_PROGRAM,
+        f"sides {a} and {b} {DIFFER[parting.kind]}",
+        "look for what this line, or code before it, does differently under the two settings",
+        parting,
+        label(parting.origin, "the first line whose values differ"),
+        f"every op up to there is right for its inputs; {repeats}",
+    )
+
+
+def nondeterministic(parting: Parting, side: Side | None) -> Finding:
+    """Without a side, the program was not run twice under one setting, and an unseeded generator is the evidence."""
+    runs = f"two runs of side {side}" if side else "the two sides"
+    cause, fix = label(parting.origin, "the first line whose values differ"), "seed or sort what this line reads"
+    if source := unseeded_source(parting):
+        cause, fix = label(source, f"`{source.op}` is not seeded"), _how_to_seed(source.op)
+    message = f"the program differs from itself: {runs} {DIFFER[parting.kind]}"
+    note = "until that is mended, the loss curves say nothing about the settings; each op was still refereed"
+    return _parted(divergence.NONDETERMINISTIC, message, fix, parting, cause, note)
+
+
+def unseeded_source(parting: Parting) -> Place | None:
+    """The latest before the parting."""
+    earlier = [moment for moment in parting.process.summary.unseeded if moment[:2] <= (parting.step, parting.position)]
+    return parting.process.place(max(earlier).place) if earlier else None
+
+
+def _how_to_seed(function: str) -> str:
+    if function in ("random.Random", "numpy.random.default_rng"):
+        return f"give it a seed, as in `{function}(0)`"
+    return f"call `{function.rpartition('.')[0]}.seed(0)` at the start of the script"
+
+
+def seeded_by_us(process: Process, moment: Moment) -> Finding:
+    place = process.place(moment.place)
+    message = "the script does not seed torch, so plain runs differ from each other; these runs shared one seed"
+    fix = "call `torch.manual_seed(0)` at the start of the script"
+    return _finding(divergence.UNSEEDED, message, fix, place, moment.step, process, label(place, "the first draw"), [])
+
+
+def _parted(rule: Rule, message: str, fix: str, parting: Parting, cause: Label | None, note: str) -> Finding:
+    finding = _finding(rule, message, fix, parting.origin, parting.step, parting.process, cause, [note])
+    if (noticed := parting.noticed).file and not (cause and (cause.file, cause.line) == (noticed.file, noticed.line)):
+        finding.symptom = label(noticed, f"they differ here: {parting.what}")
+    else:
+        finding.notes.insert(0, f"they differ: {parting.what}")
+    return finding
+
+
+def _finding(
+    rule: Rule, message: str, fix: str, place: Place, step: int, process: Process, cause: Label | None, notes: list[str]
+) -> Finding:
+    ranks = [] if process.summary.rank is None else [process.summary.rank]
+    where = Divergence(place.op, place.phase.value, None)
+    return Finding(rule, message, cause, fix, symptom=cause, notes=notes, step=step, ranks=ranks, divergence=where)

@@ -1,0 +1,30 @@
+"""The verdict on a replayed capsule."""
+
+from torchsan.config.sides import Settings
+from torchsan.diff.compare.wrong_results import evidence, times
+from torchsan.findings import Divergence, Finding, Verdict
+from torchsan.findings.rules import divergence
+from torchsan.recordings import Capsule, Replayed
+
+
+def add_outcome(verdict: Verdict, folder: str, capsule: Capsule, settings: Settings, replayed: Replayed) -> None:
+    op = capsule.op.partition(".")[0]
+    caveats = ["virtual GPUs compute on the CPU, so this says nothing about a GPU's arithmetic"] * bool(
+        settings.virtual_gpus
+    )
+    if replayed.miss is None:
+        outcome = f"`{op}` is right to rounding under {settings}, in {replayed.attempts:,} attempts"
+        verdict.headline = "; ".join([outcome, *caveats])
+        return
+    attempt = [f"it was right in the {replayed.attempts - 1:,} attempts before"] * (replayed.attempts > 1)
+    verdict.findings = [
+        Finding(
+            divergence.WRONG_RESULT,
+            f"`{op}` is wrong under {settings}, by {times(replayed.miss.share)} what rounding explains",
+            None,
+            "attach the capsule to a bug report; its reproduce.py needs no torchsan",
+            notes=[evidence(replayed.miss), *attempt, *caveats],
+            step=capsule.step,
+            divergence=Divergence(op, capsule.phase.value, None, folder),
+        )
+    ]
