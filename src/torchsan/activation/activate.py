@@ -2,7 +2,7 @@
 
 import atexit
 
-from torchsan import virtual
+from torchsan import numeric, virtual
 from torchsan.activation import children, coverage
 from torchsan.activation.endings import explain_uncaught
 from torchsan.activation.reporter import Reporter
@@ -27,7 +27,7 @@ from torchsan.probe import (
     real_cuda,
     warning_sites,
 )
-from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.happenings import Crash, Exit, Uncaught
 from torchsan.probe.lost_writes import LostWrites
 from torchsan.probe.patches import Patches
 
@@ -53,6 +53,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
             ShortEpochs(options.batches).install(patches)
         reporter = Reporter(log, all_checks, keep_going=options.keep_going)
         reporter.install(patches)
+        numeric.install(patches)
         if options.steps is not None:
             StepLimit(options.steps, options.run_dir, log).install(patches)
     except BaseException:
@@ -60,6 +61,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         raise
 
     def on_uncaught(error: BaseException) -> None:
+        bus.publish(Uncaught(error))
         explain_uncaught(error, reporter, on_virtual_gpus=bool(options.virtual_gpus))
         bus.publish(Crash())
 

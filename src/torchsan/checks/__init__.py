@@ -38,6 +38,7 @@ from torchsan.checks.device import (
     wrong_generator,
 )
 from torchsan.checks.labels import label
+from torchsan.checks.numeric import explosion, non_finite
 from torchsan.checks.replica import same_shuffle, stale_optimizer
 
 __all__ = ["Check", "all_checks", "label"]
@@ -46,6 +47,8 @@ __all__ = ["Check", "all_checks", "label"]
 def all_checks() -> list[Check]:
     """For an error, the first check to explain it wins, so the specific stand before the general."""
     return checks_of(
+        explosion,
+        non_finite,
         # Operands on two devices.
         ddp_device_ids,
         optimizer_state,

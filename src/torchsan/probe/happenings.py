@@ -32,6 +32,13 @@ class Crash:
 
 
 @dataclass
+class Uncaught:
+    """This error is about to end the process, and is not explained yet."""
+
+    error: BaseException
+
+
+@dataclass
 class Collective:
     operation: str
     group: int

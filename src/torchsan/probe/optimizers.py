@@ -41,6 +41,7 @@ def state_placement(optimizer: Optimizer) -> Placement | None:
 
 def install(patches: Patches) -> None:
     patches.set(sys.modules[__name__], steps_done=0)
+    patches.on_undo(_created.clear)
     patches.wrap(Optimizer, "__init__", _init)
     patches.wrap(Optimizer, "add_param_group", _add_param_group)
     patches.wrap(Optimizer, "load_state_dict", _load_state_dict)

@@ -3,8 +3,9 @@
 import sys
 import warnings
 from collections.abc import Callable
-from itertools import dropwhile
+from itertools import dropwhile, pairwise
 
+from torchsan.compat.modes import MODE_DISPATCH_CODE
 from torchsan.probe.frames import Owner, outward, owner_of
 from torchsan.probe.patches import Patches
 
@@ -17,8 +18,9 @@ def _show(original: Callable[[warnings.WarningMessage], None], warning: warnings
     if owner_of(warning.filename) is Owner.TORCHSAN:
         named = warning.filename, warning.lineno
         callers = dropwhile(lambda frame: (frame.f_code.co_filename, frame.f_lineno) != named, outward(sys._getframe()))
-        for frame in callers:
-            if owner_of(frame.f_code.co_filename) is not Owner.TORCHSAN:
+        for inner, frame in pairwise(callers):
+            # A function that hands itself to our mode is on the stack twice.
+            if owner_of(frame.f_code.co_filename) is not Owner.TORCHSAN and inner.f_code is not MODE_DISPATCH_CODE:
                 warning.filename, warning.lineno = frame.f_code.co_filename, frame.f_lineno
                 break
     original(warning)

@@ -42,6 +42,8 @@ class DeviceAsserts:
 
     @on(DeviceAssert)
     def tripped(self, fault: DeviceAssert) -> Finding | None:
+        if fault.value != fault.value:
+            return None  # The watch for NaN knows where it came from.
         if (running := data_parallel.running_replica()) is None:
             return _explained(fault)
         self._in_replicas.setdefault(running[0], _explained(fault))

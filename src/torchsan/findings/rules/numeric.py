@@ -43,9 +43,9 @@ EXPLODING_SCALE = Rule(
     "numeric/exploding-scale",
     Severity.WARNING,
     "Values grow by orders of magnitude, from layer to layer or from step to step",
-    "Whether such a run overflows is a matter of luck, and where it does says nothing about why. Growth over layers comes "
-    "from the weights: with no negative ones, for example, nothing cancels. Growth over steps comes from updates that "
-    "overshoot. It is an error once a value has gone non-finite.",
+    "Whether such a run overflows is a matter of luck, and where it does says nothing about why. Growth over layers "
+    "comes from the weights: with no negative ones, for example, nothing cancels. Growth over steps comes from updates "
+    "that overshoot. It is an error once a value has gone non-finite.",
     wrong="layer.weight.data.clamp_(min=0)",
     right="layer.weight.data.abs_().div_(layer.weight.data.sum(1, keepdim=True))",
 )

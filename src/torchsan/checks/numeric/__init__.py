@@ -1,0 +1,1 @@
+"""NaN, infinities and exploding scale: what the watch has found, in words."""

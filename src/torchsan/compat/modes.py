@@ -1,0 +1,52 @@
+"""The private torch API behind the watch: the stack of function modes, and the numbering of autograd's nodes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+C: Any = torch._C
+mode_count: Callable[[], int] = C._len_torch_function_stack
+mode_at: Callable[[int], Any] = C._get_function_stack_at
+push_mode: Callable[[Any], None] = C._push_on_torch_function_stack
+pop_mode: Callable[[], Any] = C._pop_torch_function_stack
+dispatch_mode_count: Callable[[], int] = C._len_torch_dispatch_stack
+is_any_autocast_enabled: Callable[[], bool] = C._is_any_autocast_enabled
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+running_node: Callable[[], Any] = C._current_autograd_node
+MODE_DISPATCH_CODE: CodeType = torch.overrides.handle_torch_function.__code__
+GLOBAL_MODULE_HOOKS: list[dict[Any, Any]] = [
+    getattr(torch.nn.modules.module, f"_global_{name}_hooks")
+    for name in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
+def remove_modes(kind: type) -> None:
+    for mode in reversed([pop_mode() for _ in range(mode_count())]):
+        if not isinstance(mode, kind):
+            push_mode(mode)
+
+
+@contextlib.contextmanager
+def without_modes(kind: type = object) -> Iterator[None]:
+    modes = [mode_at(position) for position in range(mode_count())]
+    remove_modes(kind)
+    try:
+        yield
+    finally:
+        remove_modes(object)
+        for mode in modes:
+            push_mode(mode)
+
+
+def has_hooks(state: dict[str, Any]) -> Any:
+    """Takes a module's `__dict__`."""
+    return (
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )

@@ -1,0 +1,225 @@
+"""Connect the watch to torch, and keep the tape out of whatever it would slow down or change."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from torchsan.compat import modes
+from torchsan.compat.internals import STEP_WRAPPER_CODE, is_in_backward
+from torchsan.numeric import entries, updates, weight_edits, whole_calls
+from torchsan.numeric.batches import Batches
+from torchsan.numeric.reactions import Reactions
+from torchsan.numeric.recorder import Recorder, active_recorder, resume, untaped
+from torchsan.numeric.tape import storage_of
+from torchsan.numeric.troubles import Harm
+from torchsan.numeric.watch import Watch
+from torchsan.probe import bus
+from torchsan.probe.frames import outward, user_stack
+from torchsan.probe.happenings import Collective, Exit, Step, Uncaught
+from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
+from torchsan.probe.patches import Patches
+
+COMPILED = "compiled code cannot be replayed; run with TORCH_COMPILE_DISABLE=1"
+CAPTURED = "a CUDA graph cannot be replayed"
+
+
+class Hooks:
+    def __init__(self) -> None:
+        self._watch = Watch()
+        self._reactions = Reactions(self._watch)
+        self._recorder = Recorder(self._watch.tapes, self._reactions)
+        self._is_stepping = False
+        self._has_failed = False
+
+    def install(self, patches: Patches) -> None:
+        watch = self._watch
+        whole_calls.install(patches, self._recorder, watch.models, watch.scales.layers)
+        Batches(watch.tapes, watch.search.trace_in_batch).install(patches)
+        entries.install(patches)
+        updates.install(patches)
+        patches.wrap(torch.autograd, "backward", self._backward)
+        patches.wrap(Tensor, "backward", self._tensor_backward)
+        patches.wrap(torch.amp.GradScaler, "scale", self._scale)
+        for owner in Optimizer, nn.Module:
+            patches.wrap(owner, "zero_grad", self._zero_grad)
+        for name in "unscale_", "update":
+            patches.wrap(torch.amp.GradScaler, name, untaped)
+        for name in "clip_grad_norm_", "clip_grad_value_":
+            patches.wrap(nn.utils, name, untaped)
+        patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
+        patches.wrap(torch._utils, "_rebuild_tensor", _unpickle)
+        patches.wrap(torch.utils, "swap_tensors", self._swap_tensors)
+        patches.wrap(torch, "compile", functools.partial(self._compile, functools.cache(lambda: self._await(patches))))
+        patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture)
+        patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
+        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        bus.subscribe(patches, ReplicasStarting, watch.models.on_replicas)
+        bus.subscribe(patches, ReplicasReturned, watch.models.on_replicas)
+        bus.subscribe(patches, Collective, _mark_received)
+        bus.subscribe(patches, Step, lambda _: self._safely(watch.after_update))
+        bus.subscribe(patches, Uncaught, self._on_uncaught)
+        bus.subscribe(patches, Exit, self._on_exit)
+        patches.on_undo(weight_edits.forget)
+        patches.on_undo(lambda: self._stop_taping("the watch has ended"))
+        modes.push_mode(self._recorder)
+
+    def _safely(self, action: Callable[..., None], *args: Any) -> None:
+        """Our fault must not end the user's training. Under a dispatch mode, the script would see our operators."""
+        if self._has_failed or self._watch.found is not None or modes.dispatch_mode_count() or bus.is_muted():
+            return
+        try:
+            untaped(action, *args)
+        except Exception as error:
+            self._has_failed = True
+            self._recorder.fail(error)
+
+    def _tensor_backward(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if not is_dynamo_compiling():
+            self._recover_from_failed_step()
+        untaped(original, *args, **kwargs)
+
+    def _backward(
+        self, original: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        if is_dynamo_compiling() or is_in_backward() or _is_capturing(self._watch):
+            return original(tensors, grad_tensors, *args, **kwargs)
+        outputs = [
+            each for each in (tensors if isinstance(tensors, list | tuple) else [tensors]) if isinstance(each, Tensor)
+        ]
+        try:
+            untaped(original, tensors, grad_tensors, *args, **kwargs)
+        except RuntimeError as error:
+            if "returned nan" in str(error):  # `detect_anomaly`
+                self._safely(self._suspect_backward, outputs, grad_tensors)
+            raise
+        self._safely(self._watch.after_backward, outputs, grad_tensors)
+        return self._reactions.after_backward()
+
+    def _suspect_backward(self, outputs: list[Tensor], seeds: Any) -> None:
+        site = next(iter(user_stack()), None)
+        self._watch.suspicion = self._watch.suspect(Harm.GRADIENT, outputs, site, seeds=seeds, spoiled=[])
+
+    def _scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        self._watch.loss_scale = getattr(scaler, "_scale", None)
+        return scaled
+
+    def _zero_grad(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._watch.on_zero_grad()
+        untaped(original, *args, **kwargs)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        if is_dynamo_compiling() or _is_capturing(self._watch):
+            return None
+        if active_recorder() is self._recorder:
+            modes.pop_mode()
+            self._is_stepping = True
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._taped(optimizer, args[1]), *args[2:]), kwargs
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._taped(optimizer, kwargs["closure"])}
+        self._safely(self._watch.before_update, optimizer)
+        return None
+
+    def _taped(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(closure)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            was_stepping = self._is_stepping
+            self._end_step()
+            loss = closure(*args, **kwargs)
+            if was_stepping and active_recorder() is self._recorder:
+                modes.pop_mode()
+                self._is_stepping = True
+            self._safely(self._watch.before_update, optimizer)
+            return loss
+
+        return run
+
+    def _after_step(self, *_: Any) -> None:
+        if not is_dynamo_compiling():
+            self._end_step()
+
+    def _end_step(self) -> None:
+        if self._is_stepping:
+            self._is_stepping = False
+            resume(self._recorder)
+
+    def _recover_from_failed_step(self) -> None:
+        """No hook runs after a step that raises."""
+        if self._is_stepping and not any(frame.f_code is STEP_WRAPPER_CODE for frame in outward(sys._getframe())):
+            self._end_step()
+
+    def _swap_tensors(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        """It refuses a tensor that has a weak reference."""
+        self._watch.tapes.forget()
+        self._watch.suspicion = None
+        self._reactions.after_backward()
+        weight_edits.forget()
+        untaped(original, *args, **kwargs)
+
+    def _compile(self, prepare: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(*args, **kwargs)
+        prepare()
+        return compiled
+
+    def _await(self, patches: Patches) -> None:
+        """Libraries compile functions that never run, so the tape stays on until one does."""
+
+        def choose(original: Callable[[Any], Any], callback: Any) -> Any:
+            if (chosen := original(callback)) and self._watch.tapes.obstacle != COMPILED:
+                self._stop_taping(COMPILED)
+            return chosen
+
+        if (evaluator := sys.modules.get("torch._dynamo.eval_frame")) is not None:
+            patches.wrap(evaluator, "_callback_from_stance", choose)
+
+    def _capture(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._stop_taping(CAPTURED)
+        original(*args, **kwargs)
+
+    def _stop_taping(self, reason: str) -> None:
+        self._watch.tapes.forget()
+        self._watch.tapes.obstacle = reason
+        self._watch.scales.layers.stop()
+        modes.remove_modes(Recorder)
+
+    def _on_uncaught(self, uncaught: Uncaught) -> None:
+        if not self._has_failed:
+            untaped(self._reactions.on_crash, uncaught.error)
+
+    def _on_exit(self, _: Exit) -> None:
+        self._safely(self._reactions.at_exit)
+        self._safely(self._watch.at_exit)
+        self._stop_taping("the process is ending")
+
+
+def _is_capturing(watch: Watch) -> bool:
+    return watch.tapes.obstacle == CAPTURED and torch.cuda.is_current_stream_capturing()
+
+
+def _has_torch_function(original: Callable[[Any], bool], values: Any) -> bool:
+    """Attention's fast paths ask this. They round differently, so our mode must not turn them off."""
+    if is_dynamo_compiling() or not modes.mode_count():
+        return original(values)
+    with modes.without_modes(Recorder):
+        return original(values)
+
+
+def _unpickle(original: Callable[..., Tensor], /, *args: Any) -> Tensor:
+    """It makes an empty tensor, and then hands it memory in a way that no mode sees."""
+    tensor = untaped(original, *args)
+    entries.note_if_from_outside(tensor, ())
+    return tensor
+
+
+def _mark_received(collective: Collective) -> None:
+    for tensor in collective.tensors if collective.role in ("", "batchnorm", "fsdp") else ():
+        if (storage := storage_of(tensor)) is not None:
+            storage._is_received = True

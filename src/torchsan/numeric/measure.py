@@ -1,0 +1,103 @@
+"""Look at tensors' values without the script, its modes or the virtual GPUs noticing."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchsan.compat import dispatcher
+from torchsan.compat.internals import TensorBase, contents_of, no_torch_function, parts_of
+from torchsan.numeric.tape import storage_of
+from torchsan.probe.origins import PLAIN_TYPES
+
+WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
+MEASURED = {*WIDENED, torch.float32, torch.float64, torch.complex64, torch.complex128}
+
+
+class Extent(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    low: float = math.nan
+    high: float = math.nan
+    """Of the finite elements."""
+    has_nan: bool = False
+    infinities: tuple[float, ...] = ()
+
+    @property
+    def is_finite(self) -> bool:
+        return not self.has_nan and not self.infinities
+
+    @property
+    def magnitude(self) -> float:
+        return 0.0 if math.isnan(self.low) else max(-self.low, self.high)
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    """0 for what cannot be measured. One kernel and one wait for each device and dtype. This runs in every step."""
+    groups: dict[tuple[torch.dtype, int], tuple[list[int], list[Tensor]]] = {}
+    results = [0.0] * len(tensors)
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        for position, tensor in enumerate(tensors):
+            if (values := _values(tensor)) is not None:
+                positions, members = groups.setdefault((values.dtype, TensorBase.get_device(values)), ([], []))
+                positions.append(position)
+                members.append(values.detach() if values.requires_grad else values)
+        for (dtype, _), (positions, members) in groups.items():
+            measured = torch.stack(torch._foreach_norm(members, 2, dtype=WIDENED.get(dtype))).tolist()
+            for position, norm in zip(positions, measured, strict=True):
+                results[position] = norm
+    return results
+
+
+def non_finite(tensors: Sequence[Tensor], their_norms: Sequence[float] | None = None) -> list[Tensor]:
+    """A norm may overflow although all the elements are finite."""
+    measured = zip(tensors, norms(tensors) if their_norms is None else their_norms, strict=True)
+    return [tensor for tensor, norm in measured if not math.isfinite(norm) and not extent_of(tensor).is_finite]
+
+
+def extent_of(tensor: Tensor) -> Extent:
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        extent = Extent(tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
+        values = _values(tensor)
+        if values is None or not values.numel():
+            return extent
+        values = values.detach().abs() if values.is_complex() else values.detach()
+        low, high = (end.item() for end in values.aminmax())
+        if math.isfinite(low) and math.isfinite(high):
+            return extent._replace(low=low, high=high)
+        infinities = tuple(end for end in (-math.inf, math.inf) if (values == end).any())
+        extent = extent._replace(has_nan=bool(values.isnan().any()), infinities=infinities)
+        finite = values[values.isfinite()]
+        return extent._replace(low=finite.min().item(), high=finite.max().item()) if finite.numel() else extent
+
+
+def bad_places(tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    """The index of the first non-finite element, and how many there are."""
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        values = _values(tensor)
+        places: Any = [] if values is None else values.isfinite().logical_not().nonzero()
+        return tuple(places[0].tolist()) if len(places) else (), len(places)
+
+
+def _values(tensor: Tensor) -> Tensor | None:
+    """The dense tensor that holds a sparse or sharded one's values."""
+    if tensor.dtype not in MEASURED or tensor.is_meta:
+        return None
+    storage = storage_of(tensor)
+    if storage is not None and not tensor.is_nested:
+        return tensor if storage.nbytes() else None  # FSDP frees the memory of what it has resharded.
+    if tensor.is_nested and type(tensor) in PLAIN_TYPES:
+        return tensor.values()
+    parts = contents_of(tensor) or parts_of(tensor)
+    return _values(parts[0]) if parts else None
+
+
+def start_norm(value: object) -> Tensor | None:
+    """Without waiting for the GPU."""
+    if type(value) is not Tensor or storage_of(value) is None or _values(value) is not value:
+        return None
+    with dispatcher.excluded(dispatcher.INNER):
+        is_measurable = value.numel() and not value.is_complex()
+        return torch.linalg.vector_norm(value.detach(), dtype=WIDENED.get(value.dtype)) if is_measurable else None

@@ -1,0 +1,92 @@
+"""The outermost modules that the script calls: their names for things, and their buffers."""
+
+import weakref
+from collections.abc import Iterator
+
+from torch import Tensor, nn
+
+from torchsan.compat.internals import no_torch_function
+from torchsan.numeric.measure import MEASURED, non_finite
+from torchsan.probe.modules import without_wrappers
+from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
+
+ALWAYS_READ = 1 << 14
+"""Batch normalisation changes its statistics without counting a version. Larger buffers are read only if changed."""
+
+
+class Models:
+    def __init__(self) -> None:
+        self._roots: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._originals: dict[int, nn.Module] = {}
+        self._slots: dict[tuple[int, str], weakref.ref[nn.Module]] = {}
+        self._versions: dict[tuple[int, str], tuple[int, int]] = {}
+
+    def note(self, root: nn.Module) -> None:
+        if id(root) not in self._roots:
+            self._roots[id(root)] = root
+            self._watch_buffers(root)
+
+    def on_replicas(self, happening: ReplicasStarting | ReplicasReturned) -> None:
+        call = happening.call
+        replicas = call.replicas if isinstance(happening, ReplicasStarting) else ()
+        pairs = (pair for each in replicas for pair in zip(each.module.modules(), call.module.modules(), strict=False))
+        self._originals = {id(replica): original for replica, original in pairs}
+
+    def original_of(self, module: nn.Module) -> nn.Module:
+        return self._originals.get(id(module), module)
+
+    def parameters(self) -> list[Tensor]:
+        return list({id(each): each for root in self._roots.values() for each in root.parameters()}.values())
+
+    def changing_buffers(self) -> list[Tensor]:
+        buffers = []
+        for slot, reference in list(self._slots.items()):
+            module = reference()
+            if module is None or (buffer := module._buffers.get(slot[1])) is None:
+                del self._slots[slot]
+            elif buffer.numel() <= ALWAYS_READ or self._has_changed(slot, buffer):
+                buffers.append(buffer)
+        return buffers
+
+    def stop_watching(self, buffer: Tensor) -> None:
+        for _, module, name in self.holders_of(buffer):
+            self._slots.pop((id(module), name), None)
+
+    def name_of(self, module: nn.Module) -> str:
+        """Such as "blocks.0", or the class for an outermost one."""
+        paths = (path for path, each in self._named_modules() if each is module)
+        return max(paths, key=len, default="") or type(module).__name__
+
+    def path_of(self, module: nn.Module) -> str:
+        name, kind = self.name_of(module), type(module).__name__
+        return f"`{kind}`" if name == kind else f"`{name}` ({kind})"
+
+    def holders_of(self, tensor: Tensor) -> Iterator[tuple[str, nn.Module, str]]:
+        """Each module that holds it, between the tensor's full name and its own."""
+        for path, module in sorted(self._named_modules(), key=lambda named: -len(named[0])):
+            for name, held in (*module._parameters.items(), *module._buffers.items()):
+                if held is tensor:
+                    yield f"{path}.{name}" if path else name, module, name
+
+    def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
+        for root in list(self._roots.values()):
+            for wrapped_path, module in root.named_modules():
+                path = without_wrappers(wrapped_path)
+                yield f"Sequential.{path}" if path[:1].isdigit() else path, module
+
+    def _watch_buffers(self, root: nn.Module) -> None:
+        """One that is non-finite from the start is a mask, or a best value so far."""
+        with no_torch_function():
+            slots = [
+                (module, name, buffer)
+                for module in root.modules()
+                for name, buffer in module._buffers.items()
+                if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.dtype in MEASURED
+            ]
+        deliberate = set(map(id, non_finite([buffer for _, _, buffer in slots])))
+        self._slots |= {(id(module), name): weakref.ref(module) for module, name, b in slots if id(b) not in deliberate}
+
+    def _has_changed(self, slot: tuple[int, str], buffer: Tensor) -> bool:
+        version = id(buffer), 0 if buffer.is_inference() else buffer._version
+        has_changed, self._versions[slot] = self._versions.get(slot) != version, version
+        return has_changed

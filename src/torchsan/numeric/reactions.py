@@ -1,0 +1,122 @@
+"""A non-finite value that the script or a library notices first: it is read, tested for, or raises an error."""
+
+import sys
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchsan.numeric import measure, own_checks
+from torchsan.numeric.tape import Tape, site_of, values_in
+from torchsan.numeric.troubles import Harm, NonFinite, NonFiniteError
+from torchsan.numeric.watch import Suspicion, Watch
+from torchsan.probe import bus
+from torchsan.probe.frames import Site, Stack, user_stack
+from torchsan.probe.scene import Scene
+from torchsan.probe.values import tensors_in
+
+LOSS_NAMES = ("loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+
+
+class Sighting(NamedTuple):
+    suspicion: Suspicion
+    stack: Stack
+
+
+class Reactions:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._loss: Sighting | None = None
+        self._tested: Sighting | None = None
+        self._raised: tuple[Exception, Sighting] | None = None
+        self._judged_reads: set[Site | None] = set()
+
+    def on_read(self, tensor: Tensor, shown: object) -> None:
+        """The value is on the host already, so this costs no wait."""
+        is_finite = shown - shown == 0 if isinstance(shown, float) else not _spells_non_finite(shown)
+        if is_finite or not isinstance(tensor, Tensor) or tensor.numel() != 1 or bus.is_muted():
+            return
+        sighting, tape = self._sighting([tensor]), self._watch.tapes.current
+        if tensor.requires_grad:
+            self._loss = sighting
+        elif sighting.suspicion.site not in self._judged_reads and self._watch.suspicion is None:
+            self._judged_reads.add(sighting.suspicion.site)
+            if own_checks.handles_nan(sighting.stack):
+                self._tested = sighting
+            elif _is_evaluation_loss(tape, tensor):
+                found = self._watch.explain(replace(sighting.suspicion, harm=Harm.EVALUATION))
+                if found.birth is not None:
+                    self._watch.tell(found)
+
+    def on_test(self, tensor: Tensor) -> None:
+        if isinstance(tensor, Tensor) and not bus.is_muted():
+            self._tested = self._sighting([tensor])
+            if tensor.requires_grad and tensor.numel() == 1:
+                self._loss = self._tested
+
+    def on_error(self, error: Exception, arguments: object) -> None:
+        if own_checks.ABOUT_NAN.search(str(error)) and not bus.is_muted():
+            self._raised = error, self._sighting(tensors_in(arguments))
+
+    def on_weight_edit(self, operands: object) -> None:
+        """A hand-written update."""
+        watch = self._watch
+        if watch.suspicion is not None and measure.non_finite(tensors_in(operands)):
+            watch.tell(watch.explain(watch.suspicion))
+
+    def after_backward(self) -> None:
+        self._loss = self._tested = self._raised = None
+
+    def on_crash(self, error: BaseException) -> None:
+        scene = Scene.of(error)
+        if own_checks.ABOUT_NAN.search(str(error)) or own_checks.is_stopping_test(scene.site):
+            at_hand = self._sighting(scene.tensors())
+            raised = self._raised[1] if self._raised else None
+            if found := self._watch.found or self._explain(scene.site, raised, self._loss, self._tested, at_hand):
+                self._watch.found = found
+                bus.publish(NonFiniteError(error, found, scene=scene, can_go_on=False))
+
+    def at_exit(self) -> None:
+        """The script may have caught the error, called `sys.exit`, or left its loop."""
+        loss, tested, suspicion = self._loss, self._tested, self._watch.suspicion
+        if self._raised is not None and (found := self._explain(self._raised[1].suspicion.site, self._raised[1])):
+            bus.publish(NonFiniteError(self._raised[0], found, scene=Scene.of(self._raised[0]), can_go_on=False))
+        if loss and not own_checks.stops_for_nan(loss.stack) and (suspicion or own_checks.handles_nan(loss.stack)):
+            loss = None
+        if tested and not own_checks.is_stopping_test(tested.suspicion.site):
+            tested = None
+        for sighting in filter(None, (loss, tested)):
+            if found := self._explain(sighting.suspicion.site, sighting):
+                self._watch.tell(found)
+                return
+
+    def _explain(self, site: Site | None, *sightings: Sighting | None) -> NonFinite | None:
+        watch = self._watch
+        leads = (each.suspicion for each in sightings if each and measure.non_finite(each.suspicion.lead.tensors))
+        suspicions = [*leads]
+        if watch.suspicion is not None and (suspicions or len(sightings) > 1):
+            suspicions.insert(0, watch.suspicion)
+        for suspicion in suspicions:
+            found = watch.explain(replace(suspicion, harm=Harm.STOPPED, site=site))
+            if found.birth is None or not found.birth.is_mask:
+                return found
+        return None
+
+    def _sighting(self, tensors: list[Tensor]) -> Sighting:
+        suspicion = self._watch.suspect(Harm.STOPPED, tensors, site_of(sys._getframe()))
+        return Sighting(suspicion, user_stack())
+
+
+def _spells_non_finite(shown: object) -> bool:
+    return isinstance(shown, str) and len(shown) < 100 and ("nan" in shown or "inf" in shown)
+
+
+def _is_evaluation_loss(tape: Tape, tensor: Tensor) -> bool:
+    """Whether one of torch's losses went into it. A metric may well be 0/0."""
+    needed = {id(tape.name(tensor))}
+    for call in reversed(tape.calls):
+        if any(id(value) in needed for value in values_in(call.results)):
+            if call.name.lower().endswith(LOSS_NAMES):
+                return True
+            needed.update(map(id, values_in((call.args, call.kwargs))))
+    return False

@@ -1,0 +1,182 @@
+"""The calls of one training step, kept so that they can be replayed. Their results are named, not kept."""
+
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchsan.compat.internals import TensorBase
+from torchsan.numeric.conditions import Autocast, Randomness
+from torchsan.probe.frames import Owner, Site, owner_of
+from torchsan.probe.origins import Origin
+
+MOST_KEPT_BYTES = 32 << 20
+SEQUENCES = (tuple, list)
+
+
+class Value(weakref.ref[Tensor]):
+    __slots__ = ("is_result", "kept")
+    is_result: bool
+    """Of a call on this tape. Otherwise the tensor came from outside it."""
+    kept: Tensor | None
+
+
+class Scope(NamedTuple):
+    """The module in whose `forward` a call is made."""
+
+    module: "weakref.ref[nn.Module]"
+    device: int | None
+    """The current GPU, in a replica's thread."""
+
+
+class Call(NamedTuple):
+    function: Any
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    results: Any
+    site: Site | None
+    scope: Scope | None
+    has_grad: bool
+    autocast: Autocast
+    placement: Origin | None
+    """The virtual GPU that a factory or transfer was meant for."""
+    randomness: Randomness | None
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.values: dict[int, Value] = {}
+        self.copies: dict[int, tuple[Any, Tensor | None]] = {}
+        """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
+        self.has_graph = False
+        self._outside: list[Value] = []
+        self._owners: dict[int, Value] = {}
+        self._room = MOST_KEPT_BYTES
+
+    def name(self, argument: Any) -> Any:
+        """The argument, with a Value for each tensor."""
+        if isinstance(argument, Tensor):
+            value = self.values.get(id(argument))
+            return value if value is not None and value() is argument else self._take_in(argument)
+        if type(argument) in SEQUENCES:
+            return type(argument)([self.name(each) for each in argument])
+        if isinstance(argument, tuple) and hasattr(argument, "_fields"):  # Such as a PackedSequence.
+            return tuple.__new__(type(argument), map(self.name, argument))
+        return argument
+
+    def name_results(self, result: Any) -> Any:
+        """None where it holds no tensor."""
+        if isinstance(result, Tensor):
+            value = self.values[id(result)] = Value(result)
+            value.is_result, value.kept = True, None
+            return value
+        if isinstance(result, SEQUENCES) and result and not isinstance(result[0], int | float):
+            return [self.name_results(each) for each in result]
+        return None
+
+    def outside_owner(self, tensor: Tensor) -> Tensor | None:
+        """The tensor from outside the tape whose memory this is, if any."""
+        while self._outside:
+            value = self._outside.pop()
+            if (outside := value()) is not None and (storage := storage_of(outside)) is not None:
+                self._owners[id(storage)] = value
+        storage = storage_of(tensor)
+        owner = self._owners[id(storage)]() if id(storage) in self._owners else None
+        return owner if owner is not None and storage_of(owner) is storage else None
+
+    def expect_new_memory(self, value: Value) -> None:
+        if not value.is_result:
+            self._outside.append(value)
+
+    def copy_before_write(self, owner: Tensor) -> None:
+        storage = storage_of(owner)
+        if not self.has_written(storage):
+            fits = storage.nbytes() <= self._room and not torch.jit.is_tracing()
+            self._room -= fits * storage.nbytes()
+            self.copies[id(storage)] = weakref.ref(storage), copy_of_memory(owner) if fits else None
+
+    def has_written(self, storage: Any) -> bool:
+        return id(storage) in self.copies and self.copies[id(storage)][0]() is storage
+
+    def release_gpu_memory(self) -> None:
+        for value in self.values.values():
+            if value.kept is not None and value.kept.is_cuda:
+                value.kept = None
+        for key, (storage, copy) in self.copies.items():
+            self.copies[key] = storage, None if copy is None or copy.is_cuda else copy
+
+    def _take_in(self, tensor: Tensor) -> Value:
+        value = self.values[id(tensor)] = Value(tensor)
+        value.is_result, value.kept = False, None
+        # A parameter lives as long as it matters. A batch may not.
+        if type(tensor) is Tensor and not tensor.requires_grad and tensor.layout is torch.strided:
+            size = tensor.numel() * tensor.itemsize
+            if size <= self._room:
+                value.kept = tensor
+                self._room -= size
+        self._outside.append(value)
+        return value
+
+
+class Tapes:
+    """The present tape, and the two that can explain what it takes from outside."""
+
+    def __init__(self, first: Tape | None = None) -> None:
+        self.current = self.first = first or Tape()
+        self.previous: Tape | None = None
+        self.obstacle: str | None = None
+        """Why taping has ended."""
+
+    def cut(self) -> None:
+        if self.previous is self.first:
+            self.first.release_gpu_memory()
+        self.previous, self.current = self.current, Tape()
+
+    def forget(self) -> None:
+        self.current = self.first = Tape()
+        self.previous = None
+
+    def latest_first(self) -> list[Tape]:
+        return list(dict.fromkeys(filter(None, (self.current, self.previous, self.first))))
+
+
+def values_in(named: Any) -> Iterator[Value]:
+    if isinstance(named, Value):
+        yield named
+    elif isinstance(named, (*SEQUENCES, dict)):
+        for each in named.values() if isinstance(named, dict) else named:
+            yield from values_in(each)
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """None for a tensor that is not plain memory."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    try:
+        return TensorBase.untyped_storage(tensor)
+    except RuntimeError:
+        return None
+
+
+def copy_of_memory(tensor: Tensor) -> Tensor:
+    """All of its storage, which views may share."""
+    count = storage_of(tensor).nbytes() // tensor.itemsize
+    return tensor.detach().as_strided((count,), (1,), 0).clone()
+
+
+def site_of(frame: FrameType | None, otherwise: Site | None = None) -> Site | None:
+    """The innermost of the user's frames, else of a library's. This runs for every call."""
+    library = None
+    while frame is not None:
+        owner = owner_of(frame.f_code.co_filename)
+        if owner is Owner.USER:
+            return Site(frame.f_code, frame.f_lasti)
+        if library is None and owner is Owner.LIBRARY:
+            library = frame
+        frame = frame.f_back
+    return otherwise or (library and Site(library.f_code, library.f_lasti))

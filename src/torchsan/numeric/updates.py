@@ -1,0 +1,104 @@
+"""The optimizers' side: which parameters are trained, and which step last changed each."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchsan.numeric.measure import Extent, extent_of, non_finite
+from torchsan.numeric.tape import site_of
+from torchsan.probe import optimizers
+from torchsan.probe.frames import Site
+from torchsan.probe.patches import Patches
+
+RECENT_STEPS = 8
+
+_schedules: weakref.WeakKeyDictionary[Optimizer, Site | None] = weakref.WeakKeyDictionary()
+
+
+class Update(NamedTuple):
+    optimizer: Optimizer
+    site: Site | None
+    step: int
+
+    def looks_guilty(self, weight: Tensor) -> bool:
+        return bool(spoiled_state(self.optimizer, weight)) or vanishing_eps(self.optimizer, weight) is not None
+
+
+class Updates:
+    def __init__(self) -> None:
+        self._latest: weakref.WeakKeyDictionary[Optimizer, tuple[Site | None, int]] = weakref.WeakKeyDictionary()
+        self._bad_from_the_start: set[int] = set()
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._latest:
+            self._bad_from_the_start.update(map(id, non_finite(parameters_of(optimizer))))
+        self._latest[optimizer] = site_of(sys._getframe()), optimizers.steps_done
+
+    def recent(self) -> list[Optimizer]:
+        """Not those of an earlier stage or trial."""
+        return [each for each, (_, step) in self._latest.items() if step >= optimizers.steps_done - RECENT_STEPS]
+
+    def latest_of(self, weight: Tensor) -> Update | None:
+        for optimizer, (site, step) in list(self._latest.items()):
+            if any(each is weight for each in parameters_of(optimizer)):
+                return Update(optimizer, site, step)
+        return None
+
+    def was_finite(self, weight: Tensor) -> bool:
+        return id(weight) not in self._bad_from_the_start
+
+    def spoiled_weights(self) -> list[Tensor]:
+        """Those that have gone non-finite, or whose state has. An infinite second moment freezes a weight for good."""
+        owners: dict[int, Tensor] = {}
+        tensors = []
+        for optimizer in list(self._latest):
+            for weight in filter(self.was_finite, parameters_of(optimizer)):
+                for tensor in weight, *_state_of(optimizer, weight).values():
+                    owners[id(tensor)] = weight
+                    tensors.append(tensor)
+        return [owners[id(tensor)] for tensor in non_finite(tensors)]
+
+
+def parameters_of(*trainers: Optimizer) -> list[Tensor]:
+    return [weight for optimizer in trainers for group in optimizer.param_groups for weight in group["params"]]
+
+
+def group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
+    return next((group for group in optimizer.param_groups if any(each is weight for each in group["params"])), {})
+
+
+def spoiled_state(optimizer: Optimizer, weight: Tensor) -> list[str]:
+    return [name for name, tensor in _state_of(optimizer, weight).items() if non_finite([tensor])]
+
+
+def state_extents(optimizer: Optimizer, weight: Tensor) -> list[tuple[str, Extent]]:
+    return [(name, extent_of(tensor)) for name, tensor in _state_of(optimizer, weight).items()]
+
+
+def vanishing_eps(optimizer: Optimizer, weight: Tensor) -> float | None:
+    """The optimizer's `eps`, if it is 0 in the parameter's dtype."""
+    eps, limits = group_of(optimizer, weight).get("eps"), torch.finfo(weight.dtype)
+    return eps if isinstance(eps, int | float) and eps <= limits.smallest_normal * limits.eps / 2 else None
+
+
+def schedule_of(optimizer: Optimizer) -> Site | None:
+    return _schedules.get(optimizer)
+
+
+def _state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
+    """Other people's optimizers may keep an infinity on purpose."""
+    state = optimizer.state.get(weight, {}) if type(optimizer).__module__.startswith("torch.optim.") else {}
+    return {name: held for name, held in state.items() if isinstance(held, Tensor) and held.shape == weight.shape}
+
+
+def install(patches: Patches) -> None:
+    def schedule(original: Callable[..., None], scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(scheduler, *args, **kwargs)
+        _schedules[scheduler.optimizer] = site_of(sys._getframe())
+
+    patches.wrap(torch.optim.lr_scheduler.LRScheduler, "__init__", schedule)

@@ -1,0 +1,57 @@
+"""Which of the user's lines last changed each parameter in place."""
+
+import os
+import sys
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchsan.probe import optimizers
+from torchsan.probe.frames import Owner, Site, outward, owner_of
+
+GO_BETWEENS = (os.path.join("torch", "_tensor.py"), os.path.join("torch", "nn", "init.py"))
+
+
+class WeightEdit(NamedTuple):
+    site: Site
+    function: str
+    first_step: int
+    last_step: int
+
+
+_edits = WeakIdKeyDictionary()
+
+
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf)
+
+
+def note(weight: Tensor, function: str) -> bool:
+    """Whether the write is the user's own."""
+    site, step = _users_call(), optimizers.steps_done
+    if site is None:
+        if function == "copy_":  # Loaded: the edit is gone.
+            _edits.pop(weight, None)
+        return False
+    earlier = edit_of(weight)
+    is_repeat = earlier is not None and (earlier.site.code, earlier.site.line) == (site.code, site.line)
+    _edits[weight] = WeightEdit(site, function, earlier.first_step if earlier and is_repeat else step, step)
+    return True
+
+
+def edit_of(weight: Tensor) -> WeightEdit | None:
+    edit: WeightEdit | None = _edits.get(weight)
+    return edit
+
+
+def forget() -> None:
+    _edits.clear()
+
+
+def _users_call() -> Site | None:
+    for frame in outward(sys._getframe()):
+        file = frame.f_code.co_filename
+        if owner_of(file) is not Owner.TORCHSAN and not file.endswith(GO_BETWEENS):
+            return Site(frame.f_code, frame.f_lasti) if owner_of(file) is Owner.USER else None
+    return None
