@@ -142,7 +142,8 @@ HEALTHY = {
         train(lambda step: F.mse_loss(model(x), x * (1e4 if step == 5 else 1)), 10)
         """,
     "large weights between normalisations": """
-        model = nn.Sequential(*(m for i in range(6) for m in (nn.Linear(64 if i else 4, 64), nn.LayerNorm(64)))).to(device)
+        layers = [layer for i in range(6) for layer in (nn.Linear(64 if i else 4, 64), nn.LayerNorm(64))]
+        model = nn.Sequential(*layers).to(device)
         for layer in model[::2]:
             nn.init.normal_(layer.weight)
         train(lambda _: F.cross_entropy(model(x), y))

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchsan.compat import modes
-from torchsan.compat.internals import STEP_WRAPPER_CODE, is_in_backward
+from torchsan.compat.internals import STEP_WRAPPER_CODE, is_in_backward, no_torch_function
 from torchsan.numeric import entries, updates, weight_edits, whole_calls
 from torchsan.numeric.batches import Batches
 from torchsan.numeric.reactions import Reactions
@@ -75,7 +75,8 @@ class Hooks:
         if self._has_failed or self._watch.found is not None or modes.dispatch_mode_count() or bus.is_muted():
             return
         try:
-            untaped(action, *args)
+            with no_torch_function():
+                action(*args)
         except Exception as error:
             self._has_failed = True
             self._recorder.fail(error)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from torchsan.compat.internals import no_torch_function
 from torchsan.compat.modes import MODE_DISPATCH_CODE, is_any_autocast_enabled, mode_at, mode_count, pop_mode, push_mode
 from torchsan.numeric import conditions, entries, weight_edits
 from torchsan.numeric.conditions import Randomness
@@ -103,7 +104,8 @@ class Recorder(TorchFunctionMode):
                 if (generator := kwargs.get("generator")) is not None:
                     taped_kwargs = {**kwargs, "generator": generator.clone_state()}
             if traits.writes and not traits.is_entry:
-                is_wanted = self._before_write(target, traits, args[1:])
+                with no_torch_function():
+                    is_wanted = self._before_write(target, traits, args[1:])
         except Exception as error:
             self.fail(error)
         try:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from torchsan.compat.modes import MODE_DISPATCH_CODE
 from torchsan.probe.patches import Patches
 
 
@@ -159,8 +160,15 @@ def hide_own_frames(error: BaseException) -> None:
     """The script's traceback should read as it does without torchsan."""
     entries, entry = [], error.__traceback__
     while entry is not None:
-        if owner_of(entry.tb_frame.f_code.co_filename) is not Owner.TORCHSAN:
+        code = entry.tb_frame.f_code
+        if owner_of(code.co_filename) is not Owner.TORCHSAN:
             entries.append(entry)
+        elif (
+            code is MODE_DISPATCH_CODE
+            and entries
+            and owner_of(entries[-1].tb_frame.f_code.co_filename) is Owner.PLATFORM
+        ):
+            entries.pop()  # It handed itself to our mode, which called it again.
         entry = entry.tb_next
     for entry, following in itertools.zip_longest(entries, entries[1:]):
         entry.tb_next = following
