@@ -153,7 +153,6 @@ def _why_no_torch(events: Sequence[Event], *, was_killed: bool) -> Iterator[Prob
                 Outcome.NOTHING_OBSERVED, f"torch is not installed for {python}", f"{python} -m pip install torch"
             )
             return
-    if (
-        not crashes and not was_killed
-    ):  # A script that crashes before its imports, as on a syntax error, has simply failed.
+    # A script that crashes before its imports, as on a syntax error, has simply failed.
+    if not crashes and not was_killed:
         yield nothing_observed(_command(events), python_started=bool(pythons))
