@@ -12,7 +12,7 @@ from torch import nn
 
 from torchsan.remedies import NonNegative
 
-CLASSES, BATCH_SIZE, STEPS = 10, 16, 60
+CLASSES, BATCH_SIZE, STEPS = 10, 16, 30
 
 
 def make_net():

@@ -21,7 +21,7 @@ def snapshot():
                     state.update({(name, key, inner): member for inner, member in vars(value).items()})
     return state, {
         "environment": dict(os.environ),
-        "threads": [thread.name for thread in threading.enumerate()],
+        "threads": sorted(thread.name for thread in threading.enumerate()),
         "included": repr(torch._C._dispatch_tls_local_include_set()),
         "excluded": repr(torch._C._dispatch_tls_local_exclude_set()),
         "modes": (torch._C._len_torch_function_stack(), torch._C._len_torch_dispatch_stack()),

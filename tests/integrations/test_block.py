@@ -1,9 +1,11 @@
+import runpy
 import subprocess
 import sys
 import types
 
 import pytest
 import torch
+from manual import snippets_of
 from torch import nn, ones
 
 import torchsan
@@ -94,6 +96,12 @@ def test_random_numbers_follow_a_seed_from_outside_and_go_on_across_blocks():
 def test_bad_arguments(options, text):
     with pytest.raises(ValueError, match=text), torchsan.watch(**options):
         pytest.fail("the block ran")
+
+
+def test_the_manuals_block(tmp_path):
+    _, block = snippets_of("integrations.md", "python")
+    (script := tmp_path / "block.py").write_text(block)
+    assert len(runpy.run_path(str(script))["findings"]) == 1
 
 
 def test_importing_the_package_imports_nothing_else():

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import pytest
 from harness import TIMEOUT
 from jupyter_client import KernelManager
+from manual import snippets_of
 
 
 class Output(NamedTuple):
@@ -48,9 +49,9 @@ def cell(tmp_path_factory):
         client.wait_for_ready(TIMEOUT)
         assert run("%load_ext torchsan\nimport sys\n'torch' in sys.modules").value == "False"
         run("import torch._dynamo, torchsan, snapshot\nfrom torch import nn")
-        # The compiler patches torch by itself.
+        # The compiler and a first optimizer patch torch by themselves.
         run("with torch.compiler.set_stance('force_eager'): torch.compile(nn.Identity(), backend='eager')(0)")
-        run("before = snapshot.snapshot()")
+        run("torch.optim.Adam(nn.Linear(1, 1).parameters())\nbefore = snapshot.snapshot()")
         yield run
     finally:
         client.stop_channels()
@@ -70,6 +71,11 @@ def test_the_cause_is_the_cells_line(cell):
     assert (
         cell("[(finding.rule.id, finding.cause.line) for finding in found]").value == "[('device/mixed-operands', 3)]"
     )
+
+
+def test_the_manuals_cells(cell):
+    *_, output = map(cell, snippets_of("integrations.md", "ipython"))
+    assert f"--> Cell In[{output.number}]:2:" in output.text
 
 
 def test_the_cause_may_lie_in_an_earlier_cell(cell):

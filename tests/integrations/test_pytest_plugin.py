@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 import pytest
 from harness import TIMEOUT, marked_lines
+from manual import snippets_of
 
 SUITE = Path(__file__).parent / "suite"
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())
@@ -40,6 +41,7 @@ IN_PROCESS = {
     "test_expected_in_one_subtest": ("passed", []),
     "test_unittest_error": ("failure", [MIXED]),
     "test_unittest_provokes_an_error": ("passed", []),
+    "test_refuses_a_cpu_batch": ("passed", []),
 }
 WITH_RANKS = {
     "test_ranks_hang": ("failure", [MISMATCH]),
@@ -81,7 +83,9 @@ def run_pytest(folder, *arguments):
 
 @pytest.fixture(scope="module")
 def session(tmp_path_factory):
-    return run_pytest(tmp_path_factory.mktemp("suite"), "--torchsan-gpus", "2", "with_ranks.py", "in_process.py")
+    folder = tmp_path_factory.mktemp("suite")
+    (folder / "from_manual.py").write_text(snippets_of("integrations.md", "python")[0])
+    return run_pytest(folder, "--torchsan-gpus", "2", "with_ranks.py", "in_process.py", "from_manual.py")
 
 
 def test_each_test_answers_for_its_own_findings(session):

@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import math
+import runpy
+from pathlib import Path
 
 import group
 import pytest
@@ -14,10 +16,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.data import DataLoader, TensorDataset
 
 from torchsan.remedies import MaxNorm, NonNegative, RebalancedSampler, SampleSkipper, agree
 
 LABELS = torch.arange(101) % 3
+SNIPPETS = runpy.run_path(Path(__file__).parents[1] / "manual.py")["snippets_of"]("remedies.md", "python")
 
 
 def sharded(net):
@@ -171,6 +175,24 @@ def one_ranks_mistake_is_an_error_on_all(rank, world):
     assert net.first.weight.equal(before)
 
 
+def snippets_of_the_manual(rank, world):
+    """Those that look for NaN get one, on one rank."""
+    names = {"torch": torch, "F": F, "DataLoader": DataLoader, "labels": LABELS}
+    names["tags"] = torch.eye(4)[torch.arange(100) % 4, :3]
+    torch.manual_seed(rank)
+    for snippet in SNIPPETS:
+        x, y = torch.randn(len(LABELS), 6, device=group.device()), LABELS.to(group.device())
+        x[0] = math.nan if "isfinite" in snippet and rank == 1 else x[0]
+        model = DDP(Net().to(group.device()))
+        before = model.module.first.weight.clone()
+        names |= {"model": model, "optimizer": OPTIMIZERS["sgd"](model.parameters()), "dataset": TensorDataset(x, y)}
+        exec(snippet, names := names | {"loader": DataLoader(names["dataset"], batch_size=32)})
+        weight = model.module.first.weight
+        assert weight.isfinite().all() and weight.equal(before) != ("optimizer.step()" in snippet)
+        assert group.gathered(weight.tolist()) == [weight.tolist()] * world
+    assert len(SNIPPETS) == 7
+
+
 if __name__ == "__main__":
     group.run(
         [
@@ -183,5 +205,6 @@ if __name__ == "__main__":
             constraints_are_equal_on_all_replicas,
             constraints_hold_on_shards,
             one_ranks_mistake_is_an_error_on_all,
+            snippets_of_the_manual,
         ]
     )
