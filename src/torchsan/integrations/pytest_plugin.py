@@ -1,5 +1,7 @@
 """pytest loads this in every run, so until asked it only declares the options and the marker."""
 
+from __future__ import annotations  # Any pytest must be able to load this.
+
 import argparse
 
 import pytest
