@@ -80,9 +80,8 @@ def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Po
 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(POLL_SECONDS)
-    return process.returncode is not None
+    time.sleep(POLL_SECONDS)  # `wait` with a time limit would wake ten times as often.
+    return process.poll() is not None
 
 
 def _is_overdue(run: RunDirectory) -> bool:

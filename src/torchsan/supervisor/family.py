@@ -14,7 +14,8 @@ from torchsan.events import EventWriter, Kind
 from torchsan.findings import Problem
 from torchsan.supervisor.unobserved import unobserved_torch
 
-CENSUS_SECONDS = 0.3
+LEAST_CENSUS_SECONDS, MOST_CENSUS_SECONDS, CENSUS_SHARE = 0.3, 5, 0.05
+"""A census reads all of /proc, so it is taken less often as the command ages."""
 TERMINATE_GRACE_SECONDS = 1
 POLL_SECONDS = 0.05
 PR_SET_CHILD_SUBREAPER = 36
@@ -41,12 +42,14 @@ class Family:
         self._outsiders = outsiders
         self._log = log
         self._reported: set[Problem] = set()
-        self._next_census = 0.0
+        self._began, self._next_census = time.monotonic(), 0.0
 
     def count(self) -> None:
-        if time.monotonic() < self._next_census:
+        if (now := time.monotonic()) < self._next_census:
             return
-        self._next_census = time.monotonic() + CENSUS_SECONDS
+        self._next_census = now + min(
+            max((now - self._began) * CENSUS_SHARE, LEAST_CENSUS_SECONDS), MOST_CENSUS_SECONDS
+        )
         for problem in set(filter(None, map(unobserved_torch, self._living()))) - self._reported:
             self._reported.add(problem)
             self._log.write(Kind.PROBLEM, **asdict(problem))
