@@ -18,8 +18,8 @@ POLL_SECONDS = 0.1
 
 
 class HangWatch:
-    def __init__(self, run: RunDirectory, log: EventWriter) -> None:
-        self._run, self._log = run, log
+    def __init__(self, run: RunDirectory) -> None:
+        self._run, self._log = run, EventWriter(run)
         self._lock, self._is_closed = threading.Lock(), threading.Event()
         self._start_afresh()
         self._thread = threading.Thread(target=self._follow, name="torchsan", daemon=True)

@@ -12,10 +12,11 @@ from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
 from torchsan.config.settings import Settings
-from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
+from torchsan.events import EventReader, Kind, RunDirectory
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.integrations import inheritance
 from torchsan.integrations.hangs import HangWatch
+from torchsan.integrations.mocks import UnmockedWriter, unmocked
 from torchsan.probe import bus, optimizers
 from torchsan.probe.distributed import rank
 from torchsan.probe.episodes import NewEpisode
@@ -50,7 +51,7 @@ class Watcher:
         self._run = RunDirectory(tempfile.mkdtemp(prefix="torchsan-"))
         patches.on_undo(lambda: shutil.rmtree(self._run.path, ignore_errors=True))
         self._run.create()
-        self._log = EventWriter(self._run)
+        self._log = UnmockedWriter(self._run)
         self._uncaught = UncaughtErrors(self._log)
         options = ProbeOptions(
             self._run.path,
@@ -63,7 +64,7 @@ class Watcher:
         if not gpus.virtual and not gpus.real and torch.cuda.is_available():  # The driver reads its variable only once.
             patches.replace(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
         inheritance.install(patches, options, gpus)
-        self._hangs = HangWatch(self._run, self._log)
+        self._hangs = HangWatch(self._run)
         patches.on_undo(self._hangs.close)
         patches.on_undo(activate(options, self._log, self._uncaught).undo)
         self._begin()
@@ -75,7 +76,8 @@ class Watcher:
     def conclude(self, error: BaseException | None = None) -> Episode:
         """Judge what has happened since the last call, given the error that ended it."""
         try:
-            return self._judge(error)
+            with unmocked():
+                return self._judge(error)
         except Exception as fault:
             problem = Problem(Outcome.INTERNAL_ERROR, f"torchsan could not read its log: {fault}", "please report this")
             return Episode(Verdict(problems=[problem], has_failed=error is not None))

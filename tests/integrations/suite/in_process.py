@@ -1,6 +1,7 @@
 """A project's tests, for the plugin to run."""
 
 import unittest
+from unittest import mock
 
 import pytest
 import torch
@@ -117,6 +118,12 @@ def test_misspelt_marker():
 
 @pytest.mark.xfail(strict=True)
 def test_known_to_fail():
+    leave_gpu()
+
+
+def test_with_mocks(monkeypatch):
+    for name in "time.time", "os.open", "os.scandir", "json.dumps":
+        monkeypatch.setattr(name, mock.Mock())
     leave_gpu()
 
 
