@@ -32,7 +32,7 @@ SUITES = {
     "lightning": Suite(
         4,
         "tests",
-        ["tests_fabric", "tests_pytorch"],
+        ["tests_pytorch", "tests_fabric"],
         "Standalone execution|Deepspeed",
         sources="src",
         environment={"RUN_ONLY_CUDA_TESTS": "1"},

@@ -12,6 +12,7 @@ TensorBase: Any = C.TensorBase
 StorageBase: Any = C.StorageBase
 no_torch_function: Any = C.DisableTorchFunction
 
+is_transformed: Callable[[torch.Tensor], bool] = C._functorch.is_functorch_wrapped_tensor
 tree_leaves: Callable[..., list[Any]] = _pytree.tree_leaves
 tree_map: Callable[..., Any] = _pytree.tree_map
 device_constructors: Callable[[], set[Any]] = _device._device_constructors
@@ -27,7 +28,7 @@ STEP_WRAPPER_CODE: CodeType = next(
 
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensors that hold the data of one without a storage of its own, values first."""
-    if C._functorch.is_functorch_wrapped_tensor(tensor):
+    if is_transformed(tensor):
         return [C._functorch.get_unwrapped(tensor)]
     with no_torch_function():
         if tensor.layout == torch.sparse_coo:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchsan.compat.internals import TensorBase, contents_of, no_torch_function, parts_of
+from torchsan.compat.internals import TensorBase, contents_of, is_transformed, no_torch_function, parts_of
 from torchsan.probe.frames import Site, Stack
 from torchsan.probe.patches import Patches
 
@@ -129,9 +129,11 @@ def install(patches: Patches) -> None:
 def origin_of(tensor: torch.Tensor) -> Origin:
     if type(tensor) in PLAIN_TYPES:
         try:
-            return tensor.untyped_storage()._origin  # type: ignore[attr-defined, no-any-return]
+            origin: Origin = tensor.untyped_storage()._origin  # type: ignore[attr-defined]
         except RuntimeError:
             pass
+        else:  # `torch.func.functionalize` gives its wrappers a storage that holds nothing.
+            return origin_of(parts_of(tensor)[0]) if origin is UNKNOWN and is_transformed(tensor) else origin
     return next((storage._origin for storage in storages_of(tensor)), OPAQUE)
 
 

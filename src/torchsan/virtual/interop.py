@@ -47,6 +47,12 @@ def _profile_cpu_only(original: Callable[..., None], /, *args: Any, **kwargs: An
     original(*args, **{**kwargs, "use_device": None, "use_cpu": True})
 
 
+def _mark_nothing(original: Callable[..., None], marker: Any, /, *args: Any, **kwargs: Any) -> None:
+    """NVTX marks are for a profiler that is not attached."""
+    original(marker, *args, **kwargs)
+    marker.enabled = False
+
+
 def install(patches: Patches) -> None:
     for name in "_to_dlpack", "_to_dlpack_versioned":
         patches.wrap(torch._C, name, _to_dlpack)
@@ -56,6 +62,7 @@ def install(patches: Patches) -> None:
     patches.wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
     patches.wrap(torch.jit, "load", _load_script)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)
+    patches.wrap(torch.autograd.profiler.emit_nvtx, "__init__", _mark_nothing)
     # Higher-order operators dispatch in Python, and know only the keys that they are told to pass over.
     passed_over = [*torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS, INNER, OUTER]
     patches.set(torch._ops, _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS=passed_over)
