@@ -10,20 +10,24 @@ from torchsan.cli.usage import UsageError
 from torchsan.report.printable import printable
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+def parser() -> argparse.ArgumentParser:
+    program = argparse.ArgumentParser(
         prog="torchsan",
         description="Run an unmodified PyTorch GPU script on virtual GPUs, and name the line behind a fault.",
         allow_abbrev=False,
     )
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    commands = program.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for module in run, diff, record, compare, replay, demo, explain, report:
         summary = module.__doc__ or ""
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         module.add_arguments(command)
         command.set_defaults(execute=module.execute)
-    options = parser.parse_args(arguments)
+    return program
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
     try:
         status: int = options.execute(options)
         sys.stdout.flush()
