@@ -40,6 +40,7 @@ class Reporter:
 
     def _start_afresh(self) -> None:
         self._checks = self._make_checks()
+        self._checks_by_kind: dict[type, list[Check]] = {}
         self._logged: dict[object, Finding] = {}
         self._problems: set[Problem] = set()
         self._times_raised: Counter[object] = Counter()
@@ -123,7 +124,10 @@ class Reporter:
         return None
 
     def _checks_for(self, happening: object) -> list[Check]:
-        return [check for check in self._checks if isinstance(happening, check.kinds)]
+        kind = type(happening)
+        if kind not in self._checks_by_kind:
+            self._checks_by_kind[kind] = [check for check in self._checks if issubclass(kind, check.kinds)]
+        return self._checks_by_kind[kind]
 
     def _run(self, check: Check, happening: object) -> Finding | None:
         try:
@@ -131,6 +135,7 @@ class Reporter:
                 return check.function(happening)
         except Exception as error:
             self._checks = [other for other in self._checks if other is not check]
+            self._checks_by_kind = {}
             self.internal_error(f"the check `{check.function.__qualname__}`, now off,", error)
             return None
 

@@ -44,7 +44,11 @@ def traits_of(function: Any) -> Traits:
     name = name.partition(".")[0]
     is_replaced = isinstance(function, FunctionType) and vars(torch.Tensor).get(name) is function
     native = getattr(TensorBase, name, None) if is_replaced else None
-    if name in UNTAPED or getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
+    if (
+        name in UNTAPED
+        or name.startswith("_record_function")
+        or getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
+    ):
         return Traits(name, is_taped=False, native=native)
     is_method = hasattr(TensorBase, name) and not hasattr(torch, name)
     special = {

@@ -36,19 +36,24 @@ class Extent(NamedTuple):
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
     """0 for what cannot be measured. One kernel and one wait for each device and dtype. This runs in every step."""
-    groups: dict[tuple[torch.dtype, int], tuple[list[int], list[Tensor]]] = {}
-    results = [0.0] * len(tensors)
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        if {(type(tensor), tensor.dtype) for tensor in tensors} == {(Tensor, torch.float32)}:
+            try:
+                return _norms_of_alike([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
+            except RuntimeError:  # They are sparse, or on several devices.
+                pass
+        groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
         for position, tensor in enumerate(tensors):
             if (values := _values(tensor)) is not None:
-                positions, members = groups.setdefault((values.dtype, TensorBase.get_device(values)), ([], []))
-                positions.append(position)
-                members.append(values.detach() if values.requires_grad else values)
-        for (dtype, _), (positions, members) in groups.items():
-            measured = torch.stack(torch._foreach_norm(members, 2, dtype=WIDENED.get(dtype))).tolist()
-            for position, norm in zip(positions, measured, strict=True):
-                results[position] = norm
-    return results
+                groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
+        results: dict[int, float] = {}
+        for group in groups.values():
+            results.update(zip(group, _norms_of_alike(list(group.values())), strict=True))
+    return [results.get(position, 0.0) for position in range(len(tensors))]
+
+
+def _norms_of_alike(tensors: list[Tensor]) -> list[float]:
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=WIDENED.get(tensors[0].dtype))).tolist()
 
 
 def non_finite(tensors: Sequence[Tensor], their_norms: Sequence[float] | None = None) -> list[Tensor]:

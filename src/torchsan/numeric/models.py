@@ -39,7 +39,7 @@ class Models:
         return list({id(each): each for root in self._roots.values() for each in root.parameters()}.values())
 
     def changing_buffers(self) -> list[Tensor]:
-        buffers = []
+        buffers: list[Tensor] = []
         for slot, reference in list(self._slots.items()):
             module = reference()
             if module is None or (buffer := module._buffers.get(slot[1])) is None:

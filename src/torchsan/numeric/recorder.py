@@ -23,6 +23,7 @@ from torchsan.virtual.state import state
 T = TypeVar("T")
 MOST_CALLS = 50_000
 NO_KEYWORDS: dict[str, Any] = {}
+_make = tuple.__new__  # A named tuple's own constructor is written in Python.
 _traits = functools.lru_cache(maxsize=4096)(traits_of)
 
 
@@ -71,7 +72,7 @@ class Recorder(TorchFunctionMode):
             return
         try:
             tape = self.tapes.current
-            call = Call(
+            fields = (
                 function,
                 name,
                 [tape.name(each) for each in args],
@@ -84,7 +85,7 @@ class Recorder(TorchFunctionMode):
                 state.target,
                 randomness,
             )
-            if call.results is not None:
+            if (call := _make(Call, fields)).results is not None:
                 tape.calls.append(call)
                 if len(tape.calls) >= MOST_CALLS:
                     self.tapes.cut()

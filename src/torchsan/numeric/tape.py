@@ -175,7 +175,7 @@ def site_of(frame: FrameType | None, otherwise: Site | None = None) -> Site | No
     while frame is not None:
         owner = owner_of(frame.f_code.co_filename)
         if owner is Owner.USER:
-            return Site(frame.f_code, frame.f_lasti)
+            return tuple.__new__(Site, (frame.f_code, frame.f_lasti))
         if library is None and owner is Owner.LIBRARY:
             library = frame
         frame = frame.f_back

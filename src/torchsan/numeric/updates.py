@@ -37,7 +37,7 @@ class Updates:
     def note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._latest:
             self._bad_from_the_start.update(map(id, non_finite(parameters_of(optimizer))))
-        self._latest[optimizer] = site_of(sys._getframe()), optimizers.steps_done
+        self._latest[optimizer] = site_of(sys._getframe(3)), optimizers.steps_done
 
     def recent(self) -> list[Optimizer]:
         """Not those of an earlier stage or trial."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchsan.compat.internals import TensorBase
 from torchsan.numeric import entries, measure, weight_edits
 from torchsan.numeric.births import Birth, Way
 from torchsan.numeric.models import Models
@@ -29,6 +30,7 @@ HOPELESS_SCALE = 2.0**-10
 """GradScaler has halved its scale 26 times by then."""
 HOPELESS_SKIPS = 200
 SKIPS_AT_EXIT = 3
+_gradient_of = TensorBase.grad.__get__
 
 
 @dataclass
@@ -68,39 +70,39 @@ class Watch:
         return Suspicion(harm, Lead(self.tapes.latest_first(), list(tensors), **backward), site, self.step)
 
     def after_backward(self, outputs: Sequence[Tensor], seeds: Any) -> None:
-        site = site_of(sys._getframe())
-        trained = [weight for weight in self.weights() if weight.is_leaf and weight.grad is not None]
-        losses, buffers = list(outputs) if seeds is None else [], self.models.changing_buffers()
-        gradients: list[Any] = [weight.grad for weight in trained]
-        scaling = [] if self.loss_scale is None else [self.loss_scale]
-        norms = measure.norms([*losses, *gradients, *buffers, *scaling])
-        scale = (norms.pop() if scaling else 1.0) or 1.0
+        site, weights = site_of(sys._getframe(2)), self.weights()
+        losses = list(outputs) if seeds is None else []
+        gradients = [each for weight in weights if weight.is_leaf and (each := _gradient_of(weight)) is not None]
+        watched = [*losses, *gradients, *self.models.changing_buffers()]
+        norms = measure.norms(watched if self.loss_scale is None else [*watched, self.loss_scale])
+        scale = 1.0 if self.loss_scale is None else norms.pop() or 1.0
         first, last = len(losses), len(losses) + len(gradients)
         loss, gradient = sum(norms[:first]) / scale, math.hypot(*norms[first:last]) / scale
         was_sampled = self.scales.note_step(site, self.step, loss, gradient)
-        bad = (
-            set()
-            if math.isfinite(sum(norms))
-            else set(map(id, measure.non_finite([*losses, *gradients, *buffers], norms)))
-        )
-        spoiled = [weight for weight in trained if id(weight.grad) in bad] if bad else []
-        is_loss_bad = any(id(each) in bad for each in losses)
-        if not is_loss_bad and not spoiled:
+        if math.isfinite(sum(norms)):
             self.suspicion, self._skips = None, 0
-        elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass has left them so.
-            harm = Harm.LOSS if is_loss_bad else Harm.GRADIENT
-            self.suspicion = replace(self.suspect(harm, outputs, site, seeds=seeds, spoiled=spoiled), scale=scale)
-            self._skips += 1
-        for buffer in (buffer for buffer in buffers if id(buffer) in bad) if bad else ():
-            self._on_bad_buffer(buffer, site)
-        if self.suspicion is not None and (scale < HOPELESS_SCALE or self._skips >= HOPELESS_SKIPS):
-            self.tell(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
-        elif was_sampled and self.suspicion is None:
+        else:
+            bad = set(map(id, measure.non_finite(watched, norms)))
+            spoiled = [weight for weight in weights if weight.is_leaf and id(_gradient_of(weight)) in bad]
+            harm = Harm.LOSS if bad.intersection(map(id, losses)) else Harm.GRADIENT
+            suspicion = replace(self.suspect(harm, outputs, site, seeds=seeds, spoiled=spoiled), scale=scale)
+            self._weigh(suspicion, [buffer for buffer in watched[last:] if id(buffer) in bad])
+        if was_sampled and self.suspicion is None:
             self.look_at_weights(site)
         self.backward_count += 1
         self.loss_scale, self._were_gradients_cleared = None, False
         self.tapes.cut()
         entries.start_afresh()
+
+    def _weigh(self, suspicion: Suspicion, bad_buffers: list[Tensor]) -> None:
+        if suspicion.harm is Harm.GRADIENT and not suspicion.lead.spoiled:
+            self.suspicion, self._skips = None, 0
+        elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass has left them so.
+            self.suspicion, self._skips = suspicion, self._skips + 1
+        for buffer in bad_buffers:
+            self._on_bad_buffer(buffer, suspicion.site)
+        if self.suspicion is not None and (suspicion.scale < HOPELESS_SCALE or self._skips >= HOPELESS_SKIPS):
+            self.tell(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
 
     def on_zero_grad(self) -> None:
         self._were_gradients_cleared = True

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torchsan.compat.internals import tree_leaves
-from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, pop_mode, push_mode, remove_modes
+from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, mode_count, pop_mode, push_mode, remove_modes
 from torchsan.numeric import conditions
 from torchsan.numeric.layers import LayerScales
 from torchsan.numeric.models import Models
@@ -126,7 +126,7 @@ def install(patches: Patches, main: Recorder, models: Models, layers: LayerScale
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(module, *args, **kwargs)
-        if (recorder := active_recorder()) is not None:
+        if mode_count() and (recorder := active_recorder()) is not None:
             output = taped(recorder, module, args, kwargs)
         elif "_is_replica" in module.__dict__:
             output = in_replica(module, args, kwargs)

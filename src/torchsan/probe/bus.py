@@ -1,8 +1,7 @@
 """Carries happenings from where they are seen to whoever listens."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -49,11 +48,11 @@ def is_muted() -> bool:
     return _thread.is_muted
 
 
-@contextmanager
-def muted() -> Iterator[None]:
-    """What torchsan does to look into a fault is not the script's doing."""
-    previous, _thread.is_muted = _thread.is_muted, True
-    try:
-        yield
-    finally:
-        _thread.is_muted = previous
+class muted:
+    """What torchsan does to look into a fault is not the script's doing. A class, because every step enters it."""
+
+    def __enter__(self) -> None:
+        self._previous, _thread.is_muted = _thread.is_muted, True
+
+    def __exit__(self, *_: object) -> None:
+        _thread.is_muted = self._previous

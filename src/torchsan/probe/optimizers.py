@@ -3,6 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torchsan.compat.internals import STEP_WRAPPER_CODE
 from torchsan.probe import bus
 from torchsan.probe.faults import ParametersRejected, forgives
-from torchsan.probe.frames import Stack, outward, user_stack
+from torchsan.probe.frames import Stack, user_stack
 from torchsan.probe.happenings import OptimizerCreated, Step
 from torchsan.probe.patches import Patches
 
@@ -28,7 +29,7 @@ _created: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionar
 
 
 def all_optimizers() -> list[Optimizer]:
-    return list(_created)
+    return [optimizer for reference in _created.keyrefs() if (optimizer := reference()) is not None]
 
 
 def creation_of(optimizer: Optimizer) -> Stack:
@@ -80,6 +81,15 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if placement is None or placement.by == "constructor":
         _placements[optimizer] = Placement("first step", user_stack())
     # An optimizer that wraps or extends another steps both, and that is one step.
-    if sum(frame.f_code is STEP_WRAPPER_CODE for frame in outward(sys._getframe())) <= 1:
+    if _steps_running() <= 1:
         steps_done += 1
         bus.publish(Step(optimizer, steps_done))
+
+
+def _steps_running() -> int:
+    frame: FrameType | None = sys._getframe(2)
+    count = 0
+    while frame is not None:  # Runs in every step, hence no generator.
+        count += frame.f_code is STEP_WRAPPER_CODE
+        frame = frame.f_back
+    return count

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import AUTOCAST_CPU, AUTOCAST_CUDA, OUTER, KeySet, Operator, Registrations
+from torchsan.compat.internals import TensorBase
 from torchsan.compat.sources import autocast_lists
 from torchsan.probe.faults import BannedInAutocast, refuse
 from torchsan.probe.patches import Patches
@@ -78,7 +79,7 @@ def _cast(policy: Policy, operator: Operator, keys: KeySet, /, *args: Any, **kwa
     call = Call(operator, keys, args, kwargs)
     with dispatcher.excluded(AUTOCAST_CUDA):
         if (dtype := policy(call)) is not None:
-            call = call.with_tensors(lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor)
+            call = call.with_tensors(lambda tensor: TensorBase.to(tensor, dtype) if _is_eligible(tensor) else tensor)
         return operator(*call.args, **call.kwargs)
 
 

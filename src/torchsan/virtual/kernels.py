@@ -23,6 +23,9 @@ BELOW = dispatcher.keys_below(INNER)
 METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_to", "sym_size", "sym_stride"}
 NOT_VIEWS = {"lift_fresh"}
 """Declared as a view, and the only operator that sees a tensor built from Python data."""
+STRIDED = torch.strided
+NUMBERS = frozenset({int, float, bool})
+NO_TENSORS = NUMBERS | {type(None), str, torch.dtype}
 Runner = Callable[[Call, Origin], Any]
 Guard = Callable[[Call, Origin], None]
 
@@ -82,7 +85,8 @@ class Kernel(Operator):
                 result = self._recover(Call(self, keys & BELOW, args, kwargs), origin, error)
         finally:
             include(INNER, True)
-        _stamp(result, target or origin.derived)
+        if result is not None:
+            _stamp(result, target or (origin if origin.is_derived else origin.derived))
         return result
 
     def _run_with_care(self, call: Call, agreed: Origin | None, target: Origin | None) -> Any:
@@ -131,12 +135,10 @@ def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | N
                 origin = value.untyped_storage()._origin
             except RuntimeError:
                 origin = origin_of(value)
+        elif kind in NO_TENSORS:
+            continue
         elif kind is list:
-            if (
-                value
-                and type(value[0]) not in (int, float, bool)
-                and (heaviest := _agreed_origin(value, heaviest)) is None
-            ):
+            if value and type(value[0]) not in NUMBERS and (heaviest := _agreed_origin(value, heaviest)) is None:
                 return None
             continue
         elif isinstance(value, Tensor):
@@ -155,15 +157,18 @@ def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | N
 
 def _stamp(result: Any, origin: Origin) -> None:
     """Memory that already has a device keeps it: the result may be an operand, or a view of one."""
-    if type(result) is Tensor and result.layout is torch.strided:
+    kind = type(result)
+    if kind in PLAIN_TYPES and result.layout is STRIDED:
         storage: Any = result.untyped_storage()
         if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
             storage._origin = origin
-    elif result is not None:
-        for tensor in tensors_in((result,)):
-            for storage in storages_of(tensor):
-                if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
-                    storage._origin = origin
+    elif kind is list or kind is tuple:
+        for part in result:
+            _stamp(part, origin)
+    elif isinstance(result, Tensor):
+        for storage in storages_of(result):
+            if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
+                storage._origin = origin
 
 
 def _take_device(kwargs: dict[str, Any]) -> Origin | None:
