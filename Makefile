@@ -16,6 +16,8 @@ test: $(VENV)/.development $(VENV)/.sarif-schema
 
 bench: $(VENV)/.runtime
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/startup.py
+	$(BIN)/python benchmarks/scaling.py
 
 docs: $(VENV)/.runtime
 	$(BIN)/python -m torchsan.report.explanation > docs/rules.md

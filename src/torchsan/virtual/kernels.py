@@ -181,7 +181,7 @@ def _take_device(kwargs: dict[str, Any]) -> Origin | None:
     return Origin(index, How.CREATED, user_stack())
 
 
-def _needs_kernel(name: str) -> bool:
+def needs_kernel(name: str) -> bool:
     """Views share their base's origin, and a composite operator is seen through those that it calls."""
     packet = name.partition("::")[2].partition(".")[0]
     if packet in METADATA_ONLY:
@@ -194,7 +194,7 @@ def _needs_kernel(name: str) -> bool:
 
 def install(patches: Patches, registrations: Registrations) -> None:
     for name in dispatcher.operator_names():
-        if name.startswith("aten::") and _needs_kernel(name):
+        if name.startswith("aten::") and needs_kernel(name):
             registrations.add(name, INNER, Kernel(name).run)
 
     def load_library(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -202,7 +202,7 @@ def install(patches: Patches, registrations: Registrations) -> None:
         before = set(dispatcher.operator_names())
         original(*args, **kwargs)
         for name in set(dispatcher.operator_names()) - before:
-            if (dispatcher.has_kernel(name, "CPU") or dispatcher.has_kernel(name, "CUDA")) and _needs_kernel(name):
+            if (dispatcher.has_kernel(name, "CPU") or dispatcher.has_kernel(name, "CUDA")) and needs_kernel(name):
                 registrations.add(name, INNER, Kernel(name).run)
 
     patches.wrap(type(torch.ops), "load_library", load_library)

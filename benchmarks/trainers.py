@@ -1,0 +1,67 @@
+"""Start a workload under a setting, and ask it for steps."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+WORKLOADS = Path(__file__).with_name("workloads.py")
+
+
+class Setting(NamedTuple):
+    gpus: int | None = None
+    """None without torchsan."""
+    arguments: tuple[str, ...] = ()
+    ranks: int = 0
+    environment: tuple[tuple[str, str], ...] = (("OMP_NUM_THREADS", "1"),)
+
+
+class Turn(NamedTuple):
+    cpu: float
+    wall: float
+    """Seconds per step."""
+    peak: float
+    """MiB"""
+
+
+class Trainer(NamedTuple):
+    process: subprocess.Popen
+    run_dir: Path
+
+    def take_turn(self, steps):
+        print(steps, file=self.process.stdin, flush=True)
+        return Turn(*map(float, self.process.stdout.readline().split()))
+
+
+@contextlib.contextmanager
+def started(workload, setting):
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
+        watcher = [sys.executable, "-m", "torchsan", "run", "--gpus", str(setting.gpus), "--run-dir", folder, "--"]
+        launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={setting.ranks}"]
+        command = [
+            *(watcher if setting.gpus is not None else ()),
+            sys.executable,
+            *(launcher if setting.ranks else ()),
+            *(WORKLOADS, workload, "cuda" if setting.gpus else "cpu", *setting.arguments),
+        ]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+        with subprocess.Popen(command, env=os.environ | dict(setting.environment), text=True, **pipes) as process:
+            yield Trainer(process, Path(folder))
+        if process.returncode:  # A finding may have switched the watch off.
+            errors.seek(0)
+            sys.exit(f"{workload} under {setting} did not end clean:\n{errors.read()}")
+
+
+def spread(values):
+    low, median, high = statistics.quantiles(values)
+    return f"{median:.2f} ({low:.2f}-{high:.2f})"
+
+
+def print_table(title, columns, rows):
+    for cells in [title, *columns], ["---"] * (len(columns) + 1), *([name, *row] for name, row in rows.items()):
+        print("|", " | ".join(cells), "|")
+    print(flush=True)
