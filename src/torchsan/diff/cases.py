@@ -1,19 +1,20 @@
 """One call of an op, and its twin in float64 on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchsan.compat.interception import is_on_real_gpu
-from torchsan.diff.ops import SELECTS, Op
+from torchsan.diff.ops import Op
 from torchsan.diff.twins import TWINS
 
 Values = dict[str, Any]
 CPU = torch.device("cpu")
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 LARGE_TABLE = 1 << 18
+NEVER_TENSORS = frozenset({int, float, bool, str, type(None)})
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -21,9 +22,12 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    return [item for item in value if isinstance(item, Tensor)] if isinstance(value, list | tuple) else []
+    kind = type(value)
+    if kind in NEVER_TENSORS:  # Asking `isinstance` about anything but a tensor is slow.
+        return []
+    if kind is list or kind is tuple:
+        return [item for item in value if type(item) not in NEVER_TENSORS and isinstance(item, Tensor)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
@@ -71,17 +75,18 @@ class Case(NamedTuple):
     op: Op
     values: Values
 
-    def tensors(self) -> Iterator[Tensor]:
+    def tensors(self) -> list[Tensor]:
         """Those that the op reads."""
-        for name, value in self.values.items():
-            if name not in self.op.unread:
-                yield from tensors_of(value)
+        unread = self.op.unread
+        return [tensor for name, value in self.values.items() if name not in unread for tensor in tensors_of(value)]
 
     def mapped(self, function: Callable[[Tensor], Any]) -> "Case":
         return Case(self.op, {name: map_tensors(function, value) for name, value in self.values.items()})
 
     def results(self, returned: Any) -> list[Tensor | None]:
         """The arguments that were written to, then whatever else was returned."""
+        if type(returned) is Tensor and not self.op.written:
+            return [returned]
         written = [tensor for name in self.op.written for tensor in tensors_of(self.values.get(name))]
         found: list[Tensor | None] = [*written]
         for value in returned if isinstance(returned, list | tuple) else [returned]:
@@ -124,27 +129,27 @@ class Case(NamedTuple):
     @property
     def large_table(self) -> str | None:
         """The name of a large argument from which the op only picks elements."""
-        if not self.op.is_(SELECTS) or self.op.written:
+        if not self.op.selects or self.op.written:
             return None
         source = self.values[self.op.names[0]]
         return self.op.names[0] if source.numel() > LARGE_TABLE and source.element_size() in BITS else None
 
     def widened(self) -> "Case":
         """To be taken before the op runs, because it may write to its arguments."""
-        values, table = {}, self.large_table
+        values, table, is_changed = {}, self.large_table, bool(self.op.written)
         for name, value in self.values.items():
-            if name == table:
+            if type(value) in NEVER_TENSORS:
+                value = False if name in ("half_to_float", "non_blocking", "pin_memory") else value
+            elif name == table:
                 value = value.to(CPU)
             elif isinstance(value, Tensor):
-                value = widened(value, copy=bool(self.op.written))
+                value = widened(value, copy=is_changed)
             elif type(value) is list:
                 value = map_tensors(lambda tensor: widened(tensor, copy=True), value)
             elif isinstance(value, torch.dtype):
                 value = wide_dtype(value)
             elif isinstance(value, torch.device):
                 value = CPU
-            elif name in ("half_to_float", "non_blocking", "pin_memory"):
-                value = False
             values[name] = value
         return Case(self.op, values)
 

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from torchsan.diff.cases import Case, is_inexact, map_tensors
-from torchsan.diff.ops import SCATTERS
 
 TRIALS = 6
 TINY = 1e-11
@@ -46,7 +45,7 @@ def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Ite
 def contested(wide: Case) -> Tensor | None:
     """The elements that a scatter writes more than once. Any of the writes may win."""
     op, values = wide.op, wide.values
-    if not op.is_(SCATTERS) or values.get("accumulate"):
+    if not op.scatters or values.get("accumulate"):
         return None
     counts = torch.zeros(values["self"].shape, dtype=torch.int64)
     if "indices" in values:

@@ -4,20 +4,20 @@ import ctypes
 import functools
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchsan.diff.cases import Case, flattened, tensors_of, widened
-from torchsan.recordings import Mark, MarkKind
+from torchsan.recordings import Call, Mark, MarkKind
 
 COLUMNS = 509
 """A prime, so that values which change places seldom stay in their columns."""
 ROW = 1024
 SHADOWS = 2
-SLACK = 1e-5
+JOINED = 1 << 15
 
 
 def _condensed(tensor: Tensor, *, whole: bool = True) -> bytes:
@@ -52,22 +52,20 @@ def digest_of_inputs(wide: Case, *more: Tensor) -> int:
     return _number([repr(plain).encode(), *parts])
 
 
-def total_and_slack(references: list[Tensor]) -> tuple[float | None, float]:
-    """A sum that shows a change in one element of float64 results, and how far rounding may move it."""
-    floats = [flattened(tensor) for tensor in references if tensor.is_floating_point()]
-    if not floats:
-        is_exact = references and not references[0].is_complex()
-        return float(_number([_condensed(references[0].contiguous())])) if is_exact else None, 0.0
-    total = sum(flat.sum().item() for flat in floats)
-    norm = math.sqrt(sum(flat.dot(flat).item() for flat in floats))
-    return (total, float(f"{SLACK * norm + 1e-9:.1e}")) if math.isfinite(total + norm) else (None, 0.0)
+def fingerprint(place: int, references: list[Tensor], inputs: int | None) -> Call:
+    floats = [flattened(tensor) for tensor in references if tensor.dtype is torch.float64]
+    if floats:
+        norm = math.sqrt(sum([flat.dot(flat).item() for flat in floats]))
+        if math.isfinite(norm):
+            return Call(place, norm, inputs, None if inputs is None else sum(flat.sum().item() for flat in floats))
+    elif references and not references[0].is_complex():
+        return Call(place, 0.0, inputs, _number([_condensed(references[0].contiguous())]))
+    return Call(place, None, inputs, None)
 
 
 def mark(kind: MarkKind, place: int, position: int, tensors: Iterable[Tensor]) -> Mark:
     parts, size, squares, shadows = [], 0, 0.0, torch.zeros(SHADOWS, dtype=torch.float64)
-    for tensor in tensors:
-        wide = widened(tensor).resolve_conj()
-        flat = (torch.view_as_real(wide) if wide.is_complex() else wide).double().contiguous().view(-1)
+    for flat in _joined(tensors):
         parts.append(_condensed(flat))
         if not (square := flat.dot(flat).item()) < 1e200:
             flat = flat.nan_to_num(0.0, 0.0, 0.0).clamp_(-1e30, 1e30)
@@ -75,6 +73,23 @@ def mark(kind: MarkKind, place: int, position: int, tensors: Iterable[Tensor]) -
         size, squares = size + len(flat), squares + square
         shadows += _shadows(flat)
     return Mark(kind, place, position, size, _number(parts), math.sqrt(squares), shadows.tolist())
+
+
+def _joined(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Their values as a few long rows of float64."""
+    waiting, count = [], 0
+    for tensor in tensors:
+        wide = widened(tensor)
+        waiting.append((torch.view_as_real(wide.resolve_conj()) if wide.is_complex() else wide).reshape(-1))
+        if (count := count + tensor.numel()) >= JOINED:
+            yield _in_one(waiting)
+            waiting, count = [], 0
+    if waiting:
+        yield _in_one(waiting)
+
+
+def _in_one(rows: list[Tensor]) -> Tensor:
+    return (torch.cat(rows) if len(rows) > 1 else rows[0].contiguous()).double()
 
 
 def _shadows(flat: Tensor) -> Tensor:

@@ -13,31 +13,48 @@ COMPUTES_NOTHING = re.compile(
     r".*_like|_?new_.*|_?empty.*|_?resize.*|set|set_data|is_.*|sym_.*|_local_scalar_dense|_unsafe_view|_?pin_memory"
     r"|record_stream|equal|allclose|_assert.*|_linalg_check_errors|_fused_sdp_choice|_use_cudnn.*|_nested_.*"
 )
-# Judged element by element, since every honest kernel is accurate relative to each result...
-ACCURATE = re.compile(
-    r"mul|div|neg|abs|sqrt|rsqrt|reciprocal|pow|exp|clamp(_m..)?|m..imum|relu|leaky_relu|threshold(_backward)?|where"
-    r"|masked_fill|copy|_to_copy|clone|cat|stack|fill|zero|sgn|sign"
+VIEWS_IN_PLACE = ("as_strided_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
+UNDECLARED_WRITES = dict.fromkeys(
+    ("native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"), ("running_mean", "running_var")
 )
-# ...or relative to the result and the first operand, which may cancel.
-ADDS_TO_FIRST = re.compile(r"add|r?sub|addcmul|addcdiv|lerp")
-MATMUL = re.compile(r"(add|badd)?b?mm|_addmm_activation|(add)?mv|.*_attention.*")
-CONVOLUTION = re.compile(r".*conv(olution|_tbc|[23]d).*|.*_rnn.*")
-NEAR_ONE = re.compile(r".*(loss|entropy|log_softmax|logsumexp|logcumsumexp|log_sigmoid|rnn|lstm|gru|glu).*")
-OVERWRITES_SELF = re.compile(r"copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal")
-SELECTS = re.compile(r"index|index_select|embedding|gather|take")
-SCATTERS = re.compile(r"(_unsafe_|_)?index_put(_impl)?|index_copy|scatter|put")
-AUXILIARY_RESULTS = re.compile(
-    r"_embedding_bag(_forward_only)?|_ctc_loss|log_sigmoid_forward|nll_loss(2d)?_forward|_thnn_fused.*"
-)
-# Honest kernels choose among several right answers, or the answer depends on the dtype or the memory layout.
-NO_SINGLE_ANSWER = re.compile(
-    r".*(svd|eig|eigh|eigvals|lstsq|_lu|lu_factor|ldl_factor|geqrf).*|nan_to_num|nextafter|as_strided.*|max_unpool.*"
-    r"|.*quantize.*|_amp_.*"
-)
-UNDECLARED_WRITES = dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), ("running_mean", "running_var"))
+
+
+def _one_of(*patterns: str) -> "functools.cached_property[bool]":
+    return functools.cached_property(lambda op: re.fullmatch("|".join(patterns), op.stem) is not None)
 
 
 class Op(Operator):
+    is_accurate = _one_of(
+        r"mul|div|neg|abs|sqrt|rsqrt|reciprocal|pow|exp|clamp(_m..)?|m..imum|relu|leaky_relu|threshold(_backward)?",
+        r"where|masked_fill|copy|_to_copy|clone|cat|stack|fill|zero|sgn|sign|lift_fresh",
+    )
+    """Every honest kernel is accurate relative to each element of the result."""
+    adds_to_first = _one_of(r"add|r?sub|addcmul|addcdiv|lerp")
+    """Accurate relative to the result and the first operand, which may cancel."""
+    sums_first = _one_of(r"sum|convolution_backward")
+    """Its last result is a sum of the first operand's elements, which may cancel."""
+    is_matmul = _one_of(r"(add|badd)?b?mm|_addmm_activation|(add)?mv|.*_attention.*|_transformer_encoder.*")
+    is_convolution = _one_of(r".*conv(olution|_tbc|[23]d).*|.*_rnn.*")
+    works_near_one = _one_of(r".*(loss|entropy|log_softmax|logsumexp|logcumsumexp|log_sigmoid|rnn|lstm|gru|glu).*")
+    overwrites_first = _one_of(
+        r"copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal"
+    )
+    selects = _one_of(r"index|index_select|embedding|gather|take")
+    scatters = _one_of(r"(_unsafe_|_)?index_put(_impl)?|index_copy|scatter|put")
+    returns_scratch = _one_of(
+        r"_embedding_bag(_forward_only)?|_ctc_loss|log_sigmoid_forward|nll_loss(2d)?_forward|_thnn_fused.*"
+    )
+    """Only the first result is defined."""
+    has_many_answers = _one_of(
+        r".*(svd|eig|eigh|eigvals|lstsq|_lu|lu_factor|ldl_factor|geqrf).*|nan_to_num|nextafter|as_strided.*",
+        r"max_unpool.*|.*quantize.*|_amp_.*",
+    )
+    """Honest kernels choose among several right answers, or the answer depends on the dtype or the memory layout."""
+    trusts_shapes = _one_of(
+        r".*(embedding_bag|rnn|lstm|gru|attention|ctc|unpool|segment|grid_sampler|transformer|fused).*"
+    )
+    """Its kernel may crash if the arguments do not fit together."""
+
     @functools.cached_property
     def stem(self) -> str:
         """`add` for `add`, `add_` and `_foreach_add_`."""
@@ -60,19 +77,20 @@ class Op(Operator):
     def unread(self) -> set[str]:
         """Arguments that are only written to, and may hold anything before."""
         outs = {argument.name for argument in self.arguments if argument.is_out}
-        return outs | ({"self"} & set(self.written) if OVERWRITES_SELF.fullmatch(self.stem) else set())
+        return outs | ({"self"} & set(self.written) if self.overwrites_first else set())
 
     @functools.cached_property
     def draws(self) -> bool:
         return "generator" in self.names or self.packet == "native_dropout"
 
     @functools.cached_property
-    def is_pointwise(self) -> bool:
-        tagged: Any = self._op.tags
-        return torch.Tag.pointwise in tagged or self.is_(ACCURATE) or self.is_(ADDS_TO_FIRST)
+    def is_elementwise(self) -> bool:
+        """Each element has a tolerance of its own. For other ops, the largest element sets the scale of all."""
+        return self.is_accurate or self.adds_to_first
 
-    def is_(self, kind: re.Pattern[str]) -> bool:
-        return _matches(kind, self.stem)
+    @functools.cached_property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in self._op.tags or self.is_elementwise
 
     def run(self, values: dict[str, Any]) -> Any:
         """From the top of the dispatcher, with each argument given by name."""
@@ -88,21 +106,15 @@ class Op(Operator):
         return any(type(values.get(name)) in (int, float, bool, complex) for name in tensors)
 
 
-@functools.cache
-def _matches(kind: re.Pattern[str], stem: str) -> bool:
-    return kind.fullmatch(stem) is not None
-
-
 def computes(name: str) -> bool:
     """Views compute nothing, and factories and composite operators are seen through those that they call."""
     namespace, _, overload = name.partition("::")
     packet = overload.partition(".")[0]
-    if namespace != "aten" or COMPUTES_NOTHING.fullmatch(packet.removesuffix("_")):
+    if namespace != "aten" or packet in VIEWS_IN_PLACE or COMPUTES_NOTHING.fullmatch(packet.removesuffix("_")):
         return False
     if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
         return False
     schema = dispatcher.schema_of(name)
     if any(value.alias_info and not value.alias_info.is_write for value in schema.returns):
         return packet == "lift_fresh"  # The only operator that sees a tensor built from Python or NumPy data.
-    is_view_in_place = packet in ("as_strided_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
-    return not is_view_in_place and any("Tensor" in str(argument.type) for argument in schema.arguments)
+    return any("Tensor" in str(argument.type) for argument in schema.arguments)

@@ -1,7 +1,6 @@
 """Referee each op against float64 as the program runs, and keep its fingerprint."""
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +8,17 @@ from torchsan.compat.interception import Unobserved, is_on_real_gpu
 from torchsan.diff import referee
 from torchsan.diff.cases import Case, widened
 from torchsan.diff.draws import Draws, converted, draws_unseen, is_standard, standardised
-from torchsan.diff.fingerprints import digest_of_inputs, total_and_slack
+from torchsan.diff.fingerprints import digest_of_inputs, fingerprint
 from torchsan.diff.journal import Journal
 from torchsan.diff.misses import Misses
-from torchsan.diff.ops import SCATTERS
 from torchsan.diff.tolerance import COARSE
 from torchsan.diff.whereabouts import Whereabouts
 from torchsan.probe import bus
-from torchsan.recordings import Call, Phase
+from torchsan.recordings import Phase
 
+FULLY_DIGESTED_STEPS = 2
+MOST_DIGESTED = 1 << 22
+"""Elements in each later step."""
 NO_REFERENCE = (RuntimeError, TypeError, ValueError, IndexError)
 """What torch raises for a dtype or an op that has no float64 kernel on the CPU, and for bad arguments."""
 
@@ -29,6 +30,7 @@ class Recorder:
         self._draws = draws
         self._misses = Misses(journal, settings)
         self.guard = Guard()
+        self._digested = 0
 
     def begin_forward(self) -> None:
         if self.where.stage is Phase.OPTIMIZER and not self.where.has_optimizer:  # The script updates by hand.
@@ -38,6 +40,7 @@ class Recorder:
     def end_step(self) -> None:
         self.journal.summary.steps = self.where.step + 1
         self.journal.end_step(self.where.step)
+        self._digested = 0
         self.where.step += 1
         self.where.stage = Phase.DATA
 
@@ -64,7 +67,7 @@ class Recorder:
 
     def _locate(self, case: Case) -> int:
         where = self.where
-        if threading.current_thread() is not threading.main_thread():
+        if not where.thread.is_main:
             self._misses.has_threads = True
         if where.stage is not Phase.FORWARD and not where.thread.module_depth and where.is_forward(case):
             self.begin_forward()
@@ -90,13 +93,21 @@ class Recorder:
             if share > summary.worst.get(op.packet, 0.0):
                 summary.worst[op.packet] = share
         if journal.wants_fingerprints:
-            may_race = op.is_(SCATTERS) and not case.values.get("accumulate")
-            totals = total_and_slack([] if may_race else [outcome.expected for outcome in outcomes])
-            journal.calls.append(Call(place, digest_of_inputs(wide), *totals))
+            may_race = op.scatters and not case.values.get("accumulate")
+            inputs = digest_of_inputs(wide) if self._can_afford_digest(wide, place) else None
+            journal.calls.append(fingerprint(place, [] if may_race else [each.expected for each in outcomes], inputs))
+
+    def _can_afford_digest(self, wide: Case, place: int) -> bool:
+        """Digests would add half to the cost of a large model, whose inputs are seldom identical for long."""
+        if self.where.step < FULLY_DIGESTED_STEPS or self.journal.summary.places[place].phase is Phase.DATA:
+            return True
+        if self._digested < MOST_DIGESTED:
+            self._digested += sum(tensor.numel() for tensor in wide.tensors())
+        return self._digested < MOST_DIGESTED
 
     def _draw(self, case: Case, run: Callable[[], Any], place: int) -> Any:
         journal = self.journal
-        if self.where.thread.module_depth and threading.current_thread() is not threading.main_thread():
+        if self.where.thread.module_depth and not self.where.thread.is_main:
             journal.has_own_draws = True  # DataParallel's replicas draw in no fixed order.
         with Unobserved():
             generator = self._draws.generator_of(case)
@@ -113,7 +124,7 @@ class Recorder:
             if case.op.packet not in journal.summary.random_ops:
                 journal.summary.random_ops.append(case.op.packet)
             if journal.wants_fingerprints:  # Another thread may have drawn since we read the generator's state.
-                journal.calls.append(Call(place, inputs, *total_and_slack([] if self._misses.has_threads else drawn)))
+                journal.calls.append(fingerprint(place, [] if self._misses.has_threads else drawn, inputs))
         return returned if standard is case else converted(case, standard, returned)
 
 

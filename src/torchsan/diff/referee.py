@@ -3,6 +3,7 @@
 A glance passes nearly every result. Only the rest pay for a closer look, which evaluates the op several times more.
 """
 
+import ctypes
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,9 +12,11 @@ import torch
 from torch import Tensor
 
 from torchsan.diff import tolerance
-from torchsan.diff.cases import Case, flattened, is_inexact, tensors_of, widened
+from torchsan.diff.cases import CPU, Case, flattened, is_inexact, tensors_of, widened
 from torchsan.diff.conditioning import contested, distance, responses
-from torchsan.diff.ops import ADDS_TO_FIRST, AUXILIARY_RESULTS, NO_SINGLE_ANSWER
+
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class Outcome(NamedTuple):
@@ -23,8 +26,6 @@ class Outcome(NamedTuple):
     wide: Case
     number: int
     result: Tensor
-    got: Tensor
-    """The result, widened."""
     expected: Tensor
     rounding: float
 
@@ -52,19 +53,25 @@ def has_single_answer(case: Case) -> bool:
     values = case.values
     is_unordered = values.get("sorted") is False
     depends_on_dtype = "rms_norm" in case.op.packet and "eps" in case.op.names and values.get("eps") is None
-    return not (case.op.is_(NO_SINGLE_ANSWER) or values.get("dropout_p") or is_unordered or depends_on_dtype)
+    return not (case.op.has_many_answers or values.get("dropout_p") or is_unordered or depends_on_dtype)
 
 
 def outcomes(
     case: Case, wide: Case, results: list[Tensor | None], references: list[Tensor | None]
 ) -> Iterator[Outcome]:
     """Those that can be judged. The rest are scratch space, or indices among which there may be ties."""
-    is_all_integers = not any(is_inexact(tensor.dtype) for tensor in wide.tensors())
-    only_first = case.op.is_(AUXILIARY_RESULTS) or (is_all_integers and not case.op.packet.startswith("_foreach"))
+    op = case.op
+    only_first = len(results) > 1 and (
+        op.returns_scratch or (_reads_only_integers(wide) and "foreach" not in op.packet)
+    )
     for number, (result, expected) in enumerate(zip(results[:1] if only_first else results, references, strict=False)):
         if result is not None and expected is not None and result.shape == expected.shape and result.numel():
             rounding = tolerance.rounding_of(case, result)
-            yield Outcome(case, wide, number, result, widened(result), widened(expected), rounding)
+            yield Outcome(case, wide, number, result, widened(expected), rounding)
+
+
+def _reads_only_integers(case: Case) -> bool:
+    return not any(is_inexact(tensor.dtype) for tensor in case.tensors())
 
 
 def tried(case: Case, number: int) -> Outcome | None:
@@ -77,32 +84,41 @@ def tried(case: Case, number: int) -> Outcome | None:
 
 def glance(outcome: Outcome) -> float:
     """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs a closer look."""
-    got, expected = outcome.got, outcome.expected
-    if torch.equal(got, expected):
+    result, op = outcome.result, outcome.case.op
+    if result.dtype is torch.float32:  # Half the memory to read, for half a rounding more.
+        got, expected = result if result.is_cpu else result.to(CPU), outcome.expected.float()
+    else:
+        got, expected = widened(result), outcome.expected.clone()
+    if _have_same_bits(got, expected):
         return 0.0
     if not expected.is_floating_point():
         return math.inf
-    floor, gap = tolerance.negligible(outcome.result.dtype), got - expected
-    if tolerance.is_elementwise(outcome.case):
-        error = _extent(gap.div_(_own_scale(outcome).add_(floor)))
-        return error / tolerance.few_roundings(outcome.rounding, elementwise=True)
-    return _extent(gap) / (_extent(expected) + floor) / _relative_tolerance(outcome)
+    floor, relative = tolerance.negligible(result.dtype), _relative_tolerance(outcome)
+    if op.is_elementwise:
+        gap = got - expected
+        return _extent(gap.div_(_own_scale(outcome, expected.abs_()).add_(floor))) / relative
+    scale = _extent(expected) + floor
+    error = _extent(expected.sub_(got)) / relative
+    if error > scale and op.sums_first and outcome.number == len(op.returns) - 1:
+        terms = flattened(outcome.wide.tensors()[0]).double()
+        scale = max(scale, math.sqrt(terms.dot(terms).item() / result.numel()))
+    return error / scale
 
 
 def _relative_tolerance(outcome: Outcome) -> float:
-    short = tolerance.few_roundings(outcome.rounding, elementwise=tolerance.is_elementwise(outcome.case))
+    short = tolerance.few_roundings(outcome.rounding, elementwise=outcome.case.op.is_elementwise)
     return short + tolerance.summation_error(outcome.case, outcome.result, outcome.rounding)
 
 
 def look_closely(outcome: Outcome) -> Ruling:
-    case, wide, number, result, got, expected, rounding = outcome
-    error = distance(got, expected)
+    case, wide, number, result, expected, rounding = outcome
+    error = distance(widened(result), expected)
     is_free = _left_open(outcome)
-    is_elementwise = tolerance.is_elementwise(case)
+    is_elementwise = case.op.is_elementwise
     short = tolerance.few_roundings(rounding, elementwise=is_elementwise)
     relative = _relative_tolerance(outcome)
     least = short * tolerance.hidden_scale(wide, result) + tolerance.negligible(result.dtype)
-    own = _own_scale(outcome).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
+    own = _own_scale(outcome, expected.abs()).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
 
     def rule(slope: Tensor, reach: Tensor) -> Ruling:
         if own is None:
@@ -125,11 +141,17 @@ def _extent(tensor: Tensor) -> float:
     return max(high.item(), -low.item())
 
 
-def _own_scale(outcome: Outcome) -> Tensor:
-    scale, op = outcome.expected.abs(), outcome.case.op
-    if op.is_(ADDS_TO_FIRST) and (firsts := tensors_of(outcome.wide.values["self"])):
-        scale += firsts[outcome.number].abs()
-    return scale
+def _own_scale(outcome: Outcome, magnitude: Tensor) -> Tensor:
+    if outcome.case.op.adds_to_first and (firsts := tensors_of(outcome.wide.values["self"])):
+        first = firsts[outcome.number]
+        magnitude += first.float().abs_() if magnitude.dtype is torch.float32 else first.abs()
+    return magnitude
+
+
+def _have_same_bits(one: Tensor, other: Tensor) -> bool:
+    if one.dtype is other.dtype and one.is_contiguous() and other.is_contiguous():
+        return not _memcmp(one.data_ptr(), other.data_ptr(), one.nbytes)  # Five times as fast as `torch.equal`.
+    return torch.equal(one, other)
 
 
 def _left_open(outcome: Outcome) -> Tensor:
@@ -139,7 +161,7 @@ def _left_open(outcome: Outcome) -> Tensor:
         limit = torch.finfo(dtype).max
         inputs = [tensor for tensor in outcome.wide.tensors() if is_inexact(tensor.dtype)]
         if any(tolerance.largest(tensor) > math.sqrt(limit) / 100 or tensor.isnan().any() for tensor in inputs):
-            is_open |= ~outcome.got.isfinite()  # A square or a sum on the way may overflow.
+            is_open |= ~widened(outcome.result).isfinite()  # A square or a sum on the way may overflow.
         is_open |= outcome.expected.abs() > limit / 2
     elif not all(tensor.isfinite().all() for tensor in outcome.wide.tensors()) and outcome.case.op.stem.endswith(
         "copy"

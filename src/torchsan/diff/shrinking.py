@@ -1,7 +1,6 @@
 """Make a faulty call smaller for as long as it stays faulty."""
 
 import contextlib
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,8 +16,6 @@ SECONDS = 5.0
 REPEATS = 20
 CLEAR = 30
 """A shrunk call must be wrong by this many times what rounding explains, or by half as much as the original."""
-# These kernels trust that their arguments fit together, and may crash if they do not.
-UNCHECKED = re.compile(r".*(embedding_bag|rnn|lstm|gru|attention|ctc|unpool|segment|grid_sampler|transformer|fused).*")
 
 
 def repeated(fault: Fault) -> Fault | None:
@@ -62,7 +59,7 @@ def _spared_generator() -> Iterator[None]:
 
 def _smaller(case: Case) -> Iterator[Case]:
     """Dimensions of one length most likely belong together, so all of them are cut at once."""
-    if case.op.is_(UNCHECKED):
+    if case.op.trusts_shapes:
         return
     tensors = [tensor for value in case.values.values() for tensor in tensors_of(value)]
     # Indices that a forward pass has saved point into the other dimensions.

@@ -1,5 +1,6 @@
 """How far an honest kernel may lie from the float64 result, as far as dtypes and shapes tell."""
 
+import functools
 import math
 
 import torch
@@ -7,9 +8,10 @@ from torch import Tensor
 
 from torchsan.compat.interception import is_on_real_gpu, product_precision
 from torchsan.diff.cases import Case, is_inexact, tensors_of
-from torchsan.diff.ops import ACCURATE, ADDS_TO_FIRST, CONVOLUTION, MATMUL, NEAR_ONE
 
 SINGLE = torch.finfo(torch.float32).eps
+DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype) and "x2" not in str(value)}
+EPSILONS = {dtype: max(SINGLE, torch.finfo(dtype).eps) for dtype in DTYPES if is_inexact(dtype)}
 COARSE = 1e-4
 """An epsilon above this is that of a 16-bit format, or of TF32."""
 REDUCED_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
@@ -18,20 +20,14 @@ MOST_GROWTH = 8192
 
 def rounding_of(case: Case, result: Tensor) -> float:
     """The epsilon of the coarsest arithmetic behind a result. Float64 is held to the standard of float32."""
-    dtypes = {result.dtype}
-    if not is_elementwise(case):
-        dtypes.update(tensor.dtype for tensor in case.tensors())
-    rounding = max([SINGLE, *(torch.finfo(dtype).eps for dtype in dtypes if is_inexact(dtype))])
-    if (is_matmul := case.op.is_(MATMUL)) or case.op.is_(CONVOLUTION):
-        # Without cuDNN, a convolution is a matrix product.
-        for kind in {is_matmul, True}:
-            precision = product_precision(on_gpu=is_on_real_gpu(result), is_matmul=kind)
+    op, rounding = case.op, EPSILONS.get(result.dtype, SINGLE)
+    if not op.is_elementwise:
+        rounding = max([rounding, *(EPSILONS.get(tensor.dtype, SINGLE) for tensor in case.tensors())])
+    if op.is_matmul or op.is_convolution:
+        for is_matmul in {op.is_matmul, True}:  # Without cuDNN, a convolution is a matrix product.
+            precision = product_precision(on_gpu=is_on_real_gpu(result), is_matmul=is_matmul)
             rounding = max(rounding, REDUCED_PRODUCTS.get(precision, 0.0))
     return rounding
-
-
-def is_elementwise(case: Case) -> bool:
-    return case.op.is_(ACCURATE) or case.op.is_(ADDS_TO_FIRST)
 
 
 def few_roundings(rounding: float, *, elementwise: bool) -> float:
@@ -39,6 +35,7 @@ def few_roundings(rounding: float, *, elementwise: bool) -> float:
     return rounding * (4 if rounding > COARSE else 8 if elementwise else 16)
 
 
+@functools.cache
 def negligible(dtype: torch.dtype) -> float:
     """Below this, values are lost to underflow or flushed to zero."""
     return max(torch.finfo(dtype).tiny, 1e-30) if is_inexact(dtype) else 0.0
@@ -48,15 +45,16 @@ def summation_error(case: Case, result: Tensor, rounding: float) -> float:
     """Adding n like terms one by one errs by up to about n / 8 epsilons, and some honest kernels add that way."""
     if case.op.is_pointwise:
         return 0.0
-    sizes = sorted((tensor.numel() for tensor in case.tensors()), reverse=True) or [1]
-    longest = max((size for tensor in (result, *case.tensors()) for size in tensor.shape), default=1)
-    if case.op.packet.lstrip("_").startswith("upsample"):  # Its coordinates are rounded, too.
+    tensors = case.tensors()
+    sizes = sorted((tensor.numel() for tensor in tensors), reverse=True) or [1]
+    longest = max((max(tensor.shape, default=1) for tensor in (result, *tensors)), default=1)
+    if "upsample" in case.op.packet:  # Its coordinates are rounded, too.
         longest *= 32
-    indices = max((tensor.numel() for tensor in case.tensors() if tensor.dtype is torch.int64), default=0)
+    indices = max((tensor.numel() for tensor in tensors if tensor.dtype is torch.int64), default=0)
     shared = math.sqrt(math.prod(sizes[:2]) / result.numel())  # The inner dimension of a product.
     length = max(sizes[0] / result.numel(), shared, longest, indices)
     error = SINGLE * min(length / 8 + math.sqrt(sizes[0]) / 4, MOST_GROWTH)
-    if rounding > COARSE and not case.op.is_(MATMUL):  # Only matrix products are sure to add up in float32.
+    if rounding > COARSE and not case.op.is_matmul:  # Only matrix products are sure to add up in float32.
         error += rounding * math.sqrt(length) / 2
     return error
 
@@ -64,10 +62,10 @@ def summation_error(case: Case, result: Tensor, rounding: float) -> float:
 def hidden_scale(wide: Case, result: Tensor) -> float:
     """The size of terms that cancel inside the kernel, as the 1 does in `1 + erf(x)` and in `log(1 + tiny)`."""
     op = wide.op
-    if is_elementwise(wide):
+    if wide.op.is_elementwise:
         return 0.0
     if "_backward" not in op.packet:
-        return float(op.is_pointwise or op.is_(NEAR_ONE) or (op.packet.startswith("_foreach") and op.stem != "norm"))
+        return float(op.is_pointwise or op.works_near_one or (op.packet.startswith("_foreach") and op.stem != "norm"))
     name = next((name for name in op.names if name.startswith("grad")), op.names[0])
     return sum(
         largest(incoming) * min(1.0, incoming.numel() / result.numel())

@@ -1,5 +1,6 @@
 """The step, the phase and the user's line of each op."""
 
+import functools
 import sys
 import threading
 from types import FrameType
@@ -20,6 +21,11 @@ class Thread(threading.local):
     is_loading = False
     module_depth = 0
     next_node = 0
+
+    @functools.cached_property
+    def is_main(self) -> bool:
+        """A GPU's backward pass runs on a thread of its own, for which the main thread waits."""
+        return threading.current_thread() is threading.main_thread() or running_node_number() is not None
 
 
 class Whereabouts:

@@ -29,11 +29,12 @@ class Call(NamedTuple):
     """The fingerprint of one call of an op."""
 
     place: int
-    inputs: int
+    norm: float | None
+    """Of the fp64 result. None where it is not finite, or where equal inputs need not give an equal result."""
+    inputs: int | None
+    """A digest of their bits. This and the total are left out once a step has read many elements."""
     total: float | None
-    """The sum of the fp64 result. None where equal inputs need not give an equal result."""
-    slack: float
-    """How far two honest totals may lie apart."""
+    """The sum of the fp64 result, or for integers a digest."""
 
 
 class MarkKind(StrEnum):

@@ -17,7 +17,7 @@ DIFFER = {
 
 
 def different_result(a: Side, b: Side, found: DifferentResult) -> Finding:
-    place, (ours, theirs) = found.place, found.totals
+    place = found.place
     is_random = place.op in found.process.summary.random_ops
     return _finding(
         divergence.DIFFERENT_RESULT,
@@ -31,7 +31,7 @@ def different_result(a: Side, b: Side, found: DifferentResult) -> Finding:
             "both drew from the same state of the generator"
             if is_random
             else "each side agrees with its own float64 kernel, so the fault is in those too",
-            f"the results' checksums are {ours:.7g} and {theirs:.7g}",
+            found.what,
         ],
     )
 

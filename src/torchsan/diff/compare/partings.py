@@ -18,6 +18,8 @@ GIVEN = (MarkKind.FIRST_WEIGHTS, *DATA)
 # Rounding flips a few ReLUs and maxima, which moves gradients far more than it moves the loss.
 TOLERANCES = {MarkKind.LOSS: 2e-3, MarkKind.GRADIENTS: 0.25}
 TOLERANCE, COARSE_TOLERANCE = 1e-3, 5e-2
+SLACK = 1e-5
+"""How far two honest float64 results of one op may lie apart, relative to their norm."""
 SMALLEST_NORM = 1e-3
 COPIES = ("_to_copy", "copy_", "clone")
 
@@ -44,7 +46,7 @@ class DifferentResult(NamedTuple):
     step: int
     position: int
     place: Place
-    totals: tuple[float, float]
+    what: str
     process: Process
 
 
@@ -80,14 +82,18 @@ def _different_results(a: Process, b: Process, one: StepPrints, other: StepPrint
     theirs = {(b.place(call.place).op, call.inputs): call for call in other.calls}
     for position, call in enumerate(one.calls):
         twin = theirs.get(((place := a.place(call.place)).op, call.inputs))
-        if twin and call.total is not None and twin.total is not None and _lie_apart(call, twin):
-            yield DifferentResult(one.step, position, place, (call.total, twin.total), a)
+        if twin and call.inputs is not None and _lie_apart(call, twin):
+            what = "the results are whole numbers, and are not the same"
+            if call.norm or twin.norm:
+                what = " against ".join(f"a sum of {c.total or 0:.7g} and a norm of {c.norm:.7g}" for c in (call, twin))
+            yield DifferentResult(one.step, position, place, what, a)
 
 
 def _lie_apart(one: Call, other: Call, factor: float = 1.0) -> bool:
-    if one.total is None or other.total is None:
+    if one.norm is None or other.norm is None:
         return False
-    return abs(one.total - other.total) > factor * max(one.slack, other.slack)
+    totals = 0.0 if one.total is None or other.total is None else abs(one.total - other.total)
+    return max(totals, abs(one.norm - other.norm)) > factor * (SLACK * max(one.norm, other.norm) + 1e-9)
 
 
 def _marks(prints: StepPrints, kind: MarkKind) -> list[Mark]:
@@ -161,7 +167,7 @@ def _first_difference(ours: Runs, theirs: Runs) -> Place | None:
 def _slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Parting | None:
     """Two runs under one setting get different weights. That is harmless if it began as rounding, as with atomics."""
     for position, (ours, theirs) in enumerate(zip(one.calls, other.calls, strict=False)):
-        if ours.inputs != theirs.inputs:
+        if (ours.inputs, ours.norm) != (theirs.inputs, theirs.norm):
             if not _lie_apart(ours, theirs) and a.place(ours.place) == b.place(theirs.place):
                 break
             place = a.place(ours.place)
