@@ -1,7 +1,6 @@
 """The one place that turns a process with torch into a recorded one, for `diff`, `record` and `replay`."""
 
 import atexit
-import functools
 import json
 import os
 import sys
@@ -14,10 +13,10 @@ from torchsan.activation.imports import AfterImport
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.uncaught import UncaughtErrors, chain_of, describe
 from torchsan.compat.dispatcher import Kernel
-from torchsan.compat.interception import COMPILER
+from torchsan.compat.interception import COMPILER, compile_with_eager_draws
 from torchsan.config import ProbeOptions
 from torchsan.config.sides import Settings
-from torchsan.diff import compiled, settings, taps
+from torchsan.diff import settings, taps
 from torchsan.diff.draws import Draws
 from torchsan.diff.journal import Journal
 from torchsan.diff.milestones import Milestones
@@ -77,7 +76,10 @@ def _record(patches: Patches, journal: Journal, words: list[str], beneath: Calla
     bus.subscribe(patches, Exit, lambda _: recorder.finish())
     os.register_at_fork(after_in_child=journal.begin)
 
-    watch_compiler = functools.partial(compiled.install, patches, recorder)
+    def watch_compiler(_: object) -> None:
+        journal.summary.is_compiled = True
+        compile_with_eager_draws()
+
     hook = AfterImport({"numpy.random": Unseeded(patches, recorder).watch, COMPILER: watch_compiler})
     hook.install()
     patches.on_undo(lambda: sys.meta_path.remove(hook))

@@ -1,6 +1,7 @@
 """What a rounding of the inputs would do to a result: tried out in float64, for results that look wrong."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchsan.diff.cases import Case, is_inexact, map_tensors
+from torchsan.diff.tolerance import largest
 
 TRIALS = 6
 TINY = 1e-11
@@ -30,6 +32,10 @@ def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Ite
 
     def change(directions: dict[int, Tensor | None], size: float) -> Tensor:
         nudged = wide.mapped(lambda tensor: _nudged(tensor, directions.get(id(tensor)), size, breaks_ties))
+        for name, value in wide.values.items():
+            # 1 is added to a grid before anything else.
+            if (name == "grid" or wide.op.factorises) and (shift := directions.get(id(value))) is not None:
+                nudged.values[name] += size * shift * (1.0 if name == "grid" else largest(value))
         return _change(nudged, number, expected)
 
     for _ in range(TRIALS):
@@ -42,9 +48,11 @@ def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Ite
     yield slope, reach
 
 
-def contested(wide: Case) -> Tensor | None:
-    """The elements that a scatter writes more than once. Any of the writes may win."""
+def contested(wide: Case, expected: Tensor) -> Tensor | None:
+    """The elements that a scatter writes more than once, or that lie between two pixels. Any of those may win."""
     op, values = wide.op, wide.values
+    if "upsample_nearest" in op.packet:
+        return _between_pixels(wide, expected)
     if not op.scatters or values.get("accumulate"):
         return None
     counts = torch.zeros(values["self"].shape, dtype=torch.int64)
@@ -57,6 +65,17 @@ def contested(wide: Case) -> Tensor | None:
     else:
         counts.put_(values["index"], torch.ones_like(values["index"]), accumulate=True)
     return counts > 1
+
+
+def _between_pixels(wide: Case, expected: Tensor) -> Tensor:
+    values, found = wide.values, torch.zeros(expected.shape, dtype=torch.bool)
+    names = [name for name in wide.op.names if name.startswith("scales")]
+    before = (values.get("input_size") or values["self"].shape)[2:]
+    for name, old, new in zip(names, before, values["output_size"], strict=True):
+        scale = values.get(name) or new / old
+        for factor in () if math.log2(scale).is_integer() else (1 - 1e-6, 1 + 1e-6):
+            found |= _change(Case(wide.op, values | {name: scale * factor}), 0, expected) > 0
+    return found
 
 
 def distance(one: Tensor, other: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ COMPUTES_NOTHING = re.compile(
     r".*_like|_?new_.*|_?empty.*|_?resize.*|set|set_data|is_.*|sym_.*|_local_scalar_dense|_unsafe_view|_?pin_memory"
     r"|record_stream|equal|allclose|_assert.*|_linalg_check_errors|_fused_sdp_choice|_use_cudnn.*|_nested_.*"
 )
+SEEN_THROUGH = ("_euclidean_dist", "linalg_matrix_exp", "linalg_pinv")
+"""Formulas that lose digits by design. Each op in them is judged by itself."""
 VIEWS_IN_PLACE = ("as_strided_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_")
 UNDECLARED_WRITES = dict.fromkeys(
     ("native_batch_norm", "cudnn_batch_norm", "batch_norm_update_stats"), ("running_mean", "running_var")
@@ -39,6 +41,12 @@ class Op(Operator):
     overwrites_first = _one_of(
         r"copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal"
     )
+    squares = _one_of(r".*(norm|var|std|dist).*")
+    """Its terms may overflow or underflow where its result would not."""
+    standardises = _one_of(r"(native|cudnn|_native)_(batch|layer|group)_norm(_legit)?")
+    """It returns a mean and a reciprocal deviation, after its output."""
+    factorises = _one_of(r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|ormqr")
+    """It is accurate relative to the whole matrix, and not to each element."""
     selects = _one_of(r"index|index_select|embedding|gather|take")
     scatters = _one_of(r"(_unsafe_|_)?index_put(_impl)?|index_copy|scatter|put")
     returns_scratch = _one_of(
@@ -106,11 +114,16 @@ class Op(Operator):
         return any(type(values.get(name)) in (int, float, bool, complex) for name in tensors)
 
 
+@functools.cache
 def computes(name: str) -> bool:
     """Views compute nothing, and factories and composite operators are seen through those that they call."""
     namespace, _, overload = name.partition("::")
     packet = overload.partition(".")[0]
-    if namespace != "aten" or packet in VIEWS_IN_PLACE or COMPUTES_NOTHING.fullmatch(packet.removesuffix("_")):
+    if (
+        namespace != "aten"
+        or packet in VIEWS_IN_PLACE + SEEN_THROUGH
+        or COMPUTES_NOTHING.fullmatch(packet.removesuffix("_"))
+    ):
         return False
     if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
         return False

@@ -11,10 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchsan.compat.interception import is_plain_tensor
 from torchsan.diff import tolerance
 from torchsan.diff.cases import CPU, Case, flattened, is_inexact, tensors_of, widened
 from torchsan.diff.conditioning import contested, distance, responses
 
+SQUARE_OVERFLOWS = 1e16
+JUMP = 8
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
@@ -53,7 +56,9 @@ def has_single_answer(case: Case) -> bool:
     values = case.values
     is_unordered = values.get("sorted") is False
     depends_on_dtype = "rms_norm" in case.op.packet and "eps" in case.op.names and values.get("eps") is None
-    return not (case.op.has_many_answers or values.get("dropout_p") or is_unordered or depends_on_dtype)
+    depends_on_dtype |= case.op.stem.startswith("logit") and values.get("eps") is not None
+    seeks_rounded_maximum = case.op.packet.endswith("dist_backward") and values["p"] == math.inf
+    return not (case.op.has_many_answers or is_unordered or depends_on_dtype or seeks_rounded_maximum)
 
 
 def outcomes(
@@ -65,7 +70,9 @@ def outcomes(
         op.returns_scratch or (_reads_only_integers(wide) and "foreach" not in op.packet)
     )
     for number, (result, expected) in enumerate(zip(results[:1] if only_first else results, references, strict=False)):
-        if result is not None and expected is not None and result.shape == expected.shape and result.numel():
+        if result is None or expected is None or not is_plain_tensor(result):
+            continue
+        if result.shape == expected.shape and result.numel():
             rounding = tolerance.rounding_of(case, result)
             yield Outcome(case, wide, number, result, widened(expected), rounding)
 
@@ -93,7 +100,7 @@ def glance(outcome: Outcome) -> float:
         return 0.0
     if not expected.is_floating_point():
         return math.inf
-    floor, relative = tolerance.negligible(result.dtype), _relative_tolerance(outcome)
+    floor, relative = tolerance.negligible(result.dtype, op), _relative_tolerance(outcome)
     if op.is_elementwise:
         gap = got - expected
         return _extent(gap.div_(_own_scale(outcome, expected.abs_()).add_(floor))) / relative
@@ -117,7 +124,8 @@ def look_closely(outcome: Outcome) -> Ruling:
     is_elementwise = case.op.is_elementwise
     short = tolerance.few_roundings(rounding, elementwise=is_elementwise)
     relative = _relative_tolerance(outcome)
-    least = short * tolerance.hidden_scale(wide, result) + tolerance.negligible(result.dtype)
+    least = short * tolerance.hidden_scale(wide, result) + tolerance.negligible(result.dtype, case.op)
+    least += relative * tolerance.offset(wide)
     own = _own_scale(outcome, expected.abs()).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
 
     def rule(slope: Tensor, reach: Tensor) -> Ruling:
@@ -125,7 +133,9 @@ def look_closely(outcome: Outcome) -> Ruling:
             allowed = 0.5 + reach
         else:
             scale = torch.maximum(own, slope)
-            allowed = (scale if is_elementwise else scale.max()) * relative + least + 2 * reach
+            smooth = (scale if is_elementwise else scale.max()) * relative + least
+            # Several edges may be crossed at once, so a jump does not bound the error.
+            allowed = (smooth + 2 * reach).masked_fill_(reach > JUMP * smooth, torch.inf)
         allowed = allowed.masked_fill_(is_free, torch.inf)
         return Ruling(float((error / allowed).nan_to_num_(0.0, torch.inf).max()), allowed)
 
@@ -160,12 +170,14 @@ def _left_open(outcome: Outcome) -> Tensor:
     if is_inexact(dtype := outcome.result.dtype):
         limit = torch.finfo(dtype).max
         inputs = [tensor for tensor in outcome.wide.tensors() if is_inexact(tensor.dtype)]
-        if any(tolerance.largest(tensor) > math.sqrt(limit) / 100 or tensor.isnan().any() for tensor in inputs):
-            is_open |= ~widened(outcome.result).isfinite()  # A square or a sum on the way may overflow.
+        largest = max(map(tolerance.largest, inputs), default=0.0)
+        if largest > math.sqrt(limit) / 100 or dtype.is_complex or any(tensor.isnan().any() for tensor in inputs):
+            is_open |= ~widened(outcome.result).isfinite()  # A product or a sum on the way may overflow.
+        is_open |= outcome.case.op.squares and largest > SQUARE_OVERFLOWS
         is_open |= outcome.expected.abs() > limit / 2
     elif not all(tensor.isfinite().all() for tensor in outcome.wide.tensors()) and outcome.case.op.stem.endswith(
         "copy"
     ):
         is_open |= True  # The cast of a NaN to an integer is undefined.
-    twice = contested(outcome.wide)
+    twice = contested(outcome.wide, outcome.expected)
     return is_open if twice is None else is_open | twice

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchsan.compat.interception import is_on_real_gpu, product_precision
 from torchsan.diff.cases import Case, is_inexact, tensors_of
+from torchsan.diff.ops import Op
 
 SINGLE = torch.finfo(torch.float32).eps
 DTYPES = {value for value in vars(torch).values() if isinstance(value, torch.dtype) and "x2" not in str(value)}
@@ -15,7 +16,7 @@ EPSILONS = {dtype: max(SINGLE, torch.finfo(dtype).eps) for dtype in DTYPES if is
 COARSE = 1e-4
 """An epsilon above this is that of a 16-bit format, or of TF32."""
 REDUCED_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
-MOST_GROWTH = 8192
+MOST_GROWTH = 32768
 
 
 def rounding_of(case: Case, result: Tensor) -> float:
@@ -36,9 +37,9 @@ def few_roundings(rounding: float, *, elementwise: bool) -> float:
 
 
 @functools.cache
-def negligible(dtype: torch.dtype) -> float:
-    """Below this, values are lost to underflow or flushed to zero."""
-    return max(torch.finfo(dtype).tiny, 1e-30) if is_inexact(dtype) else 0.0
+def negligible(dtype: torch.dtype, op: Op) -> float:
+    """Below this, values or their squares are lost to underflow, or flushed to zero."""
+    return max(torch.finfo(dtype).tiny, 1e-16 if op.squares else 1e-30) if is_inexact(dtype) else 0.0
 
 
 def summation_error(case: Case, result: Tensor, rounding: float) -> float:
@@ -71,6 +72,17 @@ def hidden_scale(wide: Case, result: Tensor) -> float:
         largest(incoming) * min(1.0, incoming.numel() / result.numel())
         for incoming in tensors_of(wide.values.get(name))
     )
+
+
+def offset(wide: Case) -> float:
+    """How many deviations a mean lies from zero. Kernels scale the input and the mean apart, and then subtract."""
+    if not wide.op.standardises:
+        return 0.0
+    *_, mean, reciprocal = wide.reference()
+    if mean is None or reciprocal is None or mean.shape != reciprocal.shape:
+        return 0.0
+    weight = wide.values.get("weight")
+    return largest(mean * reciprocal) * (1.0 if weight is None else largest(weight))
 
 
 def largest(tensor: Tensor) -> float:

@@ -66,7 +66,9 @@ def _batch_norm(call: Values) -> Results:
     running = [None if call[name] is None else call[name].clone() for name in ("running_mean", "running_var")]
     options = call["training"], call["exponential_average_factor"], call["epsilon"]
     output = F.batch_norm(call["input"], running[0], running[1], call["weight"], call["bias"], *options)
-    return [*(statistic for statistic in running if statistic is not None), output]
+    variance, mean = torch.var_mean(call["input"].transpose(0, 1).flatten(1), dim=1, correction=0)
+    saved = [mean, (variance + call["epsilon"]).rsqrt()] if call["training"] else [None, None]
+    return [*(statistic for statistic in running if statistic is not None), output, *saved]
 
 
 def _batch_norm_backward(call: Values) -> Results:

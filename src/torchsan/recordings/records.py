@@ -114,6 +114,7 @@ class Summary:
     """Set once the size cap is reached."""
     refereed: int = 0
     on_gpu: int = 0
+    is_compiled: bool = False
     random_ops: list[str] = field(default_factory=list)
     unrefereed: dict[str, int] = field(default_factory=dict)
     worst: dict[str, float] = field(default_factory=dict)

@@ -43,6 +43,8 @@ def coverage(*sides: Side) -> str:
         parts.append(f"float64 cannot judge {_named([op for op, _ in skipped.most_common()])}")
     if caps := [summary.fingerprinted_steps for _, summary in summaries if summary.fingerprinted_steps is not None]:
         parts.append(f"the size cap ended the fingerprints, but not the refereeing, at step {min(caps):,}")
+    if any(summary.is_compiled for _, summary in summaries):
+        parts.append("kernels that torch.compile generated were checked only through the first loss and gradients")
     if any(side.settings.virtual_gpus for side in sides):
         parts.append("virtual GPUs compute on the CPU, so this says nothing about a GPU's arithmetic")
     return "; ".join(parts)
