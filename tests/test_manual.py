@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from harness import verdict_on
+from manual import snippets_of
 
 from torchsan import cli
 from torchsan.cli.demo import FOLDER
@@ -15,10 +16,6 @@ from torchsan.report.terminal import verdict_lines
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 def anchors(page):
@@ -40,7 +37,9 @@ def test_links_lead_somewhere_and_the_readme_leads_to_every_page():
 
 
 def test_commands_in_the_manual_parse():
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.replace("\\\n", "").splitlines()]
+    lines = [
+        line for page in PAGES for block in snippets_of(page, "sh") for line in block.replace("\\\n", "").splitlines()
+    ]
     commands = [words for line in lines if (words := shlex.split(line, comments=True))[:1] == ["torchsan"]]
     assert len(commands) > 5
     for words in commands:
@@ -49,7 +48,7 @@ def test_commands_in_the_manual_parse():
 
 @pytest.mark.parametrize("name", ["torchsan.toml", "pyproject.toml"])
 def test_example_of_settings(tmp_path, name):
-    (tmp_path / name).write_text(blocks(ROOT / "docs" / "configuration.md", "toml")[0])
+    (tmp_path / name).write_text(snippets_of("configuration.md", "toml")[0])
     assert find_settings(tmp_path).user_code == ["lab_trainer"]
 
 
@@ -58,4 +57,4 @@ def test_readme_shows_the_demos_real_output(tmp_path, monkeypatch):
     script.write_text((FOLDER / script.name).read_text())
     verdict = verdict_on(tmp_path, script, 1)
     monkeypatch.chdir(tmp_path)
-    assert blocks(PAGES[0], "text")[0] in "\n".join(line.plain for line in verdict_lines(verdict))
+    assert snippets_of(PAGES[0], "text")[0] in "\n".join(line.plain for line in verdict_lines(verdict))

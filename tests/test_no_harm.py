@@ -18,7 +18,10 @@ from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
 from torchsan.events import EventWriter, Kind, RunDirectory, writer
 from torchsan.events.secrets import command_without_secrets
+from torchsan.probe import bus
+from torchsan.probe.episodes import NewEpisode
 from torchsan.probe.happenings import Step
+from torchsan.probe.patches import Patches
 from torchsan.supervisor import automatic_run_directory, run_dirs
 
 TRAIN = """
@@ -56,6 +59,17 @@ def test_faulty_check_is_switched_off_and_the_others_go_on(tmp_path, check, monk
     assert (problem.outcome, verdict.exit_status(fail_on=None)) == ("internal-error", 4)
     assert "faulty`, now off, failed: ZeroDivisionError: our mistake" in problem.message
     assert [finding.rule.id for finding in verdict.findings] == ["device/mixed-operands"]
+
+
+def test_faulty_listener_is_off_until_the_next_episode():
+    patches, heard = Patches(), []
+    bus.subscribe(patches, str, lambda text: heard.append(text) or int(text))
+    for happening in "fails", "unheard", NewEpisode(), "1":
+        bus.publish(happening)
+    patches.undo()
+    for happening in NewEpisode(), "2":
+        bus.publish(happening)
+    assert heard == ["fails", "1"]
 
 
 def test_disk_that_fills_up_during_training(tmp_path):

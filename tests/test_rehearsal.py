@@ -64,3 +64,13 @@ def test_file_that_cannot_be_kept_is_left_alone(tmp_path):
 def test_trackers_are_left_alone_on_request_and_outside_rehearsals(tmp_path, gpus, env, expected):
     write_script(tmp_path, "import os; print(os.environ.get('WANDB_MODE'))", prelude="")
     assert torchsan(tmp_path, "run", "--gpus", gpus, "train.py", env=env).stdout.strip() == expected
+
+
+def test_caches_and_unchanged_files_are_not_listed(tmp_path):
+    (tmp_path / "cache").mkdir()
+    for name, content in {"cache/lock": "", "cache/last.pt": "precious", "same": "new"}.items():
+        (tmp_path / name).write_text(content)
+    source = "for name in 'cache/lock', 'cache/last.pt', 'cache/blob', 'same', 'log': open(name, 'w').write('new')"
+    write_script(tmp_path, source, prelude="")
+    result = torchsan(tmp_path, "run", "--gpus", 1, "train.py", env={"HF_HOME": str(tmp_path / "cache")})
+    assert [os.path.relpath(change["path"], tmp_path) for change in result.report["files"]] == ["cache/last.pt", "log"]

@@ -22,6 +22,7 @@ class Kind(StrEnum):
     COMMAND_STARTED = "command-started"
     DRIFT = "drift"
     FILE_GONE = "file-gone"
+    FILE_UNLISTED = "file-unlisted"
     COMMAND_ENDED = "command-ended"
 
 

@@ -18,7 +18,7 @@ from torchsan.events.secrets import command_without_secrets
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.supervisor.environment import command_environment
 from torchsan.supervisor.family import Family, adopting_orphans
-from torchsan.supervisor.files import log_files_gone
+from torchsan.supervisor.files import log_fate_of_files
 from torchsan.supervisor.gpus import Gpus
 from torchsan.supervisor.judge import MAKE_ROOM, judge
 from torchsan.supervisor.lookout import Lookout
@@ -61,7 +61,7 @@ def supervise(
         if was_stopped or (process.returncode != 0 and not watch_only):  # A launcher may leave its ranks behind.
             family.end()
         lookout.conclude()
-        log_files_gone(run, log)
+        log_fate_of_files(run, log)
         if not os.access(run.events, os.W_OK):  # Then a process may have had no log at all, and no way to say so.
             log.write(
                 Kind.PROBLEM, **asdict(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))

@@ -7,8 +7,9 @@ import shutil
 import tempfile
 import time
 
-from torchsan.events import EventReader, Kind, RunDirectory, UnreadableRun
-from torchsan.supervisor.judge import is_over
+from torchsan.events import EventReader, RunDirectory, UnreadableRun
+from torchsan.supervisor.files import file_changes
+from torchsan.supervisor.judge import DAMAGE, is_over
 
 RUNS_KEPT = 20
 ABANDONED_SECONDS = 30 * 24 * 3600
@@ -49,7 +50,7 @@ def _prune(parent: str) -> None:
                 run = RunDirectory(entry.path)
                 started[run] = run.started()
     for run in sorted(started, key=started.__getitem__, reverse=True)[RUNS_KEPT - 1 :]:
-        with contextlib.suppress(OSError, UnreadableRun):
+        with contextlib.suppress(UnreadableRun, *DAMAGE):
             if is_over(run) or _is_abandoned(run):
                 _remove(run)
 
@@ -62,8 +63,7 @@ def _is_abandoned(run: RunDirectory) -> bool:
 def _remove(run: RunDirectory) -> None:
     """The user's overwritten files stay, and so does whatever else has been put there."""
     reader = EventReader(run)
-    files = [event.data for event in reader.read_new() if event.kind == Kind.FILE]
-    has_originals = any(file.get("kept") and not file.get("is_scratch") for file in files)
+    has_originals = any(change.original for change in file_changes(run, reader.read_new()))
     may_have_originals = has_originals or reader.damaged or not run.is_complete or not is_over(run)
     os.remove(run.manifest)
     for folder in run.events, run.ranks, run.touched, *([] if may_have_originals else [run.originals]):
