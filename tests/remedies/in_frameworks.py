@@ -1,6 +1,11 @@
 """The remedies under Lightning and Accelerate. Each function runs on every rank."""
 
+import contextlib
+import io
 import itertools
+import re
+import runpy
+from pathlib import Path
 
 import group
 import lightning as L
@@ -102,6 +107,12 @@ def lightning_samples_and_resumes(rank, world):
         assert list(itertools.chain(*rest.epochs)) == list(itertools.chain(*whole.epochs))[step * BATCH :]
 
 
+def lightning_example_keeps_the_shares_asked_for(rank, world):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(Path(__file__).parents[2] / "examples" / "rebalanced_sampler.py", run_name="__main__")
+    assert rank or re.findall(r"\((\d+)%\)", output.getvalue()) == ["25", "10", "100"]
+
+
 def accelerate_skips_and_constrains(rank, world):
     net, batches = Net().double(), draw_batches(world, 2)
     expected = reference(net, OPTIMIZERS["adam"], batches, 2)
@@ -148,6 +159,7 @@ if __name__ == "__main__":
         [
             lightning_skips,
             lightning_samples_and_resumes,
+            lightning_example_keeps_the_shares_asked_for,
             accelerate_skips_and_constrains,
             accelerate_samples_and_resumes,
         ]

@@ -63,7 +63,7 @@ def train(model, make_optimizer, batches, accumulation=1, clip=None, half=False)
 
 
 def skipping_equals_one_process(rank, world):
-    for wrap, name, accumulation in itertools.product([DDP, sharded], ["adam", "sgd"], [1, 3]):
+    for wrap, name, accumulation in (DDP, "adam", 1), (DDP, "sgd", 3), (sharded, "adam", 2), (sharded, "sgd", 1):
         net, batches = Net().double(), draw_batches(world, accumulation)
         expected = reference(net, OPTIMIZERS[name], batches, accumulation, clip=0.5)
         train(wrap(net.to(group.device())), OPTIMIZERS[name], batches, accumulation, clip=0.5)

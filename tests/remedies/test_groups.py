@@ -31,9 +31,8 @@ def test_two_virtual_gpus(tmp_path, name):
     assert_all_passed(HERE / name, result.stdout, 2)
 
 
-@pytest.mark.parametrize("name", ["skip_samples.py", "rebalanced_sampler.py"])
-def test_example_keeps_the_shares_asked_for(tmp_path, name):
-    result = torchsan(tmp_path, "run", "--gpus", 2, EXAMPLES / name)
+def test_example_keeps_the_shares_asked_for(tmp_path):
+    result = torchsan(tmp_path, "run", "--gpus", 2, EXAMPLES / "skip_samples.py")
     assert (result.status, result.rules) == (0, [])
     assert re.findall(r"class \d: .* \((\d+)%\)", result.stdout) == ["25", "10", "100"]
 
