@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench docs
+.PHONY: demo test bench docs matrix
 
 demo: $(VENV)/.runtime
 	$(BIN)/torchsan demo output-on-cpu
@@ -18,6 +18,9 @@ bench: $(VENV)/.runtime
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/scaling.py
+
+matrix:
+	$(PYTHON) fidelity/matrix.py --numprocesses 2
 
 docs: $(VENV)/.runtime
 	$(BIN)/python -m torchsan.report.explanation > docs/rules.md

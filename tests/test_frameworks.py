@@ -1,8 +1,24 @@
-"""Lightning and the Hugging Face Trainer, unmodified."""
+"""Other people's frameworks, unmodified. The longer programs are in frameworks/."""
+
+import re
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
-from harness import marked_lines, torchsan, write_script
+from harness import marked_lines, torchrun, torchsan, write_script
 
+FRAMEWORKS = Path(__file__).parent / "frameworks"
+TRITON = """
+    import triton, triton.language as tl
+    @triton.jit
+    def double(values, SIZE: tl.constexpr):
+        at = values + tl.arange(0, SIZE)
+        tl.store(at, tl.load(at) * 2)
+    values = torch.ones(4, device="cuda")
+    double[(1,)](values, 4)
+    assert values.is_cuda and values.tolist() == [2] * 4
+"""
 LIGHTNING = """
     import lightning as L
     class Model(L.LightningModule):
@@ -38,26 +54,73 @@ HUGGING_FACE = """
 """
 
 
-@pytest.mark.parametrize(
-    "options",
-    ['devices=1, precision="16-mixed"', 'devices=2, strategy="ddp", sync_batchnorm=True, precision="bf16-mixed"'],
-)
-def test_lightning_is_clean(tmp_path, options):
-    pytest.importorskip("lightning")
-    script = write_script(tmp_path, LIGHTNING.format(weights=None, options=options))
-    result = torchsan(tmp_path, "run", "--gpus", 2, script)
-    assert (result.status, result.rules) == (0, [])
-    assert result.report["steps"] > 0
+def assert_clean(result, parts):
+    """Each program names each part that has run to its end."""
+    assert (result.status, result.rules, result.report["problems"]) == (0, [], [])
+    assert len(set(re.findall(r"<(\w+) ran>", result.stdout))) == parts
 
 
+def needs(*packages):
+    """Without importing them into this process."""
+    return pytest.mark.skipif(not all(map(find_spec, packages)), reason=f"needs {' and '.join(packages)}")
+
+
+@needs("lightning")
+@pytest.mark.parametrize("parts", ["trainer_ddp trainer_fsdp fabric_ddp fabric_fsdp", "trainer_spawn"])
+def test_lightning_on_two_ranks_is_clean(tmp_path, parts):
+    result = torchsan(tmp_path, "run", "--gpus", 2, FRAMEWORKS / "lightning_strategies.py", *parts.split())
+    assert_clean(result, len(parts.split()))
+
+
+@needs("lightning")
 def test_cause_under_lightning_is_the_users_line(tmp_path):
-    pytest.importorskip("lightning")
     script = write_script(tmp_path, LIGHTNING.format(weights="torch.ones(2)", options="devices=1"))
     (finding,) = torchsan(tmp_path, "run", "--gpus", 1, script).report["findings"]
     assert (finding["rule"], {finding["cause"]["line"]}) == ("device/unmoved-attribute", marked_lines(script))
 
 
+@needs("transformers")
 def test_hugging_face_trainer_is_clean(tmp_path):
-    pytest.importorskip("transformers")
     result = torchsan(tmp_path, "run", "--gpus", 2, write_script(tmp_path, HUGGING_FACE))
     assert (result.status, result.rules, result.report["steps"]) == (0, [], 6)
+
+
+@needs("transformers", "accelerate")
+def test_accelerate_launch_is_clean(tmp_path):
+    port = torchrun(2)[-1].partition("=")[2]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
+    options = ["--mixed_precision=bf16", "--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
+    assert_clean(torchsan(tmp_path, "run", "--gpus", 2, "--", *launcher, *options, FRAMEWORKS / "hugging_face.py"), 2)
+
+
+@needs("hydra")
+def test_hydra_sweep_reports_the_job_that_fails(tmp_path):
+    script, sweep = FRAMEWORKS / "hydra_sweep.py", ["--multirun", "hydra.job.chdir=True", "hydra.sweep.dir=sweep"]
+    result = torchsan(tmp_path, "run", "--gpus", 1, script, *sweep, "device=cuda,cpu,cuda:0")
+    (finding,) = result.report["findings"]
+    assert (finding["family"], finding["cause"]["file"]) == ("device", str(script))
+    assert {finding["cause"]["line"]} == marked_lines(script)
+    assert sorted(path.parent.name for path in tmp_path.glob("sweep/*/model.pt")) == ["0", "2"]
+
+
+@pytest.mark.parametrize(("program", "parts"), [("sharding.py", 11), ("nccl_surface.py", 9)])
+def test_torch_distributed_is_clean(tmp_path, program, parts):
+    assert_clean(torchsan(tmp_path, "run", "--gpus", 2, *torchrun(2), FRAMEWORKS / program), parts)
+
+
+@needs("torchmetrics")
+def test_torch_features_are_clean(tmp_path):
+    assert_clean(torchsan(tmp_path, "run", "--gpus", 1, FRAMEWORKS / "torch_features.py"), 6)
+
+
+@needs("torchvision", "timm")
+def test_vision_libraries_are_clean(tmp_path):
+    assert_clean(torchsan(tmp_path, "run", "--gpus", 1, FRAMEWORKS / "vision.py"), 4)
+
+
+@needs("triton")
+@pytest.mark.parametrize(("is_interpreted", "outcome"), [("1", "clean"), ("0", "unsupported")])
+def test_triton_runs_only_through_its_interpreter(tmp_path, is_interpreted, outcome):
+    script = write_script(tmp_path, TRITON)
+    result = torchsan(tmp_path, "run", "--gpus", 1, script, env={"TRITON_INTERPRET": is_interpreted})
+    assert (result.report["outcome"], result.rules) == (outcome, [])

@@ -56,4 +56,4 @@ def trainer():
 
 for part in accelerate_loop, trainer:
     part()
-    print("ran", part.__name__)
+    print(f"<{part.__name__} ran>")

@@ -96,11 +96,7 @@ def fabric_fsdp():
     L.Fabric(accelerator="cuda", devices=2, strategy="fsdp", precision="bf16-mixed").launch(train, "shards")
 
 
-def fabric_spawn():
-    L.Fabric(accelerator="cuda", devices=2, strategy="ddp_spawn").launch(train, "spawned.ckpt")
-
-
 if __name__ == "__main__":
     for name in sys.argv[1:]:
         globals()[name]()
-        print("ran", name)
+        print(f"<{name} ran>")

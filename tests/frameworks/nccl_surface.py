@@ -148,5 +148,5 @@ def refusals():
 
 for part in reductions, scaled_sums, movements, unequal_sizes, futures, coalescing, peers, groups, refusals:
     part()
-    print("ran", part.__name__)
+    print(f"<{part.__name__} ran>")
 dist.destroy_process_group()

@@ -200,5 +200,5 @@ for part in (
     pipeline,
 ):
     part()
-    print("ran", part.__name__)
+    print(f"<{part.__name__} ran>")
 dist.destroy_process_group()

@@ -131,4 +131,4 @@ for part in activation_checkpointing, function_transforms, sparse_embeddings, cu
     on_gpu = part("cuda")
     assert all(tensor.is_cuda for tensor in on_gpu)
     torch.testing.assert_close(on_gpu, part("cpu"), check_device=False)
-    print("ran", part.__name__)
+    print(f"<{part.__name__} ran>")

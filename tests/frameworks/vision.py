@@ -73,4 +73,4 @@ def timm_models():
 
 for part in classification, detection, operators, timm_models:
     part()
-    print("ran", part.__name__)
+    print(f"<{part.__name__} ran>")

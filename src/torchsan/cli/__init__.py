@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torchsan.cli import compare, demo, diff, explain, record, replay, report, run
+from torchsan.cli import compare, demo, diff, doctor, explain, record, replay, report, run
 from torchsan.cli.usage import UsageError
 from torchsan.report.printable import printable
 
@@ -17,7 +17,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = program.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in run, diff, record, compare, replay, demo, explain, report:
+    for module in run, diff, record, compare, replay, demo, explain, report, doctor:
         summary = module.__doc__ or ""
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

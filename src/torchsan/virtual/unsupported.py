@@ -73,7 +73,9 @@ def report_if_needs_real_gpu(failure: Failure) -> bool:
     if not SIGNS_OF_REAL_CUDA.search(text) and folders.isdisjoint(GPU_ONLY_PACKAGES):
         return False
     reason = next(iter(text.strip().splitlines()), type(failure.error).__name__)[:120]
-    bus.publish(Unsupported(f"virtual GPUs cannot run this ({reason})", GO_AROUND, failure.scene))
+    is_compiling_triton = "triton" in folders and os.environ.get("TRITON_INTERPRET") != "1"
+    fix = f"set TRITON_INTERPRET=1, or {GO_AROUND}" if is_compiling_triton else GO_AROUND
+    bus.publish(Unsupported(f"virtual GPUs cannot run this ({reason})", fix, failure.scene))
     return True
 
 

@@ -1,0 +1,55 @@
+"""The part of `torchsan doctor` that needs torch. It prints each line as it goes, as the next test may crash."""
+
+import sys
+import tempfile
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from torchsan.activation.uncaught import UncaughtErrors, describe
+from torchsan.config import ProbeOptions
+from torchsan.events import EventWriter, RunDirectory
+
+
+def _virtual_gpus_train_and_refuse() -> bool:
+    from torchsan.activation.activate import activate
+
+    with tempfile.TemporaryDirectory() as folder:
+        run = RunDirectory(f"{folder}/run")
+        run.create()
+        log = EventWriter(run)
+        patches = activate(ProbeOptions(run.path, virtual_gpus=2), log, UncaughtErrors(log))
+        try:
+            layer = torch.nn.Linear(2, 2).cuda()
+            torch.nn.DataParallel(layer)(torch.ones(4, 2)).sum().backward()
+            try:
+                layer(torch.ones(2))
+            except RuntimeError as error:
+                return "same device" in str(error) and str(layer.bias.grad) == "tensor([4., 4.], device='cuda:0')"
+            return False
+        finally:
+            patches.undo()
+
+
+def main() -> int:
+    warnings.simplefilter("ignore")
+    backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
+    build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU"
+    print(f"torch         {torch.__version__}, {build} build, with {' and '.join(backends) or 'no collectives'}")
+    print("\nself-tests", flush=True)
+    from torchsan.compat import self_test
+
+    failures = 0
+    for test in (*self_test.ALL, _virtual_gpus_train_and_refuse):
+        try:
+            has_passed, detail = test(), ""
+        except Exception as error:
+            has_passed, detail = False, f" ({describe(error)})"
+        failures += not has_passed
+        print(f"  {'ok' if has_passed else 'FAILED':8}{test.__name__.strip('_').replace('_', ' ')}{detail}", flush=True)
+    return 4 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
