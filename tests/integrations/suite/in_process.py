@@ -121,6 +121,11 @@ def test_known_to_fail():
     leave_gpu()
 
 
+def test_breaks_a_check(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    leave_gpu()
+
+
 def test_with_mocks(monkeypatch):
     for name in "time.time", "os.open", "os.scandir", "json.dumps":
         monkeypatch.setattr(name, mock.Mock())
