@@ -1,4 +1,4 @@
-"""Hold the virtual GPUs to PyTorch's OpInfo database: `torchsan run --gpus 1 fidelity/operators.py`.
+"""Hold the virtual GPUs to PyTorch's OpInfo database, which ships in every wheel and needs `expecttest`.
 
 values   fp32 results and gradients on a GPU equal the CPU's, and are on that GPU
 mixing   with one operand left on the CPU, a call is refused unless CUDA allows that operand there
@@ -6,17 +6,25 @@ dtypes   an op and dtype pair is refused if and only if CUDA lacks it
 """
 
 import argparse
+import sys
 import warnings
 from collections import Counter, defaultdict
 
 import torch
-from op_db import dtypes_of, op_db, samples_of
 from torch.utils._pytree import tree_leaves, tree_map
 
-from torchsan.probe import bus
+from torchsan import virtual
+from torchsan.probe import bus, origins
 from torchsan.probe.faults import Fault, MissingKernel, MixedDevices
 from torchsan.probe.patches import Patches
 from torchsan.virtual.unsupported import NeedsRealGpu
+
+# The database binds torch's functions as it is imported, so the GPU must be there first.
+patches = Patches()
+origins.install(patches)
+virtual.install(patches, 1, "fidelity")
+
+from op_db import dtypes_of, op_db, samples_of  # noqa: E402
 
 UNDEFINED_VALUES = ("empty", "new_empty", "resize_", "resize_as_")
 MAY_BE_ON_CPU = {
@@ -38,6 +46,7 @@ class Results:
         self.counts[measure][failure is None] += 1
         if failure is not None:
             self.failures[measure][name] = str(failure).strip().partition("\n")[0][:140]
+            print(f"    {measure}: {name}: {self.failures[measure][name]}", file=sys.stderr)
 
     def show(self):
         for measure, counts in self.counts.items():
@@ -194,14 +203,12 @@ def main():
     parser.add_argument("--samples", type=int, default=8, help="at most so many for each op and dtype (default: 8)")
     parser.add_argument("-k", nargs="+", default=[""], metavar="TEXT", help="only ops whose name has one of these")
     options = parser.parse_args()
-    if not torch.cuda.is_available() or not hasattr(torch.cuda.get_device_properties(), "is_virtual"):
-        parser.error("this needs a virtual GPU: start it with `torchsan run --gpus 1`")
     warnings.simplefilter("ignore")
     results, faults = Results(), []
-    bus._listeners.clear()  # The refusals are wanted, and thousands: no check need explain them.
-    bus.subscribe(Patches(), Fault, faults.append)
+    bus.subscribe(patches, Fault, faults.append)
     for op in op_db:
         if any(text in op.name for text in options.k):
+            print(op.name, op.variant_test_name, file=sys.stderr)
             torch.manual_seed(0)
             measure(op, options.measure or ["values", "mixing", "dtypes"], results, options.samples, faults)
     results.show()

@@ -5,6 +5,7 @@ import atexit
 from torchsan import numeric, virtual
 from torchsan.activation import children, coverage
 from torchsan.activation.endings import explain_uncaught
+from torchsan.activation.failing_exit import FailingExit
 from torchsan.activation.reporter import Reporter
 from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
@@ -40,6 +41,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         for part in origins, modules, optimizers, loaders, backward, data_parallel, checkpoints, warning_sites:
             part.install(patches)
         LostWrites(patches)
+        failing_exit = FailingExit(patches)
         children.install(patches, uncaught)
         if options.virtual_gpus:
             module_returns.install(patches)
@@ -66,6 +68,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         bus.publish(Crash())
 
     def on_exit() -> None:
+        uncaught.hear(failing_exit.error)
         bus.publish(Exit())
 
     uncaught.listeners.append(on_uncaught)

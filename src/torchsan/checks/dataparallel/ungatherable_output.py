@@ -14,7 +14,7 @@ from torchsan.compat.internals import tree_leaves
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.dataparallel import UNGATHERABLE_OUTPUT
 from torchsan.probe import data_parallel, optimizers
-from torchsan.probe.faults import Failure
+from torchsan.probe.faults import DeviceAssert, Failure, Fault
 from torchsan.probe.origins import How, origin_of
 from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica
 from torchsan.probe.rerun import rerun
@@ -96,8 +96,8 @@ def _differ_alike(one: torch.Size, another: torch.Size, sizes: set[tuple[int, in
     return len(one) != len(another) or (len(one) > 1 and not sizes.isdisjoint(zip(one, another, strict=True)))
 
 
-@on(Failure)
-def gathered_shape_fails_later(failure: Failure) -> Finding | None:
+@on(Failure, DeviceAssert)
+def gathered_shape_fails_later(failure: Fault) -> Finding | None:
     """The gather went through, but gave another shape than one GPU does, and the script then trips over it."""
     call = data_parallel.latest_call
     if call is None or call.step != optimizers.steps_done or isinstance(failure, ParallelFailure):
@@ -125,7 +125,7 @@ def gathered_shape_fails_later(failure: Failure) -> Finding | None:
     return None
 
 
-def uses_output_of(call: ParallelCall, failure: Failure) -> bool:
+def uses_output_of(call: ParallelCall, failure: Fault) -> bool:
     origins = map(origin_of, failure.scene.tensors())
     is_shape_error = isinstance(failure.error, RuntimeError | ValueError | IndexError | TypeError)
     return is_shape_error and any(origin.how is How.GATHERED and origin.site == call.site for origin in origins)
