@@ -296,6 +296,20 @@ FAULTS = {
         train(loss)
         """,
     ),
+    "the script leaves its loop and its model": (
+        VALUE,
+        "negative number",
+        """
+        def main():
+            net = nn.Linear(4, 4).to(device)
+            for _ in range(3):
+                loss = net(x).log().sum()  # cause
+                if loss.isnan().any() or loss.isinf().any():
+                    break
+                loss.backward()
+        main()
+        """,
+    ),
     "the script asserts": (
         VALUE,
         "negative number",
@@ -356,6 +370,52 @@ FAULTS = {
                 return value
         centred = Centred().to(device)
         train(lambda step: centred(model(x), y >= step * 2).sum())
+        """,
+    ),
+    "state carried between steps": (
+        VALUE,
+        "0/0",
+        """
+        rnn, state = nn.GRU(4, 4).to(device), None
+        optimizer = torch.optim.Adam(rnn.parameters())
+        for step in range(5):
+            out, state = rnn(x[:, None], state)
+            train(lambda _: out.sum(), 1)
+            state = state.detach() * (step != 2)
+            state = state / state.norm()  # cause
+        """,
+    ),
+    "gradients normalised by hand": (
+        VALUE,
+        "0/0",
+        """
+        for step in range(3):
+            optimizer.zero_grad()
+            (model(x) * (step != 1)).sum().backward()
+            for weight in model.parameters():
+                weight.grad /= weight.grad.norm()  # cause
+            optimizer.step()
+        """,
+    ),
+    "TorchScript": (
+        VALUE,
+        "negative number",
+        """
+        logarithm = torch.jit.trace(torch.log, x.exp())
+        def loss(step):
+            return logarithm(model(x)).sum()  # cause
+        train(loss)
+        """,
+    ),
+    "gradients from autograd.grad": (
+        GRADIENT,
+        "infinite derivative",
+        """
+        for step in range(3):
+            loss = (model(x) * (step != 1)).square().sqrt().sum()  # cause
+            for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+                weight.grad = gradient
+            optimizer.step()
         """,
     ),
     "root of zero": (

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 C: Any = torch._C
@@ -31,7 +32,7 @@ def remove_modes(kind: type) -> None:
 
 
 @contextlib.contextmanager
-def without_modes(kind: type = object) -> Iterator[None]:
+def without_modes(kind: type) -> Iterator[None]:
     modes = [mode_at(position) for position in range(mode_count())]
     remove_modes(kind)
     try:
@@ -40,6 +41,16 @@ def without_modes(kind: type = object) -> Iterator[None]:
         remove_modes(object)
         for mode in modes:
             push_mode(mode)
+
+
+@contextlib.contextmanager
+def only_default_device() -> Iterator[None]:
+    """Without any mode but that of `torch.set_default_device`."""
+    kept = [mode for mode in map(mode_at, range(mode_count())) if isinstance(mode, DeviceContext)]
+    with without_modes(object):
+        for mode in kept:
+            push_mode(mode)
+        yield
 
 
 def has_hooks(state: dict[str, Any]) -> Any:

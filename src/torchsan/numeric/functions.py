@@ -14,7 +14,7 @@ UNTAPED = {
     *("backward", "_set_grad_enabled", "__deepcopy__", "__reduce_ex__", "share_memory_", "apply_", "map_", "map2_"),
 }
 ENTRIES = {"tensor", "as_tensor", "asarray", "new_tensor"}
-READS = {"item", "__float__", "__format__", "__repr__"}
+READS = {"item", "__bool__", "__float__", "__format__", "__repr__"}
 TESTS = {"isnan", "isinf", "isfinite"}
 WRITING_OPERATORS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")}
 CHANGE_NO_VALUE = {"requires_grad_", "detach_"}
@@ -64,8 +64,8 @@ def traits_of(function: Any) -> Traits:
 
 
 def _of_property(name: str, access: str) -> Traits:
-    if access == "__set__" and name in ("data", "requires_grad"):
-        return Traits(name, writes=name == "data")
+    if access == "__set__" and name in ("data", "grad", "requires_grad"):
+        return Traits(name, writes=name != "requires_grad")
     is_view = access == "__get__" and name in VIEW_PROPERTIES
     return Traits(name, is_taped=is_view, is_plain=is_view)
 

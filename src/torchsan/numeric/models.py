@@ -35,6 +35,9 @@ class Models:
     def original_of(self, module: nn.Module) -> nn.Module:
         return self._originals.get(id(module), module)
 
+    def roots(self) -> list[nn.Module]:
+        return list(self._roots.values())
+
     def parameters(self) -> list[Tensor]:
         return list({id(each): each for root in self._roots.values() for each in root.parameters()}.values())
 

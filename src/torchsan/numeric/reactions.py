@@ -1,6 +1,7 @@
 """A non-finite value that the script or a library notices first: it is read, tested for, or raises an error."""
 
 import sys
+from collections import deque
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from torchsan.probe.frames import Site, Stack, user_stack
 from torchsan.probe.scene import Scene
 from torchsan.probe.values import tensors_in
 
+MOST_UNREAD_TESTS = 2
 LOSS_NAMES = ("loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
@@ -29,20 +31,23 @@ class Reactions:
         self._loss: Sighting | None = None
         self._tested: Sighting | None = None
         self._raised: tuple[Exception, Sighting] | None = None
+        self._unread_tests: deque[Sighting] = deque(maxlen=MOST_UNREAD_TESTS)
         self._judged_reads: set[Site | None] = set()
 
     def on_read(self, tensor: Tensor, shown: object) -> None:
         """The value is on the host already, so this costs no wait."""
+        if self._unread_tests and not bus.is_muted():
+            self._read_tests()
         is_finite = shown - shown == 0 if isinstance(shown, float) else not _spells_non_finite(shown)
         if is_finite or not isinstance(tensor, Tensor) or tensor.numel() != 1 or bus.is_muted():
             return
         sighting, tape = self._sighting([tensor]), self._watch.tapes.current
         if tensor.requires_grad:
-            self._loss = sighting
+            self._loss = self._held(sighting)
         elif sighting.suspicion.site not in self._judged_reads and self._watch.suspicion is None:
             self._judged_reads.add(sighting.suspicion.site)
             if own_checks.handles_nan(sighting.stack):
-                self._tested = sighting
+                self._tested = self._held(sighting)
             elif _is_evaluation_loss(tape, tensor):
                 found = self._watch.explain(replace(sighting.suspicion, harm=Harm.EVALUATION))
                 if found.birth is not None:
@@ -50,13 +55,20 @@ class Reactions:
 
     def on_test(self, tensor: Tensor) -> None:
         if isinstance(tensor, Tensor) and not bus.is_muted():
-            self._tested = self._sighting([tensor])
-            if tensor.requires_grad and tensor.numel() == 1:
-                self._loss = self._tested
+            self._unread_tests.append(self._sighting([tensor]))
+
+    def _read_tests(self) -> None:
+        """Not before the script itself waits for a result."""
+        tests, self._unread_tests = self._unread_tests, deque(maxlen=MOST_UNREAD_TESTS)
+        for sighting in tests:
+            for tensor in measure.non_finite(sighting.suspicion.lead.tensors):
+                self._tested = self._held(sighting)
+                if tensor.requires_grad and tensor.numel() == 1:
+                    self._loss = self._tested
 
     def on_error(self, error: Exception, arguments: object) -> None:
         if own_checks.ABOUT_NAN.search(str(error)) and not bus.is_muted():
-            self._raised = error, self._sighting(tensors_in(arguments))
+            self._raised = error, self._held(self._sighting(tensors_in(arguments)))
 
     def on_weight_edit(self, operands: object) -> None:
         """A hand-written update."""
@@ -66,6 +78,7 @@ class Reactions:
 
     def after_backward(self) -> None:
         self._loss = self._tested = self._raised = None
+        self._unread_tests.clear()
 
     def on_crash(self, error: BaseException) -> None:
         scene = Scene.of(error)
@@ -101,6 +114,9 @@ class Reactions:
             if found.birth is None or not found.birth.is_mask:
                 return found
         return None
+
+    def _held(self, sighting: Sighting) -> Sighting:
+        return sighting._replace(suspicion=self._watch.hold_on(sighting.suspicion))
 
     def _sighting(self, tensors: list[Tensor]) -> Sighting:
         suspicion = self._watch.suspect(Harm.STOPPED, tensors, site_of(sys._getframe()))

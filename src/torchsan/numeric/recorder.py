@@ -127,6 +127,9 @@ class Recorder(TorchFunctionMode):
     def _before_write(self, targets: Any, traits: Traits, operands: Any) -> bool:
         """Whether the call belongs on the tape. A library's initialisation of its weights does not."""
         tape = self.tapes.current
+        if traits.name == "grad":
+            tape.may_change_gradients |= operands[0] is not None
+            return False
         for target in targets if isinstance(targets, list | tuple) else (targets,):
             if not isinstance(target, Tensor) or (target.grad_fn is not None and target._base is None):
                 continue
@@ -140,6 +143,7 @@ class Recorder(TorchFunctionMode):
                 self.listener.on_weight_edit(operands)
             elif owner is not None and traits.name != "data":
                 tape.copy_before_write(owner)
+                tape.may_change_gradients |= owner.dim() > 0 and owner.is_floating_point()
         return True
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from torchsan.compat.internals import MODULE_CALL_CODE, TensorBase
-from torchsan.compat.modes import without_modes
+from torchsan.compat.modes import only_default_device
 from torchsan.numeric import conditions
 from torchsan.numeric.births import Birth, Operation, Way
 from torchsan.numeric.inspector import CannotReplay, Inspector, earliest
@@ -89,8 +89,8 @@ class Replay:
         if isinstance(named, Value):
             if (result := self._results.get(id(named))) is not None:
                 return result
-            if (real := named()) is None:
-                raise CannotReplay("a tensor that it needs was too large to keep")
+            if (real := named()) is None and (real := named.kept) is None:
+                raise CannotReplay("a tensor that it needs is gone")
             return self._stand_in(real)
         if type(named) in SEQUENCES:
             return type(named)(map(self.resolve, named))
@@ -197,7 +197,7 @@ class Replay:
 def no_trace_left() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for context in (
-            without_modes(),
+            only_default_device(),
             bus.muted(),
             torch.inference_mode(False),
             conditions.under(()),

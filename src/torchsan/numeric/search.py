@@ -103,7 +103,10 @@ class Search:
         if getattr(storage, "_is_received", False):
             self.obstacle = "it came from another rank"
             return None
-        return None if tensor.grad_fn is not None else self._as_data(birth, tensor)
+        if tensor.grad_fn is not None or _stood_for_graph(tensor, tapes):
+            self.obstacle = self.obstacle or "it comes out of code that is not on the tape, such as an extension"
+            return birth
+        return self._as_data(birth, tensor)
 
     def _in_earlier_tapes(self, memory: int | None, tapes: Sequence[Tape]) -> Birth | None:
         for position, tape in enumerate(tapes):
@@ -151,6 +154,10 @@ def _continues_graph(tape: Tape, earlier: Tape) -> bool:
     """As when a GAN's second backward goes through what was computed before the first."""
     taken = (value() for value in tape.values.values() if not value.is_result)
     return any(tensor is not None and tensor.grad_fn is not None and id(tensor) in earlier.values for tensor in taken)
+
+
+def _stood_for_graph(tensor: Tensor, tapes: Sequence[Tape]) -> bool:
+    return any(value.kept is tensor and value() is not tensor for tape in tapes for value in list(tape.values.values()))
 
 
 def _made_or_written(tape: Tape, memory: int | None) -> Tensor | None:

@@ -54,6 +54,7 @@ class Tape:
         self.copies: dict[int, tuple[Any, Tensor | None]] = {}
         """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
         self.has_graph = False
+        self.may_change_gradients = False
         self._outside: list[Value] = []
         self._owners: dict[int, Value] = {}
         self._room = MOST_KEPT_BYTES
@@ -114,10 +115,10 @@ class Tape:
         value = self.values[id(tensor)] = Value(tensor)
         value.is_result, value.kept = False, None
         # A parameter lives as long as it matters. A batch may not.
-        if type(tensor) is Tensor and not tensor.requires_grad and tensor.layout is torch.strided:
+        if type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.requires_grad and tensor.is_leaf):
             size = tensor.numel() * tensor.itemsize
             if size <= self._room:
-                value.kept = tensor
+                value.kept = tensor.detach() if tensor.requires_grad else tensor  # Never its graph.
                 self._room -= size
         self._outside.append(value)
         return value

@@ -40,6 +40,8 @@ class Suspicion:
     site: Site | None
     step: int
     scale: float = 1.0
+    held: Sequence[object] = ()
+    """What the replay needs, and `main` would take with it when it returns."""
 
 
 class Watch:
@@ -51,7 +53,7 @@ class Watch:
         self.found: NonFinite | None = None
         self.loss_scale: Tensor | None = None
         self.backward_count = 0
-        self._skips = 0
+        self._backward_count_at_update = self._skips = 0
         self._were_gradients_cleared = False
         self._about_to_spoil: NonFinite | None = None
 
@@ -68,6 +70,9 @@ class Watch:
 
     def suspect(self, harm: Harm, tensors: Sequence[Tensor], site: Site | None, **backward: Any) -> Suspicion:
         return Suspicion(harm, Lead(self.tapes.latest_first(), list(tensors), **backward), site, self.step)
+
+    def hold_on(self, suspicion: Suspicion) -> Suspicion:
+        return replace(suspicion, held=[*self.models.roots(), *self.weights(), *optimizers.all_optimizers()])
 
     def after_backward(self, outputs: Sequence[Tensor], seeds: Any) -> None:
         site, weights = site_of(sys._getframe(2)), self.weights()
@@ -98,7 +103,7 @@ class Watch:
         if suspicion.harm is Harm.GRADIENT and not suspicion.lead.spoiled:
             self.suspicion, self._skips = None, 0
         elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass has left them so.
-            self.suspicion, self._skips = suspicion, self._skips + 1
+            self.suspicion, self._skips = self.hold_on(suspicion), self._skips + 1
         for buffer in bad_buffers:
             self._on_bad_buffer(buffer, suspicion.site)
         if self.suspicion is not None and (suspicion.scale < HOPELESS_SCALE or self._skips >= HOPELESS_SKIPS):
@@ -112,11 +117,13 @@ class Watch:
         suspicion, found_inf = self.suspicion, getattr(optimizer, "found_inf", None)
         if suspicion is not None and found_inf is not None and found_inf.item():
             return  # A fused optimizer skips the step itself.
-        if suspicion is not None:
+        if suspicion is not None or (self.tapes.current.may_change_gradients and found_inf is None):
             gradients = [weight.grad for weight in parameters_of(optimizer) if weight.grad is not None]
-            if measure.non_finite(gradients):
-                self._about_to_spoil = self.explain(suspicion)
-            elif suspicion.harm is Harm.LOSS and gradients and not suspicion.lead.spoiled:
+            if bad := measure.non_finite(gradients):
+                self._about_to_spoil = self.explain(
+                    suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe()))
+                )
+            elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.lead.spoiled:
                 self.tell(self.explain(suspicion))
         self.updates.note_step(optimizer)
 
@@ -124,6 +131,9 @@ class Watch:
         found, self._about_to_spoil = self._about_to_spoil, None
         if found is not None and measure.non_finite(self.weights()):
             self.tell(found)
+        if self.tapes.current.has_graph and self._backward_count_at_update == self.backward_count:
+            self.tapes.cut()  # The gradients come from `autograd.grad`.
+        self._backward_count_at_update = self.backward_count
 
     def look_at_weights(self, site: Site | None) -> None:
         for weight in self.updates.spoiled_weights()[:1]:

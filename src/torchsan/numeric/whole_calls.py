@@ -1,4 +1,4 @@
-"""Modules and autograd Functions. One that runs only torch's own code goes on the tape as a single call."""
+"""Modules, autograd Functions and TorchScript. What runs only torch's own code is one call on the tape."""
 
 import functools
 import weakref
@@ -81,6 +81,15 @@ def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any
     return output
 
 
+def _call_script(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (recorder := active_recorder()) is None:
+        return original(script, *args, **kwargs)
+    randomness = conditions.randomness()
+    output = untaped(original, script, *args, **kwargs)
+    untaped(recorder.record, script, script.name, args, kwargs, output, randomness)
+    return output
+
+
 def _record_passed_through(recorder: Recorder, args: Any, output: Any) -> None:
     """Autograd makes a new view of each input that a Function returns."""
     inputs = {(id(storage_of(leaf)), leaf.shape): leaf for leaf in args if type(leaf) is Tensor and not leaf.is_nested}
@@ -138,3 +147,5 @@ def install(patches: Patches, main: Recorder, models: Models, layers: LayerScale
 
     patches.set(nn.Module, _call_impl=call)
     patches.wrap(torch.autograd.Function, "apply", _apply)
+    for kind in torch.jit.ScriptFunction, torch.ScriptMethod:
+        patches.wrap(kind, "__call__", _call_script)

@@ -42,6 +42,8 @@ def in_forward(birth: Birth) -> Mechanism:
         return _of_mask(name)
     if any(0 in tensor.shape for tensor in tensors) or ("nll_loss" in name and made.has_nan):
         return NOTHING_TO_AVERAGE
+    if "ctc_loss" in name:
+        return Mechanism("a target is too long to be aligned with its input", "pass `zero_infinity=True`")
     if name in SPREADS and made.has_nan:
         return Mechanism("the spread of a single value is 0/0", "pass `correction=0`, or leave out groups of one")
     if name in LOGARITHMS:

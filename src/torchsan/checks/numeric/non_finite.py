@@ -178,7 +178,7 @@ def _unexplained(found: NonFinite, symptom: Label | None) -> Finding:
     return Finding(
         rules.UNEXPLAINED,
         f"{harm_of(found).removesuffix(' here')}, and torchsan cannot see where that began",
-        symptom,
+        label(found.birth.operation.site if found.birth else None, "the first use that the tape shows") or symptom,
         "remove what stands in the way of the replay, or try `torch.autograd.detect_anomaly`",
         symptom=symptom,
         notes=[obstacle],

@@ -53,7 +53,7 @@ UNEXPLAINED = Rule(
     "numeric/unexplained",
     Severity.ERROR,
     "A loss, gradient or buffer is non-finite, and the operation at fault is out of sight",
-    "torchsan finds that operation by replaying the step. It cannot replay compiled code, TorchScript, sharded "
+    "torchsan finds that operation by replaying the step. It cannot replay compiled code, extensions, sharded "
     "parameters or gradient hooks. The finding says what stood in the way.",
     wrong="torchsan run train.py",
     right="TORCH_COMPILE_DISABLE=1 torchsan run train.py",
