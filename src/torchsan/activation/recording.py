@@ -21,7 +21,7 @@ from torchsan.diff.draws import Draws
 from torchsan.diff.journal import Journal
 from torchsan.diff.milestones import Milestones
 from torchsan.diff.recorder import Recorder
-from torchsan.diff.unseeded import Unseeded
+from torchsan.diff.seedings import Seedings
 from torchsan.events import EventWriter, Kind
 from torchsan.probe import bus, frames, optimizers, origins
 from torchsan.probe.happenings import Exit, Unsupported
@@ -65,7 +65,8 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
 def _add_virtual_gpus(patches: Patches, options: ProbeOptions) -> Callable[[str], Kernel]:
     origins.install(patches)
     virtual.install(patches, options.virtual_gpus, options.machine)
-    patches.set(generators, draw=lambda call, origin: call.run())  # Every side draws from the CPU's generator.
+    # Every side draws from the CPU's generator.
+    patches.set(generators, draw=lambda call, origin: taps.seen_through(call.operator.name, call.run))
     return lambda name: kernels.Kernel(name).run
 
 
@@ -80,7 +81,7 @@ def _record(patches: Patches, journal: Journal, words: list[str], beneath: Calla
         journal.summary.is_compiled = True
         compile_with_eager_draws()
 
-    hook = AfterImport({"numpy.random": Unseeded(patches, recorder).watch, COMPILER: watch_compiler})
+    hook = AfterImport({"numpy.random": Seedings(patches, recorder).watch, COMPILER: watch_compiler})
     hook.install()
     patches.on_undo(lambda: sys.meta_path.remove(hook))
 

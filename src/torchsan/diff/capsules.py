@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.interception import is_on_real_gpu
-from torchsan.diff.cases import CPU, Case, tensors_of
+from torchsan.diff.cases import Case, on_cpu, tensors_of
 from torchsan.diff.ops import Op, computes
 from torchsan.diff.referee import Fault
 from torchsan.diff.script import script_for
@@ -35,7 +35,7 @@ def write_capsule(folder: str, fault: Fault, phase: Phase, step: int, settings: 
     def encoded(name: str, value: Any) -> Any:
         if isinstance(value, Tensor):
             layouts[name] = TensorLayout(list(value.shape), list(value.stride()), is_on_real_gpu(value))
-            stored[name] = value.as_strided([value.untyped_storage().nbytes() // value.element_size()], [1]).to(CPU)
+            stored[name] = on_cpu(value.as_strided([value.untyped_storage().nbytes() // value.element_size()], [1]))
             return {"tensor": name}
         if isinstance(value, list | tuple):
             return [encoded(f"{name}.{position}", item) for position, item in enumerate(value)]

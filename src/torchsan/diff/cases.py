@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torchsan.compat.interception import is_on_real_gpu
+from torchsan.compat.internals import TensorBase
 from torchsan.diff.ops import Op
 from torchsan.diff.twins import TWINS
+from torchsan.probe.origins import PLAIN_TYPES
 
 Values = dict[str, Any]
 CPU = torch.device("cpu")
@@ -44,9 +46,16 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def widened(tensor: Tensor, *, copy: bool = False) -> Tensor:
     """The same values, on the CPU and in the widest dtype of their kind."""
-    if tensor.dtype is torch.float32 and tensor.is_cpu:
-        return tensor.double()
-    return tensor.to(CPU, wide_dtype(tensor.dtype), copy=copy)
+    if tensor.dtype is torch.float32:
+        return on_cpu(tensor).double()
+    # A subclass, such as a lazy module's parameter, is left behind by a copy.
+    wide: Tensor = TensorBase.to(on_cpu(tensor), wide_dtype(tensor.dtype), copy=copy or type(tensor) not in PLAIN_TYPES)
+    return wide
+
+
+def on_cpu(tensor: Tensor) -> Tensor:
+    """A virtual GPU's memory is there already."""
+    return tensor.to(CPU) if is_on_real_gpu(tensor) else tensor
 
 
 def flattened(tensor: Tensor) -> Tensor:
@@ -141,7 +150,7 @@ class Case(NamedTuple):
             if type(value) in NEVER_TENSORS:
                 value = False if name in ("half_to_float", "non_blocking", "pin_memory") else value
             elif name == table:
-                value = value.to(CPU)
+                value = on_cpu(value)
             elif isinstance(value, Tensor):
                 value = widened(value, copy=is_changed)
             elif type(value) is list:

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchsan.compat.interception import Unobserved, is_on_real_gpu
-from torchsan.diff.cases import CPU, Case, map_tensors, tensors_of
+from torchsan.diff.cases import Case, map_tensors, on_cpu, tensors_of
+from torchsan.diff.taps import seen_through
 from torchsan.probe.patches import Patches
 
 DROPOUT_POSITION = 4
@@ -60,7 +61,7 @@ def draws_unseen(case: Case) -> bool:
 
 
 def standardised(case: Case, generator: torch.Generator) -> Case:
-    standard = case.mapped(lambda tensor: tensor.to(CPU, _standard_dtype(tensor)).contiguous())
+    standard = case.mapped(lambda tensor: on_cpu(tensor).to(_standard_dtype(tensor)).contiguous())
     return Case(case.op, standard.values | {"generator": generator}) if "generator" in case.op.names else standard
 
 
@@ -78,7 +79,7 @@ def converted(case: Case, standard: Case, returned: Any) -> Any:
         if id(drawn) in targets:
             return targets[id(drawn)]
         dtype = first.dtype if drawn.dtype is _standard_dtype(first) else drawn.dtype
-        result = first.new_empty(drawn.shape, dtype=dtype)
+        result: Tensor = seen_through("aten::new_empty", lambda: first.new_empty(drawn.shape, dtype=dtype))
         with Unobserved():
             return result.copy_(drawn)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
@@ -145,7 +146,7 @@ def _weights(optimizer: Optimizer) -> list[Tensor]:
 
 def _readable(tensors: Iterable[Tensor]) -> list[Tensor]:
     """Of a sharded tensor, this rank's part."""
-    parts = (next(iter(contents_of(tensor)), tensor) for tensor in tensors)
+    parts = (next(iter(contents_of(tensor)), tensor) for tensor in tensors if not is_lazy(tensor))
     return [] if is_inside_transform() else [part for part in parts if is_plain_tensor(part) and _has_memory(part)]
 
 

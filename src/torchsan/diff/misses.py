@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.compat.interception import Unobserved, observed_again
+from torchsan.compat.interception import Unobserved, is_on_real_gpu, observed_again
 from torchsan.diff import referee, taps
 from torchsan.diff.capsules import NoCapsule, write_capsule
 from torchsan.diff.cases import Case, tensors_of, widened
@@ -78,7 +78,7 @@ class Misses:
         """Whether something else may have written to an argument or the result while we were not looking."""
         case = outcome.case
         written = [tensor for name in case.op.written for tensor in tensors_of(case.values.get(name))]
-        if any(not tensor.is_cuda and (self.has_threads or tensor.is_shared()) for tensor in written):
+        if any(not is_on_real_gpu(tensor) and (self.has_threads or tensor.is_shared()) for tensor in written):
             return True
         for name in case.values.keys() - {*case.op.written, outcome.wide.large_table}:
             for now, before in zip(tensors_of(case.values[name]), tensors_of(outcome.wide.values[name]), strict=True):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from torchsan.compat.interception import is_plain_tensor
 from torchsan.diff import tolerance
-from torchsan.diff.cases import CPU, Case, flattened, is_inexact, tensors_of, widened
+from torchsan.diff.cases import Case, flattened, is_inexact, on_cpu, tensors_of, widened
 from torchsan.diff.conditioning import contested, distance, responses
 
 SQUARE_OVERFLOWS = 1e16
@@ -93,7 +93,7 @@ def glance(outcome: Outcome) -> float:
     """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs a closer look."""
     result, op = outcome.result, outcome.case.op
     if result.dtype is torch.float32:  # Half the memory to read, for half a rounding more.
-        got, expected = result if result.is_cpu else result.to(CPU), outcome.expected.float()
+        got, expected = on_cpu(result), outcome.expected.float()
     else:
         got, expected = widened(result), outcome.expected.clone()
     if _have_same_bits(got, expected):

@@ -1,5 +1,6 @@
 """Put a side's settings into force in a process, whatever the script itself asks for."""
 
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -11,8 +12,10 @@ from torch.overrides import TorchFunctionMode
 
 from torchsan.compat.internals import tree_leaves, tree_map
 from torchsan.config.sides import Settings
+from torchsan.probe.frames import Owner, caller, owner_of
 from torchsan.probe.patches import Patches
 
+IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|truediv|div|pow)__|.*[^_]_")
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
@@ -61,6 +64,9 @@ class Models(threading.local):
         _set_switches(settings)
         if "fp64" in settings:
             args, kwargs = _converted((args, kwargs), WIDER)
+            if threading.current_thread() is not threading.main_thread():  # Such as DataParallel's.
+                with Widening():
+                    return run(model, *args, **kwargs)
         weight = next(model.parameters(), None) if "compile" in settings or "autocast" in settings else None
         if weight is None:  # A loss, or a transform of the data.
             return run(model, *args, **kwargs)
@@ -82,19 +88,20 @@ class Widening(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
-        if name == "float":
-            return args[0].double()
-        if name not in ("view", "__get__", "__set__"):
-            args = [_wider(value) for value in args]
-            kwargs = {key: _wider(value) for key, value in kwargs.items()}
-            dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
-            if torch.float32 in dtypes and torch.float64 in dtypes and "out" not in kwargs:
-                if name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and name[-2] != "_"):
-                    is_narrow = isinstance(args[0], Tensor) and args[0].dtype is torch.float32
-                    table = {torch.float64: torch.float32} if is_narrow else WIDER
-                    args = [args[0], *_converted(args[1:], table)]
-                else:
-                    args, kwargs = _converted((args, kwargs), WIDER)
+        if name in ("view", "__get__", "__set__") or name.startswith(("_amp_", "_fused_")):
+            return function(*args, **kwargs)
+        # Where torch itself asks for float32, as for a GradScaler's scale, its kernels take nothing else.
+        if (frame := caller()) and owner_of(frame.f_code.co_filename) is not Owner.PLATFORM:
+            if name == "float":
+                return args[0].double()
+            args, kwargs = list(map(_wider, args)), {key: _wider(value) for key, value in kwargs.items()}
+        dtypes = {leaf.dtype for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
+        if torch.float32 in dtypes and torch.float64 in dtypes and "out" not in kwargs:
+            if args and IN_PLACE.fullmatch(name):
+                is_narrow = isinstance(args[0], Tensor) and args[0].dtype is torch.float32
+                args = [args[0], *_converted(args[1:], {torch.float64: torch.float32} if is_narrow else WIDER)]
+            else:
+                args, kwargs = _converted((args, kwargs), WIDER)
         return function(*args, **kwargs)
 
 

@@ -72,6 +72,15 @@ def _start_thread(original: Callable[..., None], thread: threading.Thread) -> No
     original(thread)
 
 
+def seen_through(name: str, run: Callable[[], Any]) -> Any:
+    """For another kernel on our key, which has switched it off. We see `randn` only by the `normal_` that it calls."""
+    include(INNER, not computes(name))
+    try:
+        return run()
+    finally:
+        include(INNER, False)
+
+
 @contextlib.contextmanager
 def diverted(observer: Observer) -> Iterator[None]:
     """From within an observer: this thread's calls go to another."""

@@ -3,7 +3,7 @@
 from torchsan.recordings.capsule import Capsule, Replayed, TensorLayout
 from torchsan.recordings.files import Unreadable
 from torchsan.recordings.recording import Manifest, Order, Process, Recording
-from torchsan.recordings.records import Call, Mark, MarkKind, Miss, Moment, Phase, Place, StepPrints, Summary
+from torchsan.recordings.records import Call, Mark, MarkKind, Miss, Moment, Phase, Place, Seeding, StepPrints, Summary
 
 __all__ = [
     "Call",
@@ -19,6 +19,7 @@ __all__ = [
     "Process",
     "Recording",
     "Replayed",
+    "Seeding",
     "StepPrints",
     "Summary",
     "TensorLayout",

@@ -79,6 +79,13 @@ class Moment(NamedTuple):
     place: int
 
 
+class Seeding(NamedTuple):
+    """The first time that a line seeded a generator, or used an unseeded one of `random` or NumPy."""
+
+    moment: Moment
+    seed: int | None
+
+
 @dataclass
 class Miss:
     """A call whose result lies further from the fp64 one than rounding explains."""
@@ -123,6 +130,5 @@ class Summary:
     misses: list[Miss] = field(default_factory=list)
     seeded_by_us: Moment | None = None
     """The first draw from a torch generator that the script had not seeded."""
-    unseeded: list[Moment] = field(default_factory=list)
-    """Each line's first use of an unseeded generator of `random` or NumPy."""
+    seedings: list[Seeding] = field(default_factory=list)
     losses: list[tuple[int, float | None]] = field(default_factory=list)

@@ -34,7 +34,7 @@ class Comparison:
             return (self._b, self._parting.step + 1) if self._parting and self._parting.is_certain else None
         if self._parting:
             return self._a, self._parting.step + 1
-        unseeded = [moment.step for process in self._a.processes for moment in process.summary.unseeded]
+        unseeded = [moment.step for one in self._a.processes for moment, seed in one.summary.seedings if seed is None]
         return (self._a, max(unseeded) + 1) if unseeded else None
 
     def add_repeat(self, side: Side, repeat: Side) -> None:

@@ -4,7 +4,7 @@ from torchsan.diff.compare.partings import DifferentResult, Parting
 from torchsan.diff.compare.sides import Side, label
 from torchsan.findings import Divergence, Finding, Label, Rule
 from torchsan.findings.rules import divergence
-from torchsan.recordings import MarkKind, Moment, Place, Process
+from torchsan.recordings import MarkKind, Moment, Place, Process, Seeding
 
 DIFFER = {
     MarkKind.FIRST_WEIGHTS: "start from different weights",
@@ -51,24 +51,36 @@ def different_program(a: Side, b: Side, parting: Parting, *, is_repeatable: bool
 def nondeterministic(parting: Parting, side: Side | None) -> Finding:
     """Without a side, the program was not run twice under one setting, and an unseeded generator is the evidence."""
     runs = f"two runs of side {side}" if side else "the two sides"
-    cause, fix = label(parting.origin, "the first line whose values differ"), "seed or sort what this line reads"
-    if source := unseeded_source(parting):
-        cause, fix = label(source, f"`{source.op}` is not seeded"), _how_to_seed(source.op)
+    cause, fix = label(parting.origin, "the first line whose values differ"), "make what this line reads repeat: seed it, sort it, or fix the order of the threads that write it"
+    if seeding := unseeded_source(parting):
+        source = parting.process.place(seeding.moment.place)
+        lack, fix = _how_to_seed(source.op, seeding)
+        cause = label(source, f"`{source.op}` {lack}")
     message = f"the program differs from itself: {runs} {DIFFER[parting.kind]}"
     note = "until that is mended, the loss curves say nothing about the settings; each op was still refereed"
     return _parted(divergence.NONDETERMINISTIC, message, fix, parting, cause, note)
 
 
-def unseeded_source(parting: Parting) -> Place | None:
-    """The latest before the parting."""
-    earlier = [moment for moment in parting.process.summary.unseeded if moment[:2] <= (parting.step, parting.position)]
-    return parting.process.place(max(earlier).place) if earlier else None
+def unseeded_source(parting: Parting) -> Seeding | None:
+    """The latest line before the parting that gave no seed, or another one in each run."""
+    ours, other = parting.process, parting.other
+    theirs = {other.place(moment.place).source: seed for moment, seed in other.summary.seedings}
+    for seeding in reversed(ours.summary.seedings):
+        moment, seed = seeding
+        is_loose = seed is None or theirs.get(ours.place(moment.place).source, seed) != seed
+        if is_loose and moment[:2] <= (parting.step, parting.position):
+            return seeding
+    return None
 
 
-def _how_to_seed(function: str) -> str:
-    if function in ("random.Random", "numpy.random.default_rng"):
-        return f"give it a seed, as in `{function}(0)`"
-    return f"call `{function.rpartition('.')[0]}.seed(0)` at the start of the script"
+def _how_to_seed(function: str, seeding: Seeding) -> tuple[str, str]:
+    if seeding.seed is not None:
+        return "gets another seed in each run", "give it a fixed seed"
+    if function == "torch.seed":
+        return "picks a new seed in each run", "call `torch.manual_seed(0)` instead"
+    if function.endswith((".Random", ".default_rng", ".seed")):
+        return "is not given a seed", f"give it one, as in `{function}(0)`"
+    return "is not seeded", f"call `{function.rpartition('.')[0]}.seed(0)` at the start of the script"
 
 
 def seeded_by_us(process: Process, moment: Moment) -> Finding:
@@ -81,9 +93,9 @@ def seeded_by_us(process: Process, moment: Moment) -> Finding:
 def _parted(rule: Rule, message: str, fix: str, parting: Parting, cause: Label | None, note: str) -> Finding:
     finding = _finding(rule, message, fix, parting.origin, parting.step, parting.process, cause, [note])
     if (noticed := parting.noticed).file and not (cause and (cause.file, cause.line) == (noticed.file, noticed.line)):
-        finding.symptom = label(noticed, f"they differ here: {parting.what}")
+        finding.symptom = label(noticed, f"here they differ {parting.what}")
     else:
-        finding.notes.insert(0, f"they differ: {parting.what}")
+        finding.notes.insert(0, f"they differ {parting.what}")
     return finding
 
 

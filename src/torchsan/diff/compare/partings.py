@@ -36,6 +36,7 @@ class Parting(NamedTuple):
     is_certain: bool
     """Whether drift is ruled out."""
     process: Process
+    other: Process
 
     @property
     def order(self) -> tuple[int, int]:
@@ -121,7 +122,7 @@ def _parting(
                 noticed = a.place(ours.place)
                 runs = _runs(a, one.calls[: ours.position], kind), _runs(b, other.calls[: theirs.position], kind)
                 origin = _first_difference(*runs) or noticed
-                return Parting(one.step, kind, what, noticed, origin, ours.position, is_certain, a)
+                return Parting(one.step, kind, what, noticed, origin, ours.position, is_certain, a, b)
     return None
 
 
@@ -129,11 +130,11 @@ def _difference(one: Mark, other: Mark, tolerance: float) -> str | None:
     if one.digest == other.digest or not (one.size and other.size):
         return None
     if one.size != other.size:
-        return f"{one.size:,} values against {other.size:,}"
+        return f"in size, with {one.size:,} values against {other.size:,}"
     gaps = [ours - theirs for ours, theirs in zip(one.shadows, other.shadows, strict=False)]
     gap = max(math.hypot(*gaps) / math.sqrt(len(gaps) or 1), abs(one.norm - other.norm))
     share = gap / max(one.norm, other.norm, SMALLEST_NORM)
-    return f"by about {share:.1%}" if share > tolerance else None
+    return None if share <= tolerance else "altogether" if share > 0.5 else f"by about {share:.1%}"
 
 
 Runs = dict[tuple[str, int, Phase, int], tuple[Place, Call]]
@@ -159,8 +160,8 @@ def _first_difference(ours: Runs, theirs: Runs) -> Place | None:
         for key in filter(None, keys):
             if key not in ours or key not in theirs:
                 return (ours.get(key) or theirs[key])[0]
-            if _lie_apart(ours[key][1], theirs[key][1], factor=10):
-                return ours[key][0]
+        if keys[0] and _lie_apart(ours[keys[0]][1], theirs[keys[0]][1], factor=10):
+            return ours[keys[0]][0]
     return None
 
 
@@ -171,5 +172,5 @@ def _slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) 
             if not _lie_apart(ours, theirs) and a.place(ours.place) == b.place(theirs.place):
                 break
             place = a.place(ours.place)
-            return Parting(one.step, MarkKind.WEIGHTS, "slightly", place, place, position, True, a)
+            return Parting(one.step, MarkKind.WEIGHTS, "slightly", place, place, position, True, a, b)
     return None
