@@ -17,12 +17,16 @@ from torchsan import virtual
 from torchsan.probe import bus, origins
 from torchsan.probe.faults import Fault, MissingKernel, MixedDevices
 from torchsan.probe.patches import Patches
+from torchsan.virtual.generators import CudaGenerator
 from torchsan.virtual.unsupported import NeedsRealGpu
 
 # The database binds torch's functions as it is imported, so the GPU must be there first.
 patches = Patches()
 origins.install(patches)
 virtual.install(patches, 1, "fidelity")
+draws = []
+"""A GPU has a random stream of its own, so only the shapes of what is drawn can be compared."""
+patches.wrap(CudaGenerator, "next_seed", lambda original, generator: draws.append(generator) or original(generator))
 
 from op_db import dtypes_of, op_db, samples_of  # noqa: E402
 
@@ -95,19 +99,18 @@ def results_and_gradients(op, arguments):
 
 
 def values_failure(op, sample, faults):
-    state, host_state = torch.cuda.get_rng_state(), torch.get_rng_state()
     try:
         expected = results_and_gradients(op, on("cpu", op, sample))
     except Exception:
         return None  # The CPU has nothing to compare with.
     try:
-        torch.set_rng_state(host_state)
+        draws.clear()
         arguments = on("cuda:0", op, sample)
         actual = results_and_gradients(op, arguments)
         is_placed = tensors_of(arguments) or "device" in sample.kwargs
         if is_placed and op.name != "to" and not all(tensor.is_cuda for tensor in actual):
             return "a result is on the cpu"
-        if op.name.startswith(UNDEFINED_VALUES) or not torch.equal(state, torch.cuda.get_rng_state()):
+        if op.name.startswith(UNDEFINED_VALUES) or draws:
             assert [tensor.shape for tensor in actual] == [tensor.shape for tensor in expected], "shapes differ"
         else:
             torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)

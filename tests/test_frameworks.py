@@ -1,12 +1,14 @@
 """Other people's frameworks, unmodified. The longer programs are in frameworks/."""
 
 import re
+import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import marked_lines, torchrun, torchsan, write_script
+import torch
+from harness import TIMEOUT, marked_lines, torchrun, torchsan, write_script
 
 FRAMEWORKS = Path(__file__).parent / "frameworks"
 TRITON = """
@@ -106,6 +108,17 @@ def test_hydra_sweep_reports_the_job_that_fails(tmp_path):
 @pytest.mark.parametrize(("program", "parts"), [("sharding.py", 11), ("nccl_surface.py", 9)])
 def test_torch_distributed_is_clean(tmp_path, program, parts):
     assert_clean(torchsan(tmp_path, "run", "--gpus", 2, *torchrun(2), FRAMEWORKS / program), parts)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two real GPUs")
+def test_real_nccl_does_as_the_virtual_one(tmp_path):
+    subprocess.run([*torchrun(2)[1:], FRAMEWORKS / "nccl_surface.py"], cwd=tmp_path, check=True, timeout=TIMEOUT)
+
+
+@needs("deepspeed")
+def test_deepspeed_is_clean(tmp_path):
+    assert_clean(torchsan(tmp_path, "run", "--gpus", 2, *torchrun(2), FRAMEWORKS / "deepspeed_zero.py"), 3)
 
 
 @needs("torchmetrics")

@@ -11,6 +11,7 @@ import torch
 
 from torchsan.probe import bus
 from torchsan.probe.faults import Failure
+from torchsan.probe.frames import Owner, caller, outward, owner_of
 from torchsan.probe.happenings import CompileSkipped, Unsupported
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
@@ -93,10 +94,18 @@ def _export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _is_importing_library() -> bool:
+    """One that decorates its functions as it is imported may never call them."""
+    for frame in outward(caller()):
+        if frame.f_code.co_name == "<module>":
+            return frame.f_globals.get("__name__") != "__main__" and owner_of(frame.f_code.co_filename) != Owner.USER
+    return False
+
+
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The compiler would need a real device for its fake tensors."""
     torch.compiler.set_stance("force_eager")
-    if not kwargs.get("disable"):
+    if not kwargs.get("disable") and not _is_importing_library():
         bus.publish(CompileSkipped())
     return original(*args, **kwargs)
 
