@@ -211,6 +211,22 @@ def test_run_directory_takes_over_nobodys_files(tmp_path, name):
     assert f"it already holds `{name}`" in result.stderr
 
 
+def test_killed_run_is_not_taken_for_another_node(tmp_path):
+    killed = torchsan(
+        tmp_path,
+        "run",
+        "--run-dir",
+        "run",
+        "--",
+        "sh",
+        "-c",
+        "until grep -qrs command-started run; do :; done; kill -9 $PPID",
+    )
+    again = torchsan_here(tmp_path, "run", "--run-dir", "run", "--", "true")
+    assert (killed.status, again.status) == (-signal.SIGKILL, 2)
+    assert "already holds a finished run" in again.stderr
+
+
 def test_old_automatic_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch):
     def past_run(*, is_over=True, holding=None):
         run = automatic_run_directory(tmp_path)

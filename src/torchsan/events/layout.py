@@ -44,6 +44,10 @@ class RunDirectory:
         except FileExistsError:
             time.sleep(OTHER_NODE_SECONDS)
             self.started()
+        except OSError:
+            with contextlib.suppress(OSError):  # An empty one would bar the directory for good.
+                os.remove(self.manifest)
+            raise
         for folder in self.parts[1:]:
             os.makedirs(folder, mode=0o700, exist_ok=True)
         os.close(create_private(self._spare_flag))

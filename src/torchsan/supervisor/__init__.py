@@ -2,8 +2,8 @@
 
 from torchsan.supervisor.command import CannotStart, supervise
 from torchsan.supervisor.gpus import BrokenDriver, Gpus, choose_gpus
-from torchsan.supervisor.judge import is_over, judge
-from torchsan.supervisor.run_dirs import automatic_run_directory
+from torchsan.supervisor.judge import judge
+from torchsan.supervisor.run_dirs import automatic_run_directory, is_over
 
 __all__ = [
     "BrokenDriver",

@@ -22,6 +22,7 @@ from torchsan.supervisor.files import log_fate_of_files
 from torchsan.supervisor.gpus import Gpus
 from torchsan.supervisor.judge import MAKE_ROOM, judge
 from torchsan.supervisor.lookout import Lookout
+from torchsan.supervisor.run_dirs import this_host
 from torchsan.supervisor.signals import SignalRelay
 
 POLL_SECONDS = 0.05
@@ -46,6 +47,7 @@ def supervise(
             command=command_without_secrets(command),
             virtual_gpus=gpus.virtual,
             real_gpus=gpus.real,
+            host=this_host(),
             root=str(project_root(Path.cwd())),
         )
         family = Family(process.pid, log, lambda: {*outsiders, relay.witness})

@@ -56,12 +56,6 @@ def judge(
     return verdict
 
 
-def is_over(run: RunDirectory) -> bool:
-    """Whether every supervisor that has used the directory is done with it."""
-    events = EventReader(run).read_new()
-    return 0 < len(_of(events, Kind.COMMAND_STARTED)) <= len(_of(events, Kind.COMMAND_ENDED))
-
-
 def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, losses: list[Problem]) -> Verdict:
     status, interrupted_by = _ending(events, supervisor)
     stopped = {event.process for event in _of(events, Kind.STEP_LIMIT)}

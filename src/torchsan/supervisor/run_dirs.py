@@ -1,15 +1,18 @@
-"""A place for a run whose directory the user did not choose, and the pruning of earlier ones."""
+"""Places for new runs, and the end and the pruning of earlier ones."""
 
 import contextlib
 import os
 import re
 import shutil
+import socket
 import tempfile
 import time
 
-from torchsan.events import EventReader, RunDirectory, UnreadableRun
+import psutil
+
+from torchsan.events import Event, EventReader, RunDirectory, UnreadableRun
 from torchsan.supervisor.files import file_changes
-from torchsan.supervisor.judge import DAMAGE, is_over
+from torchsan.supervisor.judge import DAMAGE
 
 RUNS_KEPT = 20
 ABANDONED_SECONDS = 30 * 24 * 3600
@@ -29,6 +32,25 @@ def automatic_run_directory(parent: os.PathLike[str] | None = None) -> RunDirect
     with contextlib.suppress(OSError):
         return _create_in(tempfile.gettempdir(), f"torchsan-{stamp}")
     return RunDirectory(os.path.join(parents[0], stamp + os.urandom(4).hex()))
+
+
+def is_over(run: RunDirectory) -> bool:
+    """Whether every supervisor that has used the directory is done with it, or is known to be dead."""
+    events = EventReader(run).read_new()
+    starts = [event for event in events if event.kind == Kind.COMMAND_STARTED]
+    ended = {event.process for event in events if event.kind == Kind.COMMAND_ENDED}
+    return bool(starts) and all(start.process in ended or _has_died(start) for start in starts)
+
+
+def this_host() -> str:
+    """The same wherever a process id means the same. Containers may share a host's name."""
+    namespace = "/proc/self/ns/pid"
+    return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"
+
+
+def _has_died(start: Event) -> bool:
+    pid = start.process.partition("-")[0]
+    return start.data.get("host") == this_host() and pid.isdecimal() and not psutil.pid_exists(int(pid))
 
 
 def _create_in(parent: str, prefix: str) -> RunDirectory:
@@ -56,7 +78,7 @@ def _prune(parent: str) -> None:
 
 
 def _is_abandoned(run: RunDirectory) -> bool:
-    """Its supervisor was killed."""
+    """Its supervisor was killed on another machine."""
     return all(time.time() - entry.stat().st_mtime > ABANDONED_SECONDS for entry in os.scandir(run.events))
 
 
@@ -64,7 +86,7 @@ def _remove(run: RunDirectory) -> None:
     """The user's overwritten files stay, and so does whatever else has been put there."""
     reader = EventReader(run)
     has_originals = any(change.original for change in file_changes(run, reader.read_new()))
-    may_have_originals = has_originals or reader.damaged or not run.is_complete or not is_over(run)
+    may_have_originals = has_originals or reader.damaged or not run.is_complete
     os.remove(run.manifest)
     for folder in run.events, run.ranks, run.touched, *([] if may_have_originals else [run.originals]):
         shutil.rmtree(folder, ignore_errors=True)
