@@ -133,6 +133,30 @@ HEALTHY = {
         except ValueError:
             train(lambda _: model(x).sum())
         """,
+    "inputs that others refer to weakly": """
+        import weakref
+        references = []
+        def loss(step):
+            batch = torch.from_numpy(np.ones((6, 4), np.float32))
+            references.extend(weakref.ref(batch, print) for _ in range(3))
+            return model(batch.to(device)).sum()
+        train(loss, 6)
+        """,
+    "trials in different units": """
+        for scale in 1, 1e4:
+            model = nn.Linear(4, 4).to(device)
+            optimizer = torch.optim.Adam(model.parameters(), 0.01 * scale)
+            train(lambda _: F.mse_loss(model(x), x * scale), 8)
+        """,
+    "a heavy term is switched on": """
+        optimizer = torch.optim.Adam(model.parameters(), 0.05)
+        train(lambda step: F.mse_loss(model(x), x) + (step > 20) * 1e5 * (model(x) - 3).square().mean(), 40)
+        """,
+    "perplexity of an untrained model": """
+        train(lambda _: model(x).sum())
+        with torch.no_grad():
+            assert F.cross_entropy(model(x) * 1e4, y).exp().item() == math.inf
+        """,
     "targets in large units": """
         optimizer = torch.optim.Adam(model.parameters(), 0.3)
         train(lambda step: F.mse_loss(model(x * 100), x * 1e5), 40)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan.numeric.layers import Stretch
+from torchsan.numeric.layers import Stretch, steady_gain
 from torchsan.numeric.weight_edits import WeightEdit, edit_of
 from torchsan.probe.frames import Site
 
@@ -68,6 +68,8 @@ class History:
         """One bad batch is a spike, and a value function's loss may climb for hours."""
         losses = [scales.loss for scales in self.recent if math.isfinite(scales.loss)]
         if len(losses) < 3 or min(losses[-2:]) < self.baseline * LOSS_GAIN or self.weight_gain < WEIGHT_GAIN:
+            return False
+        if steady_gain(max(losses[0], self.baseline), losses) == 1 and losses[-1] < self.baseline * SLOW_LOSS_GAIN:
             return False
         return min(losses[-2:]) >= min(losses[0] * LOSS_GAIN, self.baseline * SLOW_LOSS_GAIN)
 

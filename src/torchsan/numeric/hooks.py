@@ -22,7 +22,7 @@ from torchsan.numeric.troubles import Harm
 from torchsan.numeric.watch import Watch
 from torchsan.probe import bus
 from torchsan.probe.frames import outward, user_stack
-from torchsan.probe.happenings import Collective, Exit, Step, Uncaught
+from torchsan.probe.happenings import Collective, Exit, OptimizerCreated, Step, Uncaught
 from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
 from torchsan.probe.patches import Patches
 
@@ -62,6 +62,7 @@ class Hooks:
         patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
         bus.subscribe(patches, ReplicasStarting, watch.models.on_replicas)
         bus.subscribe(patches, ReplicasReturned, watch.models.on_replicas)
+        bus.subscribe(patches, OptimizerCreated, watch.scales.on_new_optimizer)
         bus.subscribe(patches, Collective, _mark_received)
         bus.subscribe(patches, Step, lambda _: self._safely(watch.after_update))
         bus.subscribe(patches, Uncaught, self._on_uncaught)

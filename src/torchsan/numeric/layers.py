@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ MOST_LAYERS = 1024
 COLLAPSE = 8
 """A fall by this factor ends a stretch: something has normalised or squashed the values."""
 LEAST_WITHOUT_LARGEST_JUMP = 10
-"""Growth is the work of several layers. One jump is an input in other units, or an outlier."""
 
 
 class Layer(NamedTuple):
@@ -41,11 +41,15 @@ class Stretch:
 
     @property
     def gain(self) -> float:
-        high, largest_jump = self.start, 1.0
-        for scale in (layer.scale for layer in self.layers if math.isfinite(layer.scale)):
-            high, largest_jump = max(high, scale), max(largest_jump, scale / high)
-        gain = high / self.start
-        return gain if gain / largest_jump >= LEAST_WITHOUT_LARGEST_JUMP else 1.0
+        return steady_gain(self.start, (layer.scale for layer in self.layers))
+
+
+def steady_gain(start: float, scales: Iterable[float]) -> float:
+    """1 unless several jumps add up. A single one is an input in other units, an outlier, or a new term in a loss."""
+    high, largest_jump = start, 1.0
+    for scale in filter(math.isfinite, scales):
+        high, largest_jump = max(high, scale), max(largest_jump, scale / high)
+    return high / start if high / start / largest_jump >= LEAST_WITHOUT_LARGEST_JUMP else 1.0
 
 
 class _Sample(NamedTuple):

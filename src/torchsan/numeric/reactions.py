@@ -134,5 +134,6 @@ def _is_evaluation_loss(tape: Tape, tensor: Tensor) -> bool:
         if any(id(value) in needed for value in values_in(call.results)):
             if call.name.lower().endswith(LOSS_NAMES):
                 return True
-            needed.update(map(id, values_in((call.args, call.kwargs))))
+            if "exp" not in call.name and "pow" not in call.name:  # A perplexity overflows long before its loss.
+                needed.update(map(id, values_in((call.args, call.kwargs))))
     return False

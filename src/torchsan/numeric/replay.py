@@ -32,6 +32,7 @@ class Replay:
         self._models = models
         self._call: Call | None = None
         self._results: dict[int, Tensor] = {}
+        self._kept: dict[int, Tensor] = {}
         """By the id of the Value."""
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         """By the id of the real tensor, which is kept with it."""
@@ -39,6 +40,7 @@ class Replay:
         self._twins: dict[int, tuple[nn.Module, nn.Module]] = {}
 
     def run(self, tape: Tape) -> None:
+        self._kept |= tape.kept
         for reference, copy in tape.copies.values():
             if copy is not None and (storage := reference()) is not None:
                 self._memories.setdefault(id(storage), copy.clone())
@@ -89,7 +91,7 @@ class Replay:
         if isinstance(named, Value):
             if (result := self._results.get(id(named))) is not None:
                 return result
-            if (real := named()) is None and (real := named.kept) is None:
+            if (real := named()) is None and (real := self._kept.get(id(named))) is None:
                 raise CannotReplay("a tensor that it needs is gone")
             return self._stand_in(real)
         if type(named) in SEQUENCES:

@@ -51,6 +51,10 @@ class ScaleWatch:
         self.layers.sample_next(count & (count - 1) == 0 or count % SAMPLE_EVERY == 0)
         return was_sampled
 
+    def on_new_optimizer(self, _: object) -> None:
+        """Another trial or stage may well have losses of another size."""
+        self._histories.clear()
+
     def read_layers(self, site: Site | None, step: int) -> None:
         if not self.layers.is_sampling or (stretch := self.layers.steepest_stretch()) is None:
             return

@@ -157,7 +157,7 @@ def _continues_graph(tape: Tape, earlier: Tape) -> bool:
 
 
 def _stood_for_graph(tensor: Tensor, tapes: Sequence[Tape]) -> bool:
-    return any(value.kept is tensor and value() is not tensor for tape in tapes for value in list(tape.values.values()))
+    return any(each is tensor and id(each) not in tape.values for tape in tapes for each in tape.kept.values())
 
 
 def _made_or_written(tape: Tape, memory: int | None) -> Tensor | None:

@@ -18,10 +18,17 @@ SEQUENCES = (tuple, list)
 
 
 class Value(weakref.ref[Tensor]):
-    __slots__ = ("is_result", "kept")
-    is_result: bool
-    """Of a call on this tape. Otherwise the tensor came from outside it."""
-    kept: Tensor | None
+    """A tensor from outside the tape. CPython can crash if a weak reference holds its own referent, so it has no fields."""
+
+    __slots__ = ()
+    is_result = False
+
+
+class Result(Value):
+    """Of a call on the tape."""
+
+    __slots__ = ()
+    is_result = True
 
 
 class Scope(NamedTuple):
@@ -51,6 +58,8 @@ class Tape:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.values: dict[int, Value] = {}
+        self.kept: dict[int, Tensor] = {}
+        """By the id of the Value, for as many as there is room."""
         self.copies: dict[int, tuple[Any, Tensor | None]] = {}
         """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
         self.has_graph = False
@@ -73,8 +82,7 @@ class Tape:
     def name_results(self, result: Any) -> Any:
         """None where it holds no tensor."""
         if isinstance(result, Tensor):
-            value = self.values[id(result)] = Value(result)
-            value.is_result, value.kept = True, None
+            value = self.values[id(result)] = Result(result)
             return value
         if isinstance(result, SEQUENCES) and result and not isinstance(result[0], int | float):
             return [self.name_results(each) for each in result]
@@ -105,20 +113,17 @@ class Tape:
         return id(storage) in self.copies and self.copies[id(storage)][0]() is storage
 
     def release_gpu_memory(self) -> None:
-        for value in self.values.values():
-            if value.kept is not None and value.kept.is_cuda:
-                value.kept = None
+        self.kept = {key: tensor for key, tensor in self.kept.items() if not tensor.is_cuda}
         for key, (storage, copy) in self.copies.items():
             self.copies[key] = storage, None if copy is None or copy.is_cuda else copy
 
     def _take_in(self, tensor: Tensor) -> Value:
         value = self.values[id(tensor)] = Value(tensor)
-        value.is_result, value.kept = False, None
         # A parameter lives as long as it matters. A batch may not.
         if type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.requires_grad and tensor.is_leaf):
             size = tensor.numel() * tensor.itemsize
             if size <= self._room:
-                value.kept = tensor.detach() if tensor.requires_grad else tensor  # Never its graph.
+                self.kept[id(value)] = tensor.detach() if tensor.requires_grad else tensor  # Never its graph.
                 self._room -= size
         self._outside.append(value)
         return value
