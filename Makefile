@@ -12,9 +12,11 @@ test: $(VENV)/.development $(VENV)/.sarif-schema
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest --numprocesses 2
 
 bench: $(VENV)/.runtime
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/startup.py
 	$(BIN)/python benchmarks/scaling.py

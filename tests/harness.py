@@ -98,7 +98,7 @@ def marked_lines(script, mark="cause"):
 
 def header_of(script):
     docstring = ast.get_docstring(ast.parse(script.read_text(encoding="utf-8")))
-    return dict(re.findall(r"^(rule|gpus|launch): (.+)$", docstring, re.MULTILINE))
+    return dict(re.findall(r"^(rule|gpus|launch|ranks): (.+)$", docstring, re.MULTILINE))
 
 
 @dataclass

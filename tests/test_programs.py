@@ -33,6 +33,8 @@ def assert_one_finding_at_the_cause(report, script):
     assert report["findings"][0]["cause"]["file"] == str(script)
     assert report["findings"][0]["cause"]["line"] in marked_lines(script)
     assert report["problems"] == []
+    if "ranks" in header_of(script):
+        assert report["findings"][0]["ranks"] == json.loads(header_of(script)["ranks"])
 
 
 @pytest.mark.parametrize("script", FAULTY, ids=name_of)

@@ -38,6 +38,8 @@ IN_PROCESS = {
     "test_misspelt_marker": ("error", []),
     "test_known_to_fail": ("skipped", []),
     "test_breaks_a_check": ("passed", []),
+    "test_lasting_patch[1]": ("passed", []),
+    "test_lasting_patch[2]": ("passed", []),
     "test_with_mocks": ("failure", [LEFT]),
     "test_unsupported": ("skipped", []),
     "test_expected_in_one_subtest": ("passed", []),
@@ -100,7 +102,7 @@ def test_each_test_answers_for_its_own_findings(session):
     assert f"did you mean `{MIXED}`" in session.texts["test_misspelt_marker"]
     assert "unsupported by torchsan: virtual GPUs cannot emulate CUDA graphs" in session.texts["test_unsupported"]
     assert "conftest.py saw GPUs: True" in session.output
-    assert "with 1 optimizer step; 4 errors, 7 warnings; 1 suppressed; 2 not checked in full" in session.output
+    assert "with 3 optimizer steps; 4 errors, 7 warnings; 1 suppressed; 2 not checked in full" in session.output
 
 
 def test_xdist_with_settings_and_a_fault_on_import(tmp_path):

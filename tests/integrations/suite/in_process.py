@@ -143,6 +143,23 @@ def test_expected_in_one_subtest(subtests):
             act()
 
 
+class TestLastingPatch:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def backward():
+        with mock.patch("torch.autograd.backward", wraps=torch.autograd.backward) as spy:
+            yield spy
+
+    @pytest.mark.parametrize("time", [1, 2])
+    @pytest.mark.torchsan(expect="numeric")
+    def test_lasting_patch(self, backward, time):
+        model = nn.Linear(2, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters())
+        (model(torch.ones(1, 2, device="cuda")) - 9).log().sqrt().backward()
+        optimizer.step()
+        assert backward.call_count == time
+
+
 class Classic(unittest.TestCase):
     def test_unittest_error(self):
         mix_devices()

@@ -3,6 +3,7 @@
 rule: numeric/non-finite-value
 gpus: 2
 launch: torchrun
+ranks: [1]
 """
 
 import os
