@@ -19,7 +19,7 @@ from torchsan.recordings import Phase
 FULLY_DIGESTED_STEPS = 2
 MOST_DIGESTED = 1 << 22
 """Elements in each later step."""
-NO_REFERENCE = (RuntimeError, TypeError, ValueError, IndexError)
+REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 """What torch raises for a dtype or an op that has no float64 kernel on the CPU, and for bad arguments."""
 
 
@@ -56,7 +56,7 @@ class Recorder:
         place, wide = 0, None
         with self.guard, Unobserved():
             place = self._locate(case)
-            with contextlib.suppress(*NO_REFERENCE):
+            with contextlib.suppress(*REFUSALS):
                 wide = None if case.op.draws else case.widened()
         if case.op.draws and not self.guard.has_failed:
             return self._draw(case, run, place)
@@ -79,7 +79,7 @@ class Recorder:
         if op.is_random and draws_unseen(case):
             journal.has_own_draws = True
         elif wide is not None and referee.has_single_answer(case):
-            with contextlib.suppress(*NO_REFERENCE):
+            with contextlib.suppress(*REFUSALS):
                 outcomes = list(referee.outcomes(case, wide, results, wide.reference()))
         if wide is None or outcomes is None:
             summary.unrefereed[op.packet] = summary.unrefereed.get(op.packet, 0) + 1

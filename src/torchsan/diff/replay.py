@@ -13,6 +13,7 @@ from torchsan.diff import tolerance
 from torchsan.diff.capsules import unpacked
 from torchsan.diff.cases import laid_out_like, widened
 from torchsan.diff.misses import described
+from torchsan.diff.recorder import REFUSALS
 from torchsan.recordings import Capsule, Replayed, Unreadable
 from torchsan.recordings.capsule import ATTEMPTS, SECONDS
 from torchsan.recordings.files import encode_record
@@ -32,8 +33,11 @@ def replay(folder: str, settings: Settings) -> Replayed:
     while attempts < ATTEMPTS and (not attempts or time.monotonic() < deadline):
         attempts += 1
         fresh = case.with_fresh_targets(lambda tensor: laid_out_like(tensor, tensor).to(tensor.device))
-        with torch.autocast(device, torch.bfloat16, enabled="autocast" in settings):
-            results = fresh.results(run(fresh.values))
+        try:
+            with torch.autocast(device, torch.bfloat16, enabled="autocast" in settings):
+                results = fresh.results(run(fresh.values))
+        except REFUSALS as error:
+            raise Unreadable(f"torch refuses the call in {folder} under {settings}: {error!s:.300}") from error
         result = results[capsule.result] if 0 <= capsule.result < len(results) else None
         if result is None or not result.shape == expected.shape == allowed.shape or not result.numel():
             raise Unreadable(f"{folder} is damaged: the op does not give a result of the shape that it expects")

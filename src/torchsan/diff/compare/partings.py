@@ -74,7 +74,7 @@ def scan(a: Process, b: Process, *, is_same_build: bool, is_repeat: bool) -> Sca
             found.parting = _parting(a, b, one, other, kinds, is_certain=is_level)
         if is_level and not _are_identical(one, other, MarkKind.WEIGHTS):
             is_level = False
-            if is_repeat and found.parting is None and not found.has_own_draws:
+            if is_repeat and _marks(one, MarkKind.WEIGHTS) and not (found.parting or found.has_own_draws):
                 found.parting = _slight_parting(a, b, one, other)
     return found
 
