@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from torchsan.events import Event, EventReader, RunDirectory, UnreadableRun
+from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
 from torchsan.supervisor.files import file_changes
 from torchsan.supervisor.judge import DAMAGE
 
