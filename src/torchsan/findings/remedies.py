@@ -5,7 +5,7 @@ from torchsan.remedies import SampleSkipper
 skipper = SampleSkipper(model, optimizer)  # Once. The rest is a step, on every rank.
 x, y = skipper.select((x, y), keep)  # One bool per sample, or one for the batch.
 skipper.mean(F.cross_entropy(model(x), y, reduction="none")).backward()
-skipper.finish()
+skipper.finish()  # Under Lightning, in `on_before_optimizer_step`.
 optimizer.step()"""
 
 AGREE = """\

@@ -151,4 +151,4 @@ class RebalancedSampler(DistributedSampler[int]):
 
     def _check_size(self) -> None:
         if self._drawn < self.num_replicas:
-            raise ValueError(f"an epoch keeps {self._drawn} samples, which is fewer than the {self.num_replicas} ranks")
+            raise ValueError(f"an epoch has only {self._drawn} to deal out, fewer than the {self.num_replicas} ranks")
