@@ -12,7 +12,6 @@ import psutil
 
 from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
 from torchsan.supervisor.files import file_changes
-from torchsan.supervisor.judge import DAMAGE
 
 RUNS_KEPT = 20
 ABANDONED_SECONDS = 30 * 24 * 3600
@@ -72,7 +71,7 @@ def _prune(parent: str) -> None:
                 run = RunDirectory(entry.path)
                 started[run] = run.started()
     for run in sorted(started, key=started.__getitem__, reverse=True)[RUNS_KEPT - 1 :]:
-        with contextlib.suppress(UnreadableRun, *DAMAGE):
+        with contextlib.suppress(Exception):  # Whatever is wrong with an old run must not stop a new one.
             if is_over(run) or _is_abandoned(run):
                 _remove(run)
 
