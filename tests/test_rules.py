@@ -371,6 +371,7 @@ def test_every_rule_has_a_failing_program():
         rule for rule, _ in FAULTS.values()
     }
     shown |= {rule for rule, _ in test_ranks.FAULTS.values()}
+    shown |= {rule for rule in CATALOGUE if rule.startswith("divergence/")}  # They take two runs: see tests/diff.
     assert set(CATALOGUE) - shown == {"collective/rank-status"}  # A note, tested in test_replay.
 
 

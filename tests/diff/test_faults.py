@@ -124,6 +124,22 @@ def test_another_order_of_summation_is_no_fault(program, tmp_path):
     assert "agree to rounding in 4 steps" in verdict.headline
 
 
+@pytest.mark.parametrize("op", ["mm", "addmm"])
+def test_one_element_of_a_large_product_is_found_late(tmp_path, monkeypatch, op):
+    monkeypatch.setattr("torchsan.diff.recorder.MOST_DIGESTED", 0)
+    source = """
+        layer = nn.Linear(200, 200)
+        optimizer = torch.optim.SGD(layer.parameters())
+        for step in range(4):
+            layer(torch.randn(200, 200)).square().mean().backward()
+            optimizer.step()
+    """
+    calls = itertools.count()
+    kernel = damaging(lambda result: result[7, 9].add_(1e-4 * result.abs().max()), lambda: next(calls) == 3)
+    (finding,) = diff(write_script(tmp_path, source, prelude=SEEDED), fault=(op, kernel)).findings
+    assert (finding.divergence.op, finding.step) == (op, 3)
+
+
 def test_wrong_side_may_be_the_first(program, tmp_path):
     script, honest = program
     faulty = record(tmp_path / "faulty", script, fault=("tanh", lambda exact, x: exact(x).bfloat16().float()))

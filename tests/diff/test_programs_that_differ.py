@@ -41,7 +41,10 @@ def where(finding):
 
 
 UNSEEDED = {
-    "a NumPy generator": (0, {"start": "rng = np.random.default_rng()  # cause", "batch": "x += torch.tensor(rng.random(4))"}),
+    "a NumPy generator": (
+        0,
+        {"start": "rng = np.random.default_rng()  # cause", "batch": "x += torch.tensor(rng.random(4))"},
+    ),
     "a later shuffle": (1, {"end": "random.shuffle(rows)  # cause"}),
     "a seed from the clock": (0, {"start": "torch.manual_seed(time.time_ns())  # cause"}),
 }
@@ -57,7 +60,9 @@ def test_unseeded_program_differs_from_itself(tmp_path, step, parts):
 @pytest.mark.parametrize("size", [1, 1e-4])
 def test_running_a_side_again_tells_a_race_from_a_setting(tmp_path, monkeypatch, size):
     monkeypatch.setattr(sys, "arrivals", itertools.count(1), raising=False)
-    script = program(tmp_path, start="random.random()" if size < 1 else "pass", batch=f"x += {size} * next(sys.arrivals)  # cause")
+    script = program(
+        tmp_path, start="random.random()" if size < 1 else "pass", batch=f"x += {size} * next(sys.arrivals)  # cause"
+    )
     a, b, again = (Side(name, Recording(str(record(tmp_path / name, script, word)))) for name, word in SIDES)
     comparison = Comparison(a, b)
     assert comparison.wanted_repeat() == (a, 1)

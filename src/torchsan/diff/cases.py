@@ -47,7 +47,7 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 def widened(tensor: Tensor, *, copy: bool = False) -> Tensor:
     """The same values, on the CPU and in the widest dtype of their kind."""
     if tensor.dtype is torch.float32:
-        return on_cpu(tensor).double()
+        return (tensor if tensor.is_cpu else on_cpu(tensor)).double()
     # A subclass, such as a lazy module's parameter, is left behind by a copy.
     wide: Tensor = TensorBase.to(on_cpu(tensor), wide_dtype(tensor.dtype), copy=copy or type(tensor) not in PLAIN_TYPES)
     return wide

@@ -11,10 +11,11 @@ from torchsan.diff.draws import Draws, converted, draws_unseen, is_standard, sta
 from torchsan.diff.fingerprints import digest_of_inputs, fingerprint
 from torchsan.diff.journal import Journal
 from torchsan.diff.misses import Misses
+from torchsan.diff.products import norm_if_right
 from torchsan.diff.tolerance import COARSE
 from torchsan.diff.whereabouts import Whereabouts
 from torchsan.probe import bus
-from torchsan.recordings import Phase
+from torchsan.recordings import Call, Phase
 
 FULLY_DIGESTED_STEPS = 2
 MOST_DIGESTED = 1 << 22
@@ -75,27 +76,36 @@ class Recorder:
 
     def _referee(self, case: Case, wide: Case | None, returned: Any, place: int) -> None:
         journal, summary, op = self.journal, self.journal.summary, case.op
-        results, outcomes = case.results(returned), None
-        if op.is_random and draws_unseen(case):
-            journal.has_own_draws = True
-        elif wide is not None and referee.has_single_answer(case):
-            with contextlib.suppress(*REFUSALS):
-                outcomes = list(referee.outcomes(case, wide, results, wide.reference()))
-        if wide is None or outcomes is None:
+        wants_fingerprint = journal.wants_fingerprints
+        wants_digest = wants_fingerprint and wide is not None and self._can_afford_digest(wide, place)
+        if op.is_matmul and wide and not wants_digest and (norm := norm_if_right(case, wide, returned)) is not None:
+            summary.refereed += 1
+            journal.calls += [Call(place, norm, None, None)] * wants_fingerprint
+            return
+        if wide is None or (outcomes := self._outcomes(case, wide, returned)) is None:
             summary.unrefereed[op.packet] = summary.unrefereed.get(op.packet, 0) + 1
             return
         summary.refereed += 1
-        summary.on_gpu += bool(outcomes) and is_on_real_gpu(outcomes[0].result)
         for outcome in outcomes:
+            summary.has_used_gpu = summary.has_used_gpu or is_on_real_gpu(outcome.result)
             journal.is_coarse |= outcome.rounding > COARSE
             if not (share := referee.glance(outcome)) <= 1:
                 share = self._misses.examine(outcome, share, journal.moment(self.where.step, place))
             if share > summary.worst.get(op.packet, 0.0):
                 summary.worst[op.packet] = share
-        if journal.wants_fingerprints:
+        if wants_fingerprint:
             may_race = op.scatters and not case.values.get("accumulate")
-            inputs = digest_of_inputs(wide) if self._can_afford_digest(wide, place) else None
-            journal.calls.append(fingerprint(place, [] if may_race else [each.expected for each in outcomes], inputs))
+            references = [] if may_race else [outcome.expected for outcome in outcomes]
+            journal.calls.append(fingerprint(place, references, digest_of_inputs(wide) if wants_digest else None))
+
+    def _outcomes(self, case: Case, wide: Case, returned: Any) -> list[referee.Outcome] | None:
+        """None if float64 cannot judge the call."""
+        if case.op.is_random and draws_unseen(case):
+            self.journal.has_own_draws = True
+        elif referee.has_single_answer(case):
+            with contextlib.suppress(*REFUSALS):
+                return list(referee.outcomes(case, wide, case.results(returned), wide.reference()))
+        return None
 
     def _can_afford_digest(self, wide: Case, place: int) -> bool:
         """Digests would add half to the cost of a large model, whose inputs are seldom identical for long."""

@@ -53,12 +53,14 @@ def fault_in(outcome: Outcome) -> Fault | None:
 
 
 def has_single_answer(case: Case) -> bool:
-    values = case.values
+    op, values = case.op, case.values
+    if op.is_elementwise:
+        return True
     is_unordered = values.get("sorted") is False
-    depends_on_dtype = "rms_norm" in case.op.packet and "eps" in case.op.names and values.get("eps") is None
-    depends_on_dtype |= case.op.stem.startswith("logit") and values.get("eps") is not None
-    seeks_rounded_maximum = case.op.packet.endswith("dist_backward") and values["p"] == math.inf
-    return not (case.op.has_many_answers or is_unordered or depends_on_dtype or seeks_rounded_maximum)
+    has_default_epsilon = "rms_norm" in op.packet and "eps" in op.names and values.get("eps") is None
+    rounds_its_bound = op.stem.startswith("logit") and values.get("eps") is not None
+    seeks_rounded_maximum = op.packet.endswith("dist_backward") and values["p"] == math.inf
+    return not (op.has_many_answers or is_unordered or has_default_epsilon or rounds_its_bound or seeks_rounded_maximum)
 
 
 def outcomes(
@@ -74,7 +76,9 @@ def outcomes(
             continue
         if result.shape == expected.shape and result.numel():
             rounding = tolerance.rounding_of(case, result)
-            yield Outcome(case, wide, number, result, widened(expected), rounding)
+            yield Outcome(
+                case, wide, number, result, expected if expected.dtype is torch.float64 else widened(expected), rounding
+            )
 
 
 def _reads_only_integers(case: Case) -> bool:
@@ -100,21 +104,16 @@ def glance(outcome: Outcome) -> float:
         return 0.0
     if not expected.is_floating_point():
         return math.inf
-    floor, relative = tolerance.negligible(result.dtype, op), _relative_tolerance(outcome)
+    floor, relative = tolerance.negligible(result.dtype, op), tolerance.relative(outcome.case, result, outcome.rounding)
     if op.is_elementwise:
         gap = got - expected
-        return _extent(gap.div_(_own_scale(outcome, expected.abs_()).add_(floor))) / relative
-    scale = _extent(expected) + floor
-    error = _extent(expected.sub_(got)) / relative
+        return extent(gap.div_(_own_scale(outcome, expected.abs_()).add_(floor))) / relative
+    scale = extent(expected) + floor
+    error = extent(expected.sub_(got)) / relative
     if error > scale and op.sums_first and outcome.number == len(op.returns) - 1:
         terms = flattened(outcome.wide.tensors()[0]).double()
         scale = max(scale, math.sqrt(terms.dot(terms).item() / result.numel()))
     return error / scale
-
-
-def _relative_tolerance(outcome: Outcome) -> float:
-    short = tolerance.few_roundings(outcome.rounding, elementwise=outcome.case.op.is_elementwise)
-    return short + tolerance.summation_error(outcome.case, outcome.result, outcome.rounding)
 
 
 def look_closely(outcome: Outcome) -> Ruling:
@@ -123,7 +122,7 @@ def look_closely(outcome: Outcome) -> Ruling:
     is_free = _left_open(outcome)
     is_elementwise = case.op.is_elementwise
     short = tolerance.few_roundings(rounding, elementwise=is_elementwise)
-    relative = _relative_tolerance(outcome)
+    relative = tolerance.relative(case, result, rounding)
     least = short * tolerance.hidden_scale(wide, result) + tolerance.negligible(result.dtype, case.op)
     least += relative * tolerance.offset(wide)
     own = _own_scale(outcome, expected.abs()).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
@@ -146,8 +145,9 @@ def look_closely(outcome: Outcome) -> Ruling:
     return ruling
 
 
-def _extent(tensor: Tensor) -> float:
-    low, high = torch.aminmax(flattened(tensor))
+def extent(tensor: Tensor) -> float:
+    """The largest magnitude."""
+    low, high = torch.aminmax(tensor if tensor.is_contiguous() else flattened(tensor))
     return max(high.item(), -low.item())
 
 

@@ -7,7 +7,6 @@ import time
 import torch
 from torch import Tensor
 
-from torchsan.compat.interception import is_on_real_gpu
 from torchsan.config.sides import Settings
 from torchsan.diff import tolerance
 from torchsan.diff.capsules import unpacked
@@ -29,7 +28,7 @@ def replay(folder: str, settings: Settings) -> Replayed:
 
     case, expected, allowed = unpacked(folder, capsule, adapt)
     run = torch.compile(case.op.call) if "compile" in settings else case.op.call
-    deadline, attempts, worst = time.monotonic() + SECONDS, 0, 0.0
+    deadline, attempts = time.monotonic() + SECONDS, 0
     while attempts < ATTEMPTS and (not attempts or time.monotonic() < deadline):
         attempts += 1
         fresh = case.with_fresh_targets(lambda tensor: laid_out_like(tensor, tensor).to(tensor.device))
@@ -43,9 +42,9 @@ def replay(folder: str, settings: Settings) -> Replayed:
             raise Unreadable(f"{folder} is damaged: the op does not give a result of the shape that it expects")
         coarser = max(1.0, tolerance.rounding_of(fresh, result) / capsule.rounding)
         miss = described(result, expected, allowed * coarser)
-        if (worst := max(worst, miss.share)) > 1:
-            return Replayed(attempts, is_on_real_gpu(result), worst, miss)
-    return Replayed(attempts, result is not None and is_on_real_gpu(result), worst)
+        if miss.share > 1:
+            return Replayed(attempts, miss)
+    return Replayed(attempts)
 
 
 def main() -> None:

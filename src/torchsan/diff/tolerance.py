@@ -31,6 +31,10 @@ def rounding_of(case: Case, result: Tensor) -> float:
     return rounding
 
 
+def relative(case: Case, result: Tensor, rounding: float) -> float:
+    return few_roundings(rounding, elementwise=case.op.is_elementwise) + _summation_error(case, result, rounding)
+
+
 def few_roundings(rounding: float, *, elementwise: bool) -> float:
     """The relative error of a short computation. Kernels for 16-bit formats round once or twice, at the end."""
     return rounding * (4 if rounding > COARSE else 8 if elementwise else 16)
@@ -42,7 +46,7 @@ def negligible(dtype: torch.dtype, op: Op) -> float:
     return max(torch.finfo(dtype).tiny, 1e-16 if op.squares else 1e-30) if is_inexact(dtype) else 0.0
 
 
-def summation_error(case: Case, result: Tensor, rounding: float) -> float:
+def _summation_error(case: Case, result: Tensor, rounding: float) -> float:
     """Adding n like terms one by one errs by up to about n / 8 epsilons, and some honest kernels add that way."""
     if case.op.is_pointwise:
         return 0.0

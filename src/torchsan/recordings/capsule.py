@@ -91,8 +91,6 @@ class Replayed:
     """What the process that replays a capsule tells the command."""
 
     attempts: int = 0
-    is_on_gpu: bool = False
-    share: float = 0.0
     miss: Miss | None = None
     refusal: str | None = None
 

@@ -120,7 +120,7 @@ class Summary:
     fingerprinted_steps: int | None = None
     """Set once the size cap is reached."""
     refereed: int = 0
-    on_gpu: int = 0
+    has_used_gpu: bool = False
     is_compiled: bool = False
     random_ops: list[str] = field(default_factory=list)
     unrefereed: dict[str, int] = field(default_factory=dict)

@@ -51,7 +51,10 @@ def different_program(a: Side, b: Side, parting: Parting, *, is_repeatable: bool
 def nondeterministic(parting: Parting, side: Side | None) -> Finding:
     """Without a side, the program was not run twice under one setting, and an unseeded generator is the evidence."""
     runs = f"two runs of side {side}" if side else "the two sides"
-    cause, fix = label(parting.origin, "the first line whose values differ"), "make what this line reads repeat: seed it, sort it, or fix the order of the threads that write it"
+    cause, fix = (
+        label(parting.origin, "the first line whose values differ"),
+        "make what this line reads repeat: seed it, sort it, or fix the order of the threads that write it",
+    )
     if seeding := unseeded_source(parting):
         source = parting.process.place(seeding.moment.place)
         lack, fix = _how_to_seed(source.op, seeding)

@@ -60,7 +60,7 @@ class Side:
             return
         if not any(process.summary.refereed for process in self.processes):
             yield Problem(Outcome.NOTHING_OBSERVED, f"side {self} ran no op", "give the script that does the training")
-        elif self.settings.needs_real_gpu and not any(process.summary.on_gpu for process in self.processes):
+        elif self.settings.needs_real_gpu and not any(process.summary.has_used_gpu for process in self.processes):
             fix = 'let the script choose `"cuda" if torch.cuda.is_available() else "cpu"`'
             yield Problem(Outcome.NOTHING_OBSERVED, f"side {self} ran no op on the GPU", fix)
 
