@@ -98,6 +98,10 @@ def results_and_gradients(op, arguments):
     return outputs + tensors_of(gradients)
 
 
+def lacks_kernel(faults):
+    return any(isinstance(fault, MissingKernel) for fault in faults)
+
+
 def values_failure(op, sample, faults):
     try:
         expected = results_and_gradients(op, on("cpu", op, sample))
@@ -115,7 +119,7 @@ def values_failure(op, sample, faults):
         else:
             torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
     except Exception as error:
-        return None if any(isinstance(fault, MissingKernel) for fault in faults) else error
+        return None if lacks_kernel(faults) else error
     return None
 
 
@@ -138,7 +142,7 @@ def mixing_failure(op, sample, faults):
 
 
 def outcome_on_gpu(op, samples):
-    """As OpInfo has it, a pair works if any sample does."""
+    """OpInfo may list a pair if any of its samples works, and may leave it out if any does not."""
     outcome = "has no sample"
     for sample in samples:
         try:
@@ -164,15 +168,16 @@ def measure_dtypes(op, name, results, most, faults):
             results.add("pairs whose samples can be built", pair, "on the CPU, they cannot")
             continue
         faults.clear()
-        outcome = outcome_on_gpu(op, samples)
-        is_refused = outcome != "runs" and any(isinstance(fault, MissingKernel) for fault in faults)
         if dtype not in cuda:
-            results.add("pairs that CUDA lacks, refused", pair, None if is_refused else outcome)
-        elif dtype not in cpu:
+            outcomes = [outcome_on_gpu(op, [sample]) for sample in samples] or ["has no sample"]
+            results.add("pairs that CUDA lacks, refused", pair, None if lacks_kernel(faults) else outcomes[0])
+            continue
+        outcome = outcome_on_gpu(op, samples)
+        if dtype not in cpu:
             has_worked = outcome in ("runs", "unsupported", "has no sample")
             results.add("pairs that only CUDA has, run or unsupported", pair, None if has_worked else outcome)
         else:
-            results.add("pairs that both have, not refused", pair, outcome if is_refused else None)
+            results.add("pairs that both have, not refused", pair, outcome if outcome != "runs" and lacks_kernel(faults) else None)
 
 
 def first_failure(find, op, samples, faults):

@@ -1,6 +1,7 @@
 """What CUDA allows and refuses. The same table runs on a real GPU where there is one."""
 
 import copy
+import gc
 import io
 import re
 
@@ -10,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import flex_attention
 from torch.profiler import ProfilerActivity
 
@@ -20,6 +22,7 @@ TWO_DEVICES = "Expected all tensors to be on the same device, but found at least
 def run(code):
     c, g = torch.rand(3, 3), torch.rand(3, 3, device="cuda")
     names = {"torch": torch, "F": F, "nn": nn, "np": np, "copy": copy, "c": c, "g": g}
+    names["causal_lower_right"] = causal_lower_right
     names |= {"ci": torch.tensor([0, 2]), "gi": torch.tensor([0, 2], device="cuda"), "scalar": torch.tensor(2.0)}
     *setup, last = code.split("; ")
     exec("\n".join(setup), names)
@@ -72,6 +75,11 @@ ON_GPU = [
     "F.multi_margin_loss(g[:2].half(), gi)",
     "F.batch_norm(g.bfloat16(), g[0], g[1], g[0].bfloat16(), g[1].bfloat16(), training=True)",
     "layer = nn.LazyLinear(2).cuda(); layer(g)",
+    "torch.linalg.svd(g, driver='gesvd').S",
+    "torch.mm(g.half(), g.half(), out_dtype=torch.float32) @ g",
+    "torch.func.functionalize(lambda x: x + torch.ones(3, device=x.device))(g)",
+    "torch.jit.script(nn.TransformerEncoderLayer(3, 1, 4).cuda())(g)",
+    "q = g.new_ones(1, 1, 4, 8).half(); F.scaled_dot_product_attention(q[:, :, 2:], q, q, causal_lower_right(2, 4))",
 ]
 ON_CPU = [
     "c[0] = g[0]; c",
@@ -126,6 +134,10 @@ REFUSED = {
     "g.pin_memory()": "cannot pin 'torch.cuda.FloatTensor' only dense CPU tensors can be pinned",
     "torch.zeros(1, device='cuda', pin_memory=True)": "Only dense CPU tensors can be pinned",
     "g.grad = c; g": "attempting to assign a gradient with device type 'cpu' to a tensor with device type 'cuda'",
+    "torch.histogram(g)": "Could not run 'aten::histogram.bin_ct' with arguments from the 'CUDA' backend",
+    "F.max_pool2d(g.long()[None], 2)": "not implemented for 'Long'",
+    "torch.autocast('cuda')(F.binary_cross_entropy)(g, g)": "are unsafe to autocast",
+    "nn.GRU(3, 3).cuda().eval()(g)[0].sum().backward()": "cudnn RNN backward can only be called in training mode",
     "g.long() @ g.long()": "\"addmm_cuda\" not implemented for 'Long'",
 }
 
@@ -158,6 +170,20 @@ def test_missing_gpu_can_be_named_but_not_used():
         torch.zeros(1, device=missing)
     with pytest.raises(AssertionError, match="Invalid device id"):
         torch.cuda.get_device_properties(missing)
+
+
+def test_scatter_under_a_function_mode():
+    with torch.overrides.BaseTorchFunctionMode():
+        (share,) = nn.parallel.scatter(torch.ones(2), [0])
+    assert share.is_cuda
+
+
+def test_live_memory_is_counted_in_blocks_of_512_bytes():
+    gc.collect()
+    before, tensor = torch.cuda.memory_allocated(), torch.ones(129, device="cuda")
+    assert torch.cuda.memory_allocated() - before == 1024
+    del tensor
+    assert torch.cuda.memory_allocated() == before
 
 
 def test_tensor_prints_its_device():

@@ -31,6 +31,7 @@ from torchsan.virtual import (
     threads,
     transfers,
     unsupported,
+    wide_products,
 )
 
 
@@ -41,7 +42,7 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
     registrations.pass_through_by_default()
     devices.install(patches, count, machine_name)
     memory.install(patches, memory_limit)
-    for operators in kernels, composites, autocast, nccl, sync_batch_norm:
+    for operators in kernels, composites, autocast, nccl, sync_batch_norm, wide_products:
         operators.install(patches, registrations)
     for part in (
         cuda_api,

@@ -43,7 +43,7 @@ def in_fp32(call: Call, origin: Origin) -> Any:
         dtypes = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
     if origin.device < 0 or len(dtypes) != 1 or (half := dtypes.pop()) not in HALF:
         return call.run()  # Mixed dtypes are the CPU kernel's to refuse.
-    return through({half: torch.float32}, call)
+    return call.run() if call.operator.overload == "dtype" else through({half: torch.float32}, call)
 
 
 def batch_norm(call: Call, origin: Origin) -> Any:

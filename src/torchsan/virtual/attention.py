@@ -11,6 +11,7 @@ from torch.backends import cuda as switches
 
 from torchsan.probe import defects
 from torchsan.probe.faults import NoAttentionBackend, refuse
+from torchsan.probe.frames import Owner, caller, outward, owner_of
 from torchsan.probe.origins import origin_of, set_origin
 from torchsan.probe.patches import Patches
 from torchsan.virtual import memory
@@ -70,6 +71,9 @@ def _refuse_if_no_backend(query: Tensor, mask: Tensor | None) -> None:
 
 
 def _can_use(backend: str, params: Any, debug: bool = False) -> bool:
+    asker = next(frame for frame in outward(caller()) if frame.f_globals.get("__name__") != switches.__name__)
+    if owner_of(asker.f_code.co_filename) is Owner.PLATFORM:
+        return False  # torch's own Python would go on to call the CUDA kernel by its name.
     return params.query.is_cuda and _is_enabled(backend) and not _obstacle(backend, params.query, params.attn_mask)
 
 

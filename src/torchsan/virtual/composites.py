@@ -86,6 +86,12 @@ def _ctc_loss(call: Call) -> Any:
     return determinism.check_backward_later(call, call.with_tensors(lambda tensor: move(tensor, home)).run())
 
 
+def _without_driver(call: Call) -> Any:
+    """It chooses among cuSOLVER's algorithms."""
+    kept = {name: value for name, value in call.kwargs.items() if name != "driver" or not call.args[0].is_cuda}
+    return call._replace(kwargs=kept).run()
+
+
 def _with_nondeterministic_backward(call: Call) -> Any:
     return determinism.check_backward_later(call, call.run())
 
@@ -97,6 +103,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(FROM_NOTHING, _settled),
     **dict.fromkeys(["ctc_loss.Tensor", "ctc_loss.IntList"], _ctc_loss),
     "scaled_dot_product_attention": functools.partial(attention.as_on_cuda, _in_fp32),
+    **dict.fromkeys(["linalg_svd", "linalg_svdvals"], _without_driver),
     "one_hot": asserts.one_hot,
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _with_cpu_lengths,

@@ -28,11 +28,14 @@ WITHOUT_EFFECT = [
     "_cuda_record_memory_history",
     "_cuda_record_memory_history_legacy",
     "_cuda_cudaCachingAllocator_enable",
+    "_set_linalg_preferred_backend",
+    "_set_blas_preferred_backend",
     "_host_emptyCache",
     "_accelerator_synchronizeDevice",
     "_accelerator_emptyCache",
     "_accelerator_emptyHostCache",
 ]
+ALWAYS_SUCCEED = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")
 DEVICE_SETTERS = (
     "_cuda_setDevice _accelerator_setDeviceIndex _accelerator_exchangeDevice _accelerator_maybeExchangeDevice"
 )
@@ -78,8 +81,7 @@ def _runtime() -> SimpleNamespace:
     return SimpleNamespace(
         cudaMemGetInfo=memory_api.free_and_total,
         cudaError=success,
-        cudaProfilerStart=lambda: 0,
-        cudaProfilerStop=lambda: 0,
+        **dict.fromkeys(ALWAYS_SUCCEED, lambda *_: 0),
     )
 
 

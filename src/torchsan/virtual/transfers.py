@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from torchsan.compat.internals import TensorBase
+from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe.frames import user_caller, user_stack
 from torchsan.probe.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.probe.patches import Patches
@@ -21,17 +21,23 @@ KEEP_FORMAT = torch.preserve_format
 def move(tensor: Tensor, index: int, dtype: torch.dtype | None = None, *, copy: bool = False, **options: Any) -> Tensor:
     source = index_of(tensor)
     if source == index:
-        return TensorBase.to(tensor, HOST, dtype, copy=copy, **options)  # type: ignore[no-any-return]
+        return _on_host(tensor, dtype, copy=copy, **options)
     is_direct = user_caller() is not None
     is_pinned = index == CPU and options.get("non_blocking", False)
     origin = Origin(index, How.MOVED, user_stack(), is_direct=is_direct, names_device=True, is_pinned=is_pinned)
-    moved: Tensor = placed(origin, TensorBase.to, tensor, HOST, dtype, copy=True, **options)
+    moved = placed(origin, _on_host, tensor, dtype, copy=True, **options)
     origin_of(tensor).was_used = True
     if is_direct and index != CPU:
         set_origin(tensor, origin_of(tensor).copied_to(origin))
     if moved.grad_fn is not None:
         moved.grad_fn.register_hook(lambda grads, _: tuple(g if g is None else move(g, source) for g in grads))
     return moved
+
+
+def _on_host(tensor: Tensor, dtype: torch.dtype | None, **options: Any) -> Tensor:
+    with no_torch_function():  # A mode would hand the call back to `_to`, as a move to the CPU.
+        converted: Tensor = TensorBase.to(tensor, HOST, dtype, **options)
+    return converted
 
 
 def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
