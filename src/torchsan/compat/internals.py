@@ -61,6 +61,12 @@ def treat_as_builtin(function: Any, operator: str) -> None:
     torch.jit._builtins._register_builtin(function, operator)
 
 
+def script_as(stand_in: Any, original: Any) -> None:
+    """As `treat_as_builtin`, if TorchScript knows the original."""
+    if operator := torch.jit._builtins._find_builtin(original):
+        treat_as_builtin(stand_in, operator)
+
+
 def is_inside_torchscript() -> bool:
     return bool(C._profiler.symbolize_tracebacks([C._profiler.gather_traceback(False, True, False)])[0])
 

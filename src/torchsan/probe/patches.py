@@ -3,8 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable
-from types import ClassMethodDescriptorType, ModuleType
+from types import BuiltinFunctionType, ClassMethodDescriptorType, ModuleType
 from typing import Any
+
+from torchsan.compat.internals import script_as
 
 ABSENT = object()
 
@@ -38,6 +40,8 @@ class Patches:
         replacement.__code__ = replacement.__code__.replace(co_name=name)  # type: ignore[attr-defined]
         if isinstance(owner, ModuleType):  # So that pickle finds it again.
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
+            if isinstance(original, BuiltinFunctionType):
+                script_as(replacement, original)
         self.set(owner, **{name: classmethod(replacement) if is_classmethod else replacement})
 
     def on_undo(self, action: Callable[[], object]) -> None:
