@@ -177,7 +177,11 @@ def measure_dtypes(op, name, results, most, faults):
             has_worked = outcome in ("runs", "unsupported", "has no sample")
             results.add("pairs that only CUDA has, run or unsupported", pair, None if has_worked else outcome)
         else:
-            results.add("pairs that both have, not refused", pair, outcome if outcome != "runs" and lacks_kernel(faults) else None)
+            results.add(
+                "pairs that both have, not refused",
+                pair,
+                outcome if outcome != "runs" and lacks_kernel(faults) else None,
+            )
 
 
 def first_failure(find, op, samples, faults):
