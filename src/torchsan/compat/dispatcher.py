@@ -30,8 +30,11 @@ INNER_IS_ABOVE_PYTHON: bool = keys_below(INNER).has(PYTHON)
 """Then a tensor subclass or a mode gets each call after us, and sends its own calls back through us."""
 
 
+_set_of = functools.cache(C.DispatchKeySet)
+
+
 def excluded(key: Key) -> AbstractContextManager[None]:
-    guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(C.DispatchKeySet(key))
+    guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(_set_of(key))
     return guard
 
 

@@ -11,6 +11,7 @@ from torchsan.compat.internals import TensorBase
 VIEW_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 UNTAPED = {
     *("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "untyped_storage", "__len__"),
+    *("_record_function_enter_new", "_record_function_exit"),
     *("backward", "_set_grad_enabled", "__deepcopy__", "__reduce_ex__", "share_memory_", "apply_", "map_", "map2_"),
 }
 ENTRIES = {"tensor", "as_tensor", "asarray", "new_tensor"}
@@ -44,11 +45,7 @@ def traits_of(function: Any) -> Traits:
     name = name.partition(".")[0]
     is_replaced = isinstance(function, FunctionType) and vars(torch.Tensor).get(name) is function
     native = getattr(TensorBase, name, None) if is_replaced else None
-    if (
-        name in UNTAPED
-        or name.startswith("_record_function")
-        or getattr(function, "__module__", None) == "torch.distributed.distributed_c10d"
-    ):
+    if name in UNTAPED or getattr(function, "__module__", None) == "torch.distributed.distributed_c10d":
         return Traits(name, is_taped=False, native=native)
     is_method = hasattr(TensorBase, name) and not hasattr(torch, name)
     special = {

@@ -2,26 +2,25 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchsan.compat import modes
-from torchsan.compat.internals import STEP_WRAPPER_CODE, is_in_backward, no_torch_function
+from torchsan.compat.internals import is_in_backward, no_torch_function
 from torchsan.numeric import entries, updates, weight_edits, whole_calls
 from torchsan.numeric.batches import Batches
 from torchsan.numeric.reactions import Reactions
-from torchsan.numeric.recorder import Recorder, active_recorder, resume, untaped
+from torchsan.numeric.recorder import Recorder, active_recorder, taped, untaped
 from torchsan.numeric.tape import storage_of
 from torchsan.numeric.troubles import Harm
 from torchsan.numeric.watch import Watch
 from torchsan.probe import bus
-from torchsan.probe.frames import outward, user_stack
+from torchsan.probe.frames import user_stack
 from torchsan.probe.happenings import Collective, Exit, OptimizerCreated, Step, Uncaught
 from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
 from torchsan.probe.patches import Patches
@@ -35,7 +34,6 @@ class Hooks:
         self._watch = Watch()
         self._reactions = Reactions(self._watch)
         self._recorder = Recorder(self._watch.tapes, self._reactions)
-        self._is_stepping = False
         self._has_failed = False
 
     def install(self, patches: Patches) -> None:
@@ -45,7 +43,7 @@ class Hooks:
         entries.install(patches)
         updates.install(patches)
         patches.wrap(torch.autograd, "backward", self._backward)
-        patches.wrap(Tensor, "backward", self._tensor_backward)
+        patches.wrap(Tensor, "backward", untaped)
         patches.wrap(torch.amp.GradScaler, "scale", self._scale)
         for owner in Optimizer, nn.Module:
             patches.wrap(owner, "zero_grad", self._zero_grad)
@@ -58,8 +56,7 @@ class Hooks:
         patches.wrap(torch.utils, "swap_tensors", self._swap_tensors)
         patches.wrap(torch, "compile", functools.partial(self._compile, functools.cache(lambda: self._await(patches))))
         patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture)
-        patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
-        patches.on_undo(register_optimizer_step_post_hook(self._after_step).remove)
+        self._wrap_steps(patches)
         bus.subscribe(patches, ReplicasStarting, watch.models.on_replicas)
         bus.subscribe(patches, ReplicasReturned, watch.models.on_replicas)
         bus.subscribe(patches, OptimizerCreated, watch.scales.on_new_optimizer)
@@ -81,11 +78,6 @@ class Hooks:
         except Exception as error:
             self._has_failed = True
             self._recorder.fail(error)
-
-    def _tensor_backward(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        if not is_dynamo_compiling():
-            self._recover_from_failed_step()
-        untaped(original, *args, **kwargs)
 
     def _backward(
         self, original: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
@@ -117,46 +109,44 @@ class Hooks:
         self._watch.on_zero_grad()
         untaped(original, *args, **kwargs)
 
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    def _wrap_steps(self, patches: Patches) -> None:
+        """torch hooks a class's `step` when its first optimizer is made. Its hooks would run inside our mode."""
+        wrapped: set[type] = set()
+
+        def wrap(kinds: Iterable[type]) -> None:
+            for kind in kinds:
+                if kind not in wrapped and hasattr(vars(kind).get("step"), "hooked"):
+                    wrapped.add(kind)
+                    patches.wrap(kind, "step", self._step)
+
+        def hook_step(original: Callable[..., None], optimizer: Optimizer) -> None:
+            original(optimizer)
+            wrap(type(optimizer).__mro__)
+
+        wrap(_subclasses(Optimizer))
+        patches.wrap(Optimizer, "_patch_step_function", hook_step)
+
+    def _step(self, original: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _is_capturing(self._watch):
-            return None
-        if active_recorder() is self._recorder:
-            modes.pop_mode()
-            self._is_stepping = True
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._taped(optimizer, args[1]), *args[2:]), kwargs
-        if callable(kwargs.get("closure")):
-            return args, {**kwargs, "closure": self._taped(optimizer, kwargs["closure"])}
-        self._safely(self._watch.before_update, optimizer)
-        return None
+            return original(optimizer, *args, **kwargs)
+        if args and callable(args[0]):
+            args = self._taped(optimizer, args[0]), *args[1:]
+        elif kwargs and callable(kwargs.get("closure")):
+            kwargs["closure"] = self._taped(optimizer, kwargs["closure"])
+        else:
+            self._safely(self._watch.before_update, optimizer)
+        return untaped(original, optimizer, *args, **kwargs)
 
     def _taped(self, optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
+        recorder = active_recorder()
+
         @functools.wraps(closure)
         def run(*args: Any, **kwargs: Any) -> Any:
-            was_stepping = self._is_stepping
-            self._end_step()
-            loss = closure(*args, **kwargs)
-            if was_stepping and active_recorder() is self._recorder:
-                modes.pop_mode()
-                self._is_stepping = True
+            loss = closure(*args, **kwargs) if recorder is None else taped(recorder, closure, *args, **kwargs)
             self._safely(self._watch.before_update, optimizer)
             return loss
 
         return run
-
-    def _after_step(self, *_: Any) -> None:
-        if not is_dynamo_compiling():
-            self._end_step()
-
-    def _end_step(self) -> None:
-        if self._is_stepping:
-            self._is_stepping = False
-            resume(self._recorder)
-
-    def _recover_from_failed_step(self) -> None:
-        """No hook runs after a step that raises."""
-        if self._is_stepping and not any(frame.f_code is STEP_WRAPPER_CODE for frame in outward(sys._getframe())):
-            self._end_step()
 
     def _swap_tensors(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """It refuses a tensor that has a weak reference."""
@@ -200,6 +190,11 @@ class Hooks:
         self._safely(self._reactions.at_exit)
         self._safely(self._watch.at_exit)
         self._stop_taping("the process is ending")
+
+
+def _subclasses(kind: type) -> list[type]:
+    children: list[type] = kind.__subclasses__()
+    return [kind, *(each for child in children for each in _subclasses(child))]
 
 
 def _is_capturing(watch: Watch) -> bool:

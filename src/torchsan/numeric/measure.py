@@ -16,6 +16,9 @@ WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 MEASURED = {*WIDENED, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
+_dtype_of = TensorBase.dtype.__get__
+
+
 class Extent(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -37,7 +40,7 @@ class Extent(NamedTuple):
 def norms(tensors: Sequence[Tensor]) -> list[float]:
     """0 for what cannot be measured. One kernel and one wait for each device and dtype. This runs in every step."""
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
-        if {(type(tensor), tensor.dtype) for tensor in tensors} == {(Tensor, torch.float32)}:
+        if set(map(type, tensors)) == {Tensor} and set(map(_dtype_of, tensors)) == {torch.float32}:
             try:
                 return _norms_of_alike([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
             except RuntimeError:  # They are sparse, or on several devices.

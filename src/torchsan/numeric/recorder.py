@@ -15,13 +15,14 @@ from torchsan.compat.modes import MODE_DISPATCH_CODE, is_any_autocast_enabled, m
 from torchsan.numeric import conditions, entries, weight_edits
 from torchsan.numeric.conditions import Randomness
 from torchsan.numeric.functions import Traits, traits_of
-from torchsan.numeric.tape import Call, Scope, Tapes, site_of
+from torchsan.numeric.tape import ATOMS, Call, Scope, Tapes, site_of
 from torchsan.probe import bus
 from torchsan.probe.frames import Site
 from torchsan.virtual.state import state
 
 T = TypeVar("T")
 MOST_CALLS = 50_000
+HOLDERS = (Tensor, tuple, list)
 NO_KEYWORDS: dict[str, Any] = {}
 _make = tuple.__new__  # A named tuple's own constructor is written in Python.
 _traits = functools.lru_cache(maxsize=4096)(traits_of)
@@ -66,19 +67,29 @@ class Recorder(TorchFunctionMode):
         return result
 
     def record(
-        self, function: Any, name: str, args: Any, kwargs: Any, result: Any, randomness: Randomness | None = None
+        self,
+        function: Any,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        randomness: Randomness | None = None,
+        depth: int = 2,
     ) -> None:
-        if not isinstance(result, Tensor | tuple | list):
+        """The first `depth` frames are known not to be the user's."""
+        if not isinstance(result, HOLDERS):
             return
         try:
             tape = self.tapes.current
             fields = (
                 function,
                 name,
-                [tape.name(each) for each in args],
-                {key: tape.name(each) for key, each in kwargs.items()} if kwargs else NO_KEYWORDS,
+                [each if type(each) in ATOMS else tape.name(each) for each in args],
+                {key: each if type(each) in ATOMS else tape.name(each) for key, each in kwargs.items()}
+                if kwargs
+                else NO_KEYWORDS,
                 tape.name_results(result),
-                site_of(sys._getframe(2), self._site),
+                site_of(sys._getframe(depth), self._site),
                 self.scope,
                 torch.is_grad_enabled() or self.is_checkpointing,
                 conditions.autocast() if is_any_autocast_enabled() else (),
@@ -160,6 +171,16 @@ def untaped(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         return function(*args, **kwargs)
     finally:
         resume(recorder)
+
+
+def taped(recorder: Recorder, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """For the script's own code within an untaped call."""
+    resume(recorder)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if active_recorder() is recorder:
+            pop_mode()
 
 
 def resume(recorder: Recorder) -> None:

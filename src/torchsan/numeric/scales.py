@@ -1,7 +1,6 @@
 """Keep the history of scales, decide which steps to sample, and tell of an explosion."""
 
 import math
-from collections import Counter
 from collections.abc import Callable
 
 from torch import Tensor
@@ -27,7 +26,7 @@ class ScaleWatch:
         self.history: History | None = None
         self._models, self._updates, self._weights = models, updates, weights
         self._histories: dict[Site | None, History] = {}
-        self._passes: Counter[Site | None] = Counter()
+        self._passes: dict[Site | None, int] = {}
         self._sampled_step = -1
         self._input_scale: float | None = None
         self._suspect: LayerGrowth | None = None
@@ -36,7 +35,8 @@ class ScaleWatch:
     def note_step(self, site: Site | None, step: int, loss: float, gradient: float) -> bool:
         """Returns whether this was a sampled step. Those are the first two, then ever fewer."""
         was_sampled = self.layers.is_sampling
-        self.read_layers(site, step)
+        if was_sampled:
+            self.read_layers(site, step)
         history = self._histories.get(site)
         is_weighed = was_sampled or history is None or history.is_suspect(loss)
         scales = Scales(step, loss, gradient, math.hypot(*measure.norms(self._weights())) if is_weighed else None)
@@ -47,7 +47,7 @@ class ScaleWatch:
             history.recent.append(scales)
             if is_weighed and history.is_exploding():
                 self._tell(self._explosion(site))
-        count = self._passes[site] = self._passes[site] + 1
+        count = self._passes[site] = self._passes.get(site, 0) + 1
         self.layers.sample_next(count & (count - 1) == 0 or count % SAMPLE_EVERY == 0)
         return was_sampled
 

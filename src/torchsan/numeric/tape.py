@@ -15,10 +15,12 @@ from torchsan.probe.origins import Origin
 
 MOST_KEPT_BYTES = 32 << 20
 SEQUENCES = (tuple, list)
+ATOMS = frozenset({int, float, bool, str, type(None)})
+USER, LIBRARY = Owner.USER, Owner.LIBRARY  # Looking up a member of an enum is slow.
 
 
 class Value(weakref.ref[Tensor]):
-    """A tensor from outside the tape. CPython can crash if a weak reference holds its own referent, so it has no fields."""
+    """A tensor from outside the tape. It has no fields: CPython can crash if one holds the referent."""
 
     __slots__ = ()
     is_result = False
@@ -179,10 +181,10 @@ def site_of(frame: FrameType | None, otherwise: Site | None = None) -> Site | No
     """The innermost of the user's frames, else of a library's. This runs for every call."""
     library = None
     while frame is not None:
-        owner = owner_of(frame.f_code.co_filename)
-        if owner is Owner.USER:
-            return tuple.__new__(Site, (frame.f_code, frame.f_lasti))
-        if library is None and owner is Owner.LIBRARY:
+        owner = owner_of((code := frame.f_code).co_filename)
+        if owner is USER:
+            return tuple.__new__(Site, (code, frame.f_lasti))
+        if owner is LIBRARY and library is None:
             library = frame
         frame = frame.f_back
     return otherwise or (library and Site(library.f_code, library.f_lasti))

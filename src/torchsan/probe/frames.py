@@ -32,6 +32,10 @@ class Site(NamedTuple):
     code: CodeType
     instruction: int
 
+    def __hash__(self) -> int:
+        """A code object's own hash reads all its bytecode, and that of each function inside it."""
+        return self[0].co_firstlineno << 16 ^ self[1]
+
     @property
     def file(self) -> str:
         return _absolute(self.code.co_filename)

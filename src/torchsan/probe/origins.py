@@ -5,7 +5,7 @@ results, by reference. That is how a stray is followed back to its source withou
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ ANYWHERE = -2
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 NOTEWORTHY = 1 << 60
 MOST_COPIES = 8
+_storage_of = TensorBase.untyped_storage
 _serial = itertools.count(1)
 
 
@@ -135,6 +136,16 @@ def origin_of(tensor: torch.Tensor) -> Origin:
         else:  # `torch.func.functionalize` gives its wrappers a storage that holds nothing.
             return origin_of(parts_of(tensor)[0]) if origin is UNKNOWN and is_transformed(tensor) else origin
     return next((storage._origin for storage in storages_of(tensor)), OPAQUE)
+
+
+def common_place(tensors: Iterable[Any]) -> int | None:
+    """None unless all are plain memory in one place. For an optimizer's long lists, in every step."""
+    try:
+        with no_torch_function():
+            places = {storage._origin.place for storage in map(_storage_of, tensors)}
+    except (RuntimeError, TypeError):
+        return None
+    return places.pop() if len(places) == 1 else None
 
 
 def set_origin(tensor: torch.Tensor, origin: Origin) -> None:

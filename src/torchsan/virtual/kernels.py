@@ -12,7 +12,7 @@ from torchsan.compat.dispatcher import INNER, INNER_IS_ABOVE_PYTHON, PYTHON, Key
 from torchsan.probe import defects, edits
 from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
-from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, origin_of, storages_of
+from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, common_place, origin_of, storages_of
 from torchsan.probe.patches import Patches
 from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, memory, mixing, unsupported
 from torchsan.virtual.devices import HOST, machine, resolve
@@ -64,13 +64,18 @@ class Kernel(Operator):
     def edits_first_argument(self) -> bool:
         return self.packet.endswith("_") and not self.packet.startswith("_amp_")
 
+    @functools.cached_property
+    def is_foreach(self) -> bool:
+        return self.packet.startswith("_foreach_") and not self.overload.endswith("out")
+
     def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         if INNER_IS_ABOVE_PYTHON and keys.has(PYTHON):
             return self.redispatch(keys & BELOW, *args, **kwargs)
         target = state.target
         if kwargs and kwargs.get("device") is not None:
             target = _take_device(kwargs) or target
-        origin = target or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
+        origin = target or (_on_one_gpu(args) if self.is_foreach else None)
+        origin = origin or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
         if edits.are_wanted and self.edits_first_argument:
             edits.note_edit(tensors_in(args[:1]))
         include(INNER, False)  # What the CPU's kernel calls is its own business.
@@ -153,6 +158,18 @@ def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | N
         elif origin.weight > heaviest.weight:
             heaviest = origin
     return heaviest
+
+
+def _on_one_gpu(args: Iterable[Any]) -> Origin | None:
+    """For an optimizer's long lists, any origin will do: no stray is among them."""
+    tensors = []
+    for value in args:
+        if type(value) is list and value and type(value[0]) not in NUMBERS:
+            tensors += value
+        elif type(value) not in NO_TENSORS and type(value) is not list:
+            return None
+    place = common_place(tensors)
+    return origin_of(tensors[0]) if place is not None and place >= 0 else None
 
 
 def _stamp(result: Any, origin: Origin) -> None:

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchsan.probe.origins import ANYWHERE, CPU, origin_of
+from torchsan.probe.origins import ANYWHERE, CPU, common_place, origin_of
 from torchsan.probe.patches import Patches
 from torchsan.virtual.devices import device_at
 from torchsan.virtual.mixing import place_of, refuse_mix
@@ -44,6 +45,9 @@ def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]
 
 def _only_device(lists: Sequence[Sequence[Any]]) -> torch.device | None:
     """The usual case, in every step: all is on one device, but for the step counts."""
+    columns = (column for column in lists[1:] if column and (column[0] is None or column[0].dim()))
+    if (place := common_place(chain(lists[0], *columns))) is not None and place >= 0:
+        return device_at(place)
     devices = {origin_of(tensor).device for column in lists for tensor in column if tensor is not None and tensor.dim()}
     devices.update(origin_of(tensor).device for tensor in lists[0])
     return device_at(index) if len(devices) == 1 and (index := devices.pop()) != CPU else None
