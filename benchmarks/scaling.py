@@ -7,7 +7,6 @@ import psutil
 from trainers import Setting, print_table, started
 
 CHUNK = 500
-LONG_RUNS = {"`--gpus 1`": Setting(1), "DDP on `--gpus 2`": Setting(2, ranks=2)}
 
 
 def long_run(setting, steps):
@@ -44,7 +43,7 @@ def main():
     rows = {name: [f"{seconds / one:.2f}"] for name, seconds in shared.items()}
     print_table("cnn on 8 virtual GPUs", ["wall time per batch, over one GPU's"], rows)
     columns = ["step time over plain", "memory of a process", "memory of the supervisor", "run directory"]
-    rows = {name: long_run(setting, steps) for name, setting in LONG_RUNS.items()}
+    rows = {"`--gpus 1`": long_run(Setting(1), steps)}
     print_table(f"mlp, step {steps // 10:,} → {steps:,}", columns, rows)
 
 

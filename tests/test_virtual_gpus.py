@@ -199,3 +199,20 @@ def test_without_virtual_gpus_compile_has_no_graph_break(check):
         gpus=0,
     )
     assert (verdict.outcome, verdict.findings, verdict.steps) == (Outcome.CLEAN, [], 1)
+
+
+@pytest.mark.parametrize(("chosen", "expected"), [(None, 2), (3, 3)])
+def test_ranks_share_the_cores_unless_the_script_has_chosen(tmp_path, monkeypatch, chosen, expected):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    torch.set_num_threads(8)
+    try:
+        with watched(tmp_path, 4):
+            if chosen:
+                torch.set_num_threads(chosen)
+            torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=4)
+            torch.distributed.destroy_process_group()
+            assert torch.get_num_threads() == expected
+    finally:
+        torch.set_num_threads(1)

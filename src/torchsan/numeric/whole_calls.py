@@ -55,7 +55,7 @@ def _call_stock(recorder: Recorder, call: Any, module: nn.Module, may_draw: bool
         # One without weights may be made for a single call, as in `nn.MSELoss()(x, y)`.
         get = weakref.ref(module) if module._parameters or module._modules else lambda: module
         stock = tuple.__new__(StockModule, (get, module.training))
-        recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=5)
+        recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=4)
     except Exception as error:
         recorder.listener.on_error(error, args)
         raise
