@@ -140,6 +140,19 @@ def test_one_element_of_a_large_product_is_found_late(tmp_path, monkeypatch, op)
     assert (finding.divergence.op, finding.step) == (op, 3)
 
 
+def test_one_term_dropped_from_a_long_sum_is_found(tmp_path):
+    script = write_script(tmp_path, "(torch.rand(20_000) + 1).mean(0)", prelude=SEEDED)
+    (finding,) = diff(script, fault=("mean.dim", lambda exact, x, *rest: x[1:].sum() / len(x))).findings
+    assert finding.divergence.op == "mean"
+
+
+def test_referee_calls_no_float32_kernel(tmp_path):
+    calls = []
+    script = write_script(tmp_path, "torch.rand(9).mul(0.1).lerp(torch.rand(9), 0.3).tanh().add_(0.1)", prelude=SEEDED)
+    record(tmp_path / "a", script, fault=("add_.Tensor", lambda exact, x, y: calls.append(y) or x.sub_(-y)))
+    assert calls == [0.1]
+
+
 def test_wrong_side_may_be_the_first(program, tmp_path):
     script, honest = program
     faulty = record(tmp_path / "faulty", script, fault=("tanh", lambda exact, x: exact(x).bfloat16().float()))

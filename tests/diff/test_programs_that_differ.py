@@ -12,9 +12,9 @@ from torchsan.findings import Outcome
 from torchsan.recordings import Recording
 
 PROGRAM = """
-    import random, sys, time
+    import os, random, sys, time
     import numpy as np
-    is_wide = torch.get_default_dtype() == torch.float64
+    is_other = torch.get_default_dtype() == torch.float64 or "OTHER" in os.environ
     {start}
     model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
@@ -75,16 +75,17 @@ def test_running_a_side_again_tells_a_race_from_a_setting(tmp_path, monkeypatch,
 
 SIDES = ("a", "cpu"), ("b", "fp64"), ("again", "cpu")
 BRANCHES = {
-    "data": {"batch": "if is_wide: x = x.flip(1) * 2  # cause"},
-    "forward": {"output": "if is_wide: y = y * 1.1  # cause"},
-    "init": {"start": "scale = torch.rand(2 + is_wide)  # cause"},
+    "data": {"batch": "if is_other: x = x.flip(1) * 2  # cause"},
+    "forward": {"output": "if is_other: y = y * 1.1  # cause"},
+    "backward": {"output": "y.register_hook(lambda incoming: incoming * (1.01 if is_other else 1))  # cause"},
+    "init": {"start": "scale = torch.rand(2 + is_other)  # cause"},
 }
 
 
 @pytest.mark.parametrize("phase", BRANCHES)
 def test_script_that_depends_on_the_setting_is_a_different_program(tmp_path, phase):
     script = program(tmp_path, **BRANCHES[phase])
-    (finding,) = diff(script, b="fp64").findings
+    (finding,) = diff(script, b="env.OTHER=1" if phase == "backward" else "fp64").findings
     assert where(finding) == ("divergence/different-program", marked_lines(script), 0, None)
     assert finding.divergence.phase == phase
 

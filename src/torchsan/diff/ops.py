@@ -35,6 +35,10 @@ class Op(Operator):
     """Accurate relative to the result and the first operand, which may cancel."""
     sums_first = _one_of(r"sum|convolution_backward")
     """Its last result is a sum of the first operand's elements, which may cancel."""
+    sums_in_tree = _one_of(
+        r"sum|nansum|mean|(mse|l1|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?"
+    )
+    """Its kernels add pairwise, so that the error of a long sum grows slowly."""
     is_matmul = _one_of(r"(add|badd)?b?mm|_addmm_activation|(add)?mv|.*_attention.*|_transformer_encoder.*")
     is_convolution = _one_of(r".*conv(olution|_tbc|[23]d).*|.*_rnn.*")
     works_near_one = _one_of(r".*(loss|entropy|log_softmax|logsumexp|logcumsumexp|log_sigmoid|rnn|lstm|gru|glu).*")

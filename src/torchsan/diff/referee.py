@@ -1,6 +1,7 @@
 """Decide whether a result differs from the float64 one by more than rounding explains.
 
 A glance passes nearly every result. Only the rest pay for a closer look, which evaluates the op several times more.
+All arithmetic here is in float64, because the narrower kernels are the ones in doubt.
 """
 
 import ctypes
@@ -95,23 +96,22 @@ def tried(case: Case, number: int) -> Outcome | None:
 
 def glance(outcome: Outcome) -> float:
     """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs a closer look."""
-    result, op = outcome.result, outcome.case.op
-    if result.dtype is torch.float32:  # Half the memory to read, for half a rounding more.
-        got, expected = on_cpu(result), outcome.expected.float()
-    else:
-        got, expected = widened(result), outcome.expected.clone()
-    if _have_same_bits(got, expected):
+    case, wide, _, result, expected, rounding = outcome
+    op, is_single = case.op, result.dtype is torch.float32
+    if is_single and op.is_elementwise and _have_same_bits(on_cpu(result), expected.float()):
+        return 0.0
+    gap = widened(result, copy=True)
+    if not is_single and _have_same_bits(gap, expected):
         return 0.0
     if not expected.is_floating_point():
         return math.inf
-    floor, relative = tolerance.negligible(result.dtype, op), tolerance.relative(outcome.case, result, outcome.rounding)
+    gap -= expected
+    floor, relative = tolerance.negligible(result.dtype, op), tolerance.relative(case, result, rounding)
     if op.is_elementwise:
-        gap = got - expected
-        return extent(gap.div_(_own_scale(outcome, expected.abs_()).add_(floor))) / relative
-    scale = extent(expected) + floor
-    error = extent(expected.sub_(got)) / relative
+        return extent(gap.div_(_own_scale(outcome).add_(floor))) / relative
+    error, scale = extent(gap) / relative, extent(expected) + floor
     if error > scale and op.sums_first and outcome.number == len(op.returns) - 1:
-        terms = flattened(outcome.wide.tensors()[0]).double()
+        terms = flattened(wide.tensors()[0]).double()
         scale = max(scale, math.sqrt(terms.dot(terms).item() / result.numel()))
     return error / scale
 
@@ -125,7 +125,7 @@ def look_closely(outcome: Outcome) -> Ruling:
     relative = tolerance.relative(case, result, rounding)
     least = short * tolerance.hidden_scale(wide, result) + tolerance.negligible(result.dtype, case.op)
     least += relative * tolerance.offset(wide)
-    own = _own_scale(outcome, expected.abs()).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
+    own = _own_scale(outcome).nan_to_num_(0.0, 0.0) if is_inexact(expected.dtype) else None
 
     def rule(slope: Tensor, reach: Tensor) -> Ruling:
         if own is None:
@@ -151,11 +151,11 @@ def extent(tensor: Tensor) -> float:
     return max(high.item(), -low.item())
 
 
-def _own_scale(outcome: Outcome, magnitude: Tensor) -> Tensor:
+def _own_scale(outcome: Outcome) -> Tensor:
+    scale = outcome.expected.abs()
     if outcome.case.op.adds_to_first and (firsts := tensors_of(outcome.wide.values["self"])):
-        first = firsts[outcome.number]
-        magnitude += first.float().abs_() if magnitude.dtype is torch.float32 else first.abs()
-    return magnitude
+        scale += firsts[outcome.number].abs()
+    return scale
 
 
 def _have_same_bits(one: Tensor, other: Tensor) -> bool:

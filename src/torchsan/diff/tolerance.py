@@ -58,7 +58,8 @@ def _summation_error(case: Case, result: Tensor, rounding: float) -> float:
     indices = max((tensor.numel() for tensor in tensors if tensor.dtype is torch.int64), default=0)
     shared = math.sqrt(math.prod(sizes[:2]) / result.numel())  # The inner dimension of a product.
     length = max(sizes[0] / result.numel(), shared, longest, indices)
-    error = SINGLE * min(length / 8 + math.sqrt(sizes[0]) / 4, MOST_GROWTH)
+    growth = math.sqrt(length) / 2 if case.op.sums_in_tree else length / 8 + math.sqrt(sizes[0]) / 4
+    error = SINGLE * min(growth, MOST_GROWTH)
     if rounding > COARSE and not case.op.is_matmul:  # Only matrix products are sure to add up in float32.
         error += rounding * math.sqrt(length) / 2
     return error

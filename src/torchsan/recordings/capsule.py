@@ -13,7 +13,7 @@ from torchsan.recordings.records import Miss, Phase
 FORMAT = 1
 DESCRIPTION, TENSORS, SCRIPT = "capsule.json", "tensors.safetensors", "reproduce.py"
 EXPECTED, ALLOWED = "expected result", "allowed error"
-ATTEMPTS, SECONDS = 1000, 3
+ATTEMPTS, SECONDS = 10_000, 2
 """A replay repeats the call up to either limit, for a fault that strikes only now and then."""
 MOST_TENSOR_BYTES = 1 << 30
 MOST_ELEMENTS = 1 << 28

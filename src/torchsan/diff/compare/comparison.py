@@ -69,7 +69,7 @@ class Comparison:
             yield differences.nondeterministic(*self._from_itself)
         elif parting and not self._repeated and differences.unseeded_source(parting):
             yield differences.nondeterministic(parting, None)
-        elif parting and parting.is_certain:
+        elif parting and parting.is_certain and not self._wrongs:  # A faulty kernel may do harm before it errs.
             yield differences.different_program(a, b, parting, is_repeatable=b in self._repeated)
         for process in a.trainers.values():
             if process.summary.seeded_by_us:

@@ -117,6 +117,8 @@ def _parting(
         if kind is MarkKind.WEIGHTS and not _are_identical(one, other, MarkKind.GRADIENTS):
             break
         tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCES.get(kind, TOLERANCE)
+        if kind is MarkKind.GRADIENTS and _forward_norms(a, one) == _forward_norms(b, other) != []:
+            tolerance = TOLERANCES[MarkKind.LOSS]  # Nothing can have flipped.
         for ours, theirs in zip(_marks(one, kind), _marks(other, kind), strict=False):
             if what := _difference(ours, theirs, tolerance):
                 noticed = a.place(ours.place)
@@ -124,6 +126,12 @@ def _parting(
                 origin = _first_difference(*runs) or noticed
                 return Parting(one.step, kind, what, noticed, origin, ours.position, is_certain, a, b)
     return None
+
+
+def _forward_norms(process: Process, prints: StepPrints) -> list[float | None]:
+    """Empty where compiled kernels ran unseen."""
+    calls = [] if process.summary.is_compiled else prints.calls
+    return [call.norm for call in calls if process.place(call.place).phase is Phase.FORWARD]
 
 
 def _difference(one: Mark, other: Mark, tolerance: float) -> str | None:
