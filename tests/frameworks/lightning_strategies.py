@@ -57,7 +57,7 @@ def fit(folder, epochs, resume=None, **options):
 
 
 def trainer_ddp():
-    options = dict(strategy="ddp", sync_batchnorm=True, gradient_clip_val=1.0, accumulate_grad_batches=2)
+    options = {"strategy": "ddp", "sync_batchnorm": True, "gradient_clip_val": 1.0, "accumulate_grad_batches": 2}
     fit("ddp", 2, fit("ddp", 1, precision="16-mixed", **options), precision="16-mixed", **options)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from torchsan.compat.internals import tree_leaves, tree_map
 from torchsan.probe import bus, faults, optimizers
+from torchsan.probe.episodes import NewEpisode
 from torchsan.probe.frames import Site, hide_own_frames, user_stack
 from torchsan.probe.origins import How, Origin, origin_of, set_origin
 from torchsan.probe.parallel_call import (
@@ -51,6 +52,7 @@ def note_write(module: nn.Module, name: str, value: Any, site: Site) -> None:
 
 def install(patches: Patches) -> None:
     patches.set(sys.modules[__name__], latest_call=None)
+    bus.subscribe(patches, NewEpisode, lambda _: globals().update(latest_call=None))
     stock = importlib.import_module("torch.nn.parallel.data_parallel")
     patches.wrap(nn.DataParallel, "forward", _forward)
     patches.wrap(nn.parallel, "data_parallel", _functional)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchsan.probe import bus
 from torchsan.probe.happenings import StoodIn
@@ -54,7 +53,7 @@ def flash_attn_func(
     q, k, v = (tensor.repeat_interleave(q.size(2) // tensor.size(2), 2).transpose(1, 2) for tensor in (q, k, v))
     is_plain = left < 0 and (right < 0 or (right == 0 and queries == keys)) and not softcap and alibi_slopes is None
     # Muted: the call is not the script's, and is exposed to none of SDPA's defects.
-    with torch.autocast("cuda", enabled=False), sdpa_kernel(SDPBackend.MATH), bus.muted():
+    with torch.autocast("cuda", enabled=False), bus.muted():
         if is_plain:
             return F.scaled_dot_product_attention(q, k, v, None, dropout_p, right == 0, scale=scale).transpose(1, 2)
         ahead = torch.arange(keys, device=q.device) - torch.arange(keys - queries, keys, device=q.device)[:, None]
