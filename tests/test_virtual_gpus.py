@@ -1,5 +1,6 @@
 """Values on virtual GPUs, their limits, and that torch is left as it was found."""
 
+import gc
 import pickle
 import threading
 import warnings
@@ -112,6 +113,14 @@ def test_each_thread_has_its_own_current_device(two_gpus):
         thread.join()
         seen.append(torch.ones(1).cuda().device.index)
     assert seen == [0, 1]
+
+
+def test_data_parallel_leaves_no_reference_cycles(two_gpus):
+    model = nn.DataParallel(nn.Linear(2, 2).cuda())
+    for _ in range(2):
+        gc.collect()
+        model(torch.ones(4, 2).cuda())
+    assert gc.collect() == 0
 
 
 def test_stand_ins_can_be_pickled(two_gpus):

@@ -14,7 +14,6 @@ no_torch_function: Any = C.DisableTorchFunction
 
 is_transformed: Callable[[torch.Tensor], bool] = C._functorch.is_functorch_wrapped_tensor
 tree_leaves: Callable[..., list[Any]] = _pytree.tree_leaves
-tree_map: Callable[..., Any] = _pytree.tree_map
 device_constructors: Callable[[], set[Any]] = _device._device_constructors
 
 ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
@@ -24,6 +23,15 @@ STEP_WRAPPER_CODE: CodeType = next(
     for constant in torch.optim.Optimizer.profile_hook_step.__code__.co_consts
     if isinstance(constant, CodeType)
 )
+
+
+def tree_map(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
+    """torch's own leaves a reference cycle behind, which keeps the leaves alive until the next collection."""
+    node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(tree))
+    if node is None or (is_leaf and is_leaf(tree)):
+        return function(tree)
+    children, context = node.flatten_fn(tree)
+    return node.unflatten_fn([tree_map(function, child, is_leaf) for child in children], context)
 
 
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
