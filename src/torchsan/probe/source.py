@@ -47,17 +47,17 @@ def _nodes_around(file: str, position: tuple[int | None, ...]) -> tuple[ast.AST,
     line, end_line, column, end_column = position
     if line is None or end_line is None or column is None or end_column is None:
         return ()
+    return tuple(_search(_tree(file), (line, column), (end_line, end_column)))
 
-    def search(parent: ast.AST) -> list[ast.AST]:
-        for node in ast.iter_child_nodes(parent):
-            if not isinstance(node, ast.stmt | ast.expr):
-                if found := search(node):
-                    return [*found, node]
-            elif (node.lineno, node.col_offset) <= (line, column) and (end_line, end_column) <= _end(node):
-                return [*search(node), node]
-        return []
 
-    return tuple(search(_tree(file)))
+def _search(parent: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> list[ast.AST]:
+    for node in ast.iter_child_nodes(parent):
+        if not isinstance(node, ast.stmt | ast.expr):
+            if found := _search(node, start, end):
+                return [*found, node]
+        elif (node.lineno, node.col_offset) <= start and end <= _end(node):
+            return [*_search(node, start, end), node]
+    return []
 
 
 def _end(node: ast.stmt | ast.expr) -> tuple[int, int]:
