@@ -480,6 +480,70 @@ FAULTS = {
         nn.utils.clip_grad_norm_(model.parameters(), 1, error_if_nonfinite=True)
         """,
     ),
+    "the script skips every step": (
+        VALUE,
+        "nothing is learned",
+        """
+        for _ in range(4):
+            loss = model(x).log().sum()  # cause
+            if not torch.isnan(loss):
+                loss.backward()
+        """,
+    ),
+    "NumPy refuses it": (
+        VALUE,
+        "0/0",
+        """
+        odds = model(x)[0].detach() * 0
+        odds = odds / odds.sum()  # cause
+        np.random.choice(4, p=odds.cpu().numpy())
+        """,
+    ),
+    "the script tests it in NumPy": (
+        VALUE,
+        "negative number",
+        """
+        loss = model(x).log().sum()  # cause
+        if np.isnan(loss.detach().cpu().numpy()):
+            raise RuntimeError("stop")
+        """,
+    ),
+    "a factorisation refuses it": (
+        VALUE,
+        "negative number",
+        """
+        features = model(x).log()  # cause
+        torch.linalg.cholesky(features.T @ features)
+        """,
+    ),
+    "checkpoint": (
+        WEIGHT,
+        "no gradient put there",
+        """
+        torch.save({key: value * math.nan for key, value in model.state_dict().items()}, "saved.pt")
+        model.load_state_dict(torch.load("saved.pt"))  # cause
+        train(lambda _: model(x).sum())
+        """,
+    ),
+    "an unrelated warning of NumPy's": (
+        INPUT,
+        "NaN",
+        """
+        floor = np.log(np.zeros(1))
+        rows = torch.tensor(np.full((6, 4), np.nan, np.float32))  # cause
+        train(lambda _: model(rows.to(device)).sum())
+        """,
+    ),
+    "NumPy's NaN comes from its infinity": (
+        INPUT,
+        "divide by zero",
+        """
+        unused = np.sqrt(-np.ones(1))
+        prices = np.log(np.arange(24.0, dtype=np.float32).reshape(6, 4))  # cause
+        rows = torch.tensor(prices - prices.min())
+        train(lambda _: model(rows.to(device)).sum())
+        """,
+    ),
     "eps in half precision": (
         WEIGHT,
         "underflows to 0",

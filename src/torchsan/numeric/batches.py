@@ -3,7 +3,7 @@
 import io
 import marshal
 import pickle
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
 from types import CodeType
@@ -25,7 +25,7 @@ from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
 
 MOST_SEARCHES = 16
-"""In one process. Where NaN stands for missing data, every batch has some."""
+"""For each field of a batch. Where NaN stands for missing data, every batch has some."""
 Signature = tuple[object, ...]
 Search = Callable[[Tape, Tensor], Birth | None]
 
@@ -63,7 +63,7 @@ def _unpack(batch: Any, births: bytes) -> Any:
 class Batches:
     def __init__(self, tapes: Tapes, search: Search) -> None:
         self._tapes, self._search = tapes, search
-        self._searches_left = MOST_SEARCHES
+        self._searches: Counter[int] = Counter()
 
     def install(self, patches: Patches) -> None:
         for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
@@ -102,11 +102,12 @@ class Batches:
         births = []
         on_host = [tensor for tensor in tensors_in(batch) if torch._C.TensorBase.is_cpu.__get__(tensor)]  # type: ignore[attr-defined]
         for tensor in non_finite(on_host):
-            self._searches_left -= 1
-            birth = self._search(tape, tensor) if self._searches_left >= 0 else None
-            birth = birth or Birth(
-                Way.DATA, Operation("", "", None), extent_of(tensor), numpy_error=entries.latest_numpy_error()
-            )
+            field = next(position for position, each in enumerate(on_host) if each is tensor)
+            self._searches[field] += 1
+            birth = self._search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
+            if birth is None:
+                birth = Birth(Way.DATA, Operation("", "", None), extent_of(tensor))
+                birth.numpy_error = entries.numpy_error_behind(tensor, birth.made)
             place = bad_places(tensor)[0]
             is_batched = isinstance(indices, list) and tensor.shape[:1] == (len(indices),)
             index = indices[place[0]] if is_batched else indices

@@ -9,9 +9,13 @@ import torch
 from torch import Tensor
 
 from torchsan.compat.internals import no_torch_function
+from torchsan.numeric.measure import Extent
 from torchsan.numeric.tape import site_of, storage_of
 from torchsan.probe.frames import Owner, Site, owner_of
 from torchsan.probe.patches import Patches
+
+MOST_ERRORS = 8
+NEED_AN_INFINITY = ("subtract", "add", "multiply", "reduce", "matmul", "dot")
 
 
 class NumpyError(NamedTuple):
@@ -19,23 +23,27 @@ class NumpyError(NamedTuple):
     message: str
 
 
+NumpyErrors = tuple[NumpyError, ...]
+"""Oldest first."""
+
+
 class Entry(NamedTuple):
     site: Site | None
-    error: NumpyError | None
+    errors: NumpyErrors
 
 
 class _NumpyLog:
     """Stands in for NumPy's warnings, and issues them. A filter, or a repeat, would hide the warning itself from us."""
 
-    recent: NumpyError | None = None
-    """The first since the last batch or step. Later ones mostly follow from it."""
-    in_setup: NumpyError | None = None
-    is_past_setup = False
+    recent: NumpyErrors = ()
+    """Since the last batch or step."""
+    in_setup: NumpyErrors | None = None
 
     def write(self, line: str) -> None:
         message = line.removeprefix("Warning: ").strip()
-        if self.recent is None and "cast" not in message and (site := _users_site()):
-            self.recent = NumpyError(site, message)
+        if "cast" not in message and (site := _users_site()):
+            error = NumpyError(site, message)
+            self.recent = (*(other for other in self.recent[-MOST_ERRORS:] if other != error), error)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
@@ -43,13 +51,27 @@ _log = _NumpyLog()
 
 
 def start_afresh() -> None:
-    if not _log.is_past_setup:
-        _log.in_setup, _log.is_past_setup = _log.recent, True
-    _log.recent = None
+    if _log.in_setup is None:
+        _log.in_setup = _log.recent
+    _log.recent = ()
 
 
-def latest_numpy_error() -> NumpyError | None:
-    return _log.recent or _log.in_setup
+def numpy_error_behind(tensor: Tensor, made: Extent) -> NumpyError | None:
+    """The latest that can make such a value. NumPy does not say which array it was."""
+    entry = entry_of(tensor)
+    wants_nan = made.has_nan
+    found = None
+    for error in reversed(entry.errors if entry else _latest_errors()):
+        if error.message.startswith("invalid") == wants_nan:
+            found = error
+            if not wants_nan or not error.message.endswith(NEED_AN_INFINITY):
+                break
+            wants_nan = False
+    return found
+
+
+def _latest_errors() -> NumpyErrors:
+    return _log.recent or _log.in_setup or ()
 
 
 def note_if_from_outside(result: Any, sources: Any) -> bool:
@@ -57,7 +79,7 @@ def note_if_from_outside(result: Any, sources: Any) -> bool:
         return False
     with no_torch_function():
         if (storage := storage_of(result)) is not None:
-            storage._entry = Entry(site_of(sys._getframe()), latest_numpy_error())
+            storage._entry = Entry(site_of(sys._getframe()), _latest_errors())
     return True
 
 

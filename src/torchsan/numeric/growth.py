@@ -78,7 +78,7 @@ class History:
         losses = [scales.loss for scales in self.recent if math.isfinite(scales.loss)]
         has_loss_grown = max(losses, default=0) >= self.baseline * LOSS_GAIN / 10 and self.weight_gain >= WEIGHT_GAIN
         is_early = self.recent[0] is self.first
-        return has_loss_grown or (is_early and WEIGHT_GAIN * 10 <= self.weight_gain < math.inf)
+        return has_loss_grown or (is_early and bool(self.first.weight) and self.weight_gain >= WEIGHT_GAIN * 10)
 
 
 @dataclass

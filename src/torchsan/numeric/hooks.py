@@ -45,10 +45,9 @@ class Hooks:
         patches.wrap(torch.autograd, "backward", self._backward)
         patches.wrap(Tensor, "backward", untaped)
         patches.wrap(torch.amp.GradScaler, "scale", self._scale)
-        for owner in Optimizer, nn.Module:
-            patches.wrap(owner, "zero_grad", self._zero_grad)
-        for name in "unscale_", "update":
-            patches.wrap(torch.amp.GradScaler, name, untaped)
+        for owner, name in (Optimizer, "zero_grad"), (nn.Module, "zero_grad"), (torch.amp.GradScaler, "update"):
+            patches.wrap(owner, name, self._end_accumulation)
+        patches.wrap(torch.amp.GradScaler, "unscale_", untaped)
         for name in "clip_grad_norm_", "clip_grad_value_":
             patches.wrap(nn.utils, name, untaped)
         patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
@@ -105,8 +104,8 @@ class Hooks:
         self._watch.loss_scale = getattr(scaler, "_scale", None)
         return scaled
 
-    def _zero_grad(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        self._watch.on_zero_grad()
+    def _end_accumulation(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._watch.on_gradients_cleared()
         untaped(original, *args, **kwargs)
 
     def _wrap_steps(self, patches: Patches) -> None:

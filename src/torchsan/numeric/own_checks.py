@@ -8,7 +8,9 @@ from torchsan.probe import source
 from torchsan.probe.frames import Site
 
 TESTS = re.compile(r"is_?(nan|inf|finite)|^nan_to_num|^nan(mean|sum|median)$")
-ABOUT_NAN = re.compile(r"\b(nans?|infs?|infinit[ey]|(non-?)?finite|diverged?)\b|between 0 and 1|device-side", re.I)
+ABOUT_NAN = re.compile(
+    r"\b(nans?|infs?|infinit[ey]|(non-?)?finite|diverged?)\b|between 0 and 1|device-side|^linalg\.", re.I
+)
 
 
 def stops_for_nan(stack: Iterable[Site]) -> bool:
@@ -20,9 +22,12 @@ def handles_nan(stack: Iterable[Site]) -> bool:
     return any(_has_test(_function_around(site)) for site in stack)
 
 
-def is_stopping_test(site: Site | None) -> bool:
-    """Whether the instruction is part of such a test, or of what it leads to."""
-    return site is not None and any(map(_is_stopping_test, source.nodes_around(site)))
+def stopping_test_at(site: Site | None) -> ast.AST | None:
+    """The test that the instruction is part of, or that has led to it."""
+    nodes = source.nodes_around(site) if site else ()
+    return next(
+        (node.test for node in nodes if isinstance(node, ast.If | ast.Assert) and _is_stopping_test(node)), None
+    )
 
 
 def _is_stopping_test(node: ast.AST) -> bool:

@@ -10,8 +10,8 @@ from torch import Tensor
 from torchsan.numeric import measure, own_checks
 from torchsan.numeric.tape import Tape, site_of, values_in
 from torchsan.numeric.troubles import Harm, NonFinite, NonFiniteError
-from torchsan.numeric.watch import Suspicion, Watch
-from torchsan.probe import bus
+from torchsan.numeric.watch import SKIPS_AT_EXIT, Suspicion, Watch
+from torchsan.probe import bus, source
 from torchsan.probe.frames import Site, Stack, user_stack
 from torchsan.probe.scene import Scene
 from torchsan.probe.values import tensors_in
@@ -32,6 +32,8 @@ class Reactions:
         self._tested: Sighting | None = None
         self._raised: tuple[Exception, Sighting] | None = None
         self._unread_tests: deque[Sighting] = deque(maxlen=MOST_UNREAD_TESTS)
+        self._bad_losses = 0
+        """That the script has seen since its last `backward`."""
         self._judged_reads: set[Site | None] = set()
 
     def on_read(self, tensor: Tensor, shown: object) -> None:
@@ -43,7 +45,7 @@ class Reactions:
             return
         sighting, tape = self._sighting([tensor]), self._watch.tapes.current
         if tensor.requires_grad:
-            self._loss = self._held(sighting)
+            self._note_bad_loss(self._held(sighting))
         elif sighting.suspicion.site not in self._judged_reads and self._watch.suspicion is None:
             self._judged_reads.add(sighting.suspicion.site)
             if own_checks.handles_nan(sighting.stack):
@@ -64,7 +66,11 @@ class Reactions:
             for tensor in measure.non_finite(sighting.suspicion.lead.tensors):
                 self._tested = self._held(sighting)
                 if tensor.requires_grad and tensor.numel() == 1:
-                    self._loss = self._tested
+                    self._note_bad_loss(self._tested)
+
+    def _note_bad_loss(self, sighting: Sighting) -> None:
+        is_same = self._loss is not None and self._loss.suspicion.lead.tensors[0] is sighting.suspicion.lead.tensors[0]
+        self._loss, self._bad_losses = sighting, self._bad_losses + (not is_same)
 
     def on_error(self, error: Exception, arguments: object) -> None:
         if own_checks.ABOUT_NAN.search(str(error)) and not bus.is_muted():
@@ -79,11 +85,15 @@ class Reactions:
     def after_backward(self) -> None:
         self._loss = self._tested = self._raised = None
         self._unread_tests.clear()
+        self._bad_losses = 0
 
     def on_crash(self, error: BaseException) -> None:
         scene = Scene.of(error)
-        if own_checks.ABOUT_NAN.search(str(error)) or own_checks.is_stopping_test(scene.site):
-            at_hand = self._sighting(scene.tensors())
+        test = own_checks.stopping_test_at(scene.site)
+        if test is not None or own_checks.ABOUT_NAN.search(str(error)):
+            frame = scene.frame_running(scene.site.code) if scene.site else None
+            tested = [value for _, value in source.values_in(test, frame)] if test and frame else []
+            at_hand = self._sighting([*tensors_in(tested), *scene.tensors()])
             raised = self._raised[1] if self._raised else None
             if found := self._watch.found or self._explain(scene.site, raised, self._loss, self._tested, at_hand):
                 self._watch.found = found
@@ -94,9 +104,11 @@ class Reactions:
         loss, tested, suspicion = self._loss, self._tested, self._watch.suspicion
         if self._raised is not None and (found := self._explain(self._raised[1].suspicion.site, self._raised[1])):
             bus.publish(NonFiniteError(self._raised[0], found, scene=Scene.of(self._raised[0]), can_go_on=False))
+        if loss and self._bad_losses >= SKIPS_AT_EXIT:
+            self._watch.tell(self._watch.explain(replace(loss.suspicion, harm=Harm.STALLED)))
         if loss and not own_checks.stops_for_nan(loss.stack) and (suspicion or own_checks.handles_nan(loss.stack)):
             loss = None
-        if tested and not own_checks.is_stopping_test(tested.suspicion.site):
+        if tested and not own_checks.stopping_test_at(tested.suspicion.site):
             tested = None
         for sighting in filter(None, (loss, tested)):
             if found := self._explain(sighting.suspicion.site, sighting):

@@ -39,7 +39,7 @@ class ScaleWatch:
             self.read_layers(site, step)
         history = self._histories.get(site)
         is_weighed = was_sampled or history is None or history.is_suspect(loss)
-        scales = Scales(step, loss, gradient, math.hypot(*measure.norms(self._weights())) if is_weighed else None)
+        scales = Scales(step, loss, gradient, self._weight_norm() if is_weighed else None)
         if history is None and math.isfinite(loss):
             history = self._histories[site] = History(scales)
         if history is not None:
@@ -50,6 +50,12 @@ class ScaleWatch:
         count = self._passes[site] = self._passes.get(site, 0) + 1
         self.layers.sample_next(count & (count - 1) == 0 or count % SAMPLE_EVERY == 0)
         return was_sampled
+
+    def _weight_norm(self) -> float | None:
+        """A weight that is not finite has not grown: it is a mask, or has been spoiled."""
+        weights = self._weights()
+        norms = measure.norms(weights)
+        return None if measure.non_finite(weights, norms) else math.hypot(*norms)
 
     def on_new_optimizer(self, _: object) -> None:
         """Another trial or stage may well have losses of another size."""

@@ -124,13 +124,14 @@ class Search:
             operation = Operation("step", type(update.optimizer).__name__, update.site)
             return replace(birth, way=Way.UPDATE, operation=operation, optimizer=update.optimizer)
         holders = self._models.holders_of(weight)
-        site = next(filter(None, (assignment_of(module, name) for _, module, name in holders)), None)
+        assigned = (assignment_of(module, name) for _, module, name in holders)
+        site = weight_edits.load_of(weight) or next(filter(None, assigned), None)
         return site and replace(birth, way=Way.WEIGHT, operation=Operation("", "", site))
 
     def _as_data(self, birth: Birth, tensor: Tensor) -> Birth:
         entry = entries.entry_of(tensor)
         site = (entry and entry.site) or origin_of(tensor).site or birth.operation.site
-        error = entry.error if entry else entries.latest_numpy_error()
+        error = entries.numpy_error_behind(tensor, birth.made)
         return replace(birth, way=Way.DATA, operation=Operation("", "", site), numpy_error=error)
 
 

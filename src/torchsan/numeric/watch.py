@@ -109,7 +109,7 @@ class Watch:
         if self.suspicion is not None and (suspicion.scale < HOPELESS_SCALE or self._skips >= HOPELESS_SKIPS):
             self.tell(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
 
-    def on_zero_grad(self) -> None:
+    def on_gradients_cleared(self) -> None:
         self._were_gradients_cleared = True
 
     def before_update(self, optimizer: Optimizer) -> None:

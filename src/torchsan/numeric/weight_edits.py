@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchsan.numeric.tape import site_of
 from torchsan.probe import optimizers
 from torchsan.probe.frames import Owner, Site, outward, owner_of
 
@@ -21,6 +22,7 @@ class WeightEdit(NamedTuple):
 
 
 _edits = WeakIdKeyDictionary()
+_loads = WeakIdKeyDictionary()
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -33,6 +35,7 @@ def note(weight: Tensor, function: str) -> bool:
     if site is None:
         if function == "copy_":  # Loaded: the edit is gone.
             _edits.pop(weight, None)
+            _loads[weight] = site_of(sys._getframe())
         return False
     earlier = edit_of(weight)
     is_repeat = earlier is not None and (earlier.site.code, earlier.site.line) == (site.code, site.line)
@@ -45,8 +48,14 @@ def edit_of(weight: Tensor) -> WeightEdit | None:
     return edit
 
 
+def load_of(weight: Tensor) -> Site | None:
+    site: Site | None = _loads.get(weight)
+    return site
+
+
 def forget() -> None:
     _edits.clear()
+    _loads.clear()
 
 
 def _users_call() -> Site | None:

@@ -90,6 +90,8 @@ def owner_of(filename: str) -> Owner:
         return Owner.USER
     if filename.startswith("<"):
         return Owner.PLATFORM if filename.startswith("<frozen") else Owner.LIBRARY
+    if filename.endswith(".pyx"):  # Compiled, and named by a path in someone else's source tree.
+        return Owner.LIBRARY
     path = _absolute(filename)
     if path.startswith(_OURS) or path == _MODE_DISPATCH:
         return Owner.TORCHSAN

@@ -77,10 +77,7 @@ def _over_steps(explosion: Explosion) -> Finding:
             f"the first layer's input has an RMS of {number(explosion.input_scale or 0)}, and gradients grow with it"
         ]
         fix = f"normalise the inputs, or {fix}"
-    losses = [step.loss for step in history.recent if math.isfinite(step.loss)] if history else []
-    growth = (
-        f": the loss has grown from {number(history.first.loss)} to {number(max(losses))}" if history and losses else ""
-    )
+    growth = _growth_in(history) if history else ""
     return Finding(
         EXPLODING_SCALE,
         f"each update overshoots, under {rate}{growth}" if optimizer else f"each update overshoots{growth}",
@@ -89,6 +86,13 @@ def _over_steps(explosion: Explosion) -> Finding:
         symptom=label(explosion.symptom, "the gradients grow from step to step"),
         notes=notes,
     )
+
+
+def _growth_in(history: History) -> str:
+    highest = max((step.loss for step in history.recent if math.isfinite(step.loss)), default=0)
+    if highest > history.first.loss * 2:
+        return f": the loss has grown from {number(history.first.loss)} to {number(highest)}"
+    return f": the weights have grown {number(history.weight_gain)}-fold" if math.isfinite(history.weight_gain) else ""
 
 
 def _shown(value: float | None) -> float | None:

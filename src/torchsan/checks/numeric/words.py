@@ -51,6 +51,6 @@ def harm_of(found: NonFinite) -> str:
         Harm.BUFFER: f"{victim or 'a buffer'} is non-finite from here on, even if the step is skipped",
         Harm.WEIGHT: "a parameter is non-finite here",
         Harm.EVALUATION: "this loss is not finite",
-        Harm.STALLED: "the gradients are non-finite in step after step, so nothing is learned",
+        Harm.STALLED: "step after step is non-finite and skipped, so nothing is learned",
         Harm.STOPPED: "it is first noticed here",
     }[found.harm]
