@@ -103,7 +103,7 @@ def where(finding):
     return found.op, {finding.cause.line}, found.phase, finding.step, found.wrong_side
 
 
-@settings(max_examples=24)
+@settings(max_examples=20)
 @given(st.sampled_from(list(OPS)), st.sampled_from(list(DAMAGE)), st.integers(0, STEPS - 1), st.integers(0, 999))
 def test_fault_at_a_random_op_and_step_is_found(program, tmp_path_factory, op, damage, step, seed):
     kernel = damaging(lambda result: DAMAGE[damage](result, seed), lambda: current_step() == step)

@@ -2,8 +2,10 @@
 
 import argparse
 import contextlib
+import glob
 import os
 import shlex
+import shutil
 import tempfile
 from typing import TYPE_CHECKING
 
@@ -89,12 +91,13 @@ def _keep_only_capsules(folder: str) -> None:
     """The folder was made as a run directory, only to get a place among the others."""
     from torchsan.events import RunDirectory
 
-    os.remove(RunDirectory(folder).manifest)
-    for part in os.scandir(folder):
-        for entry in os.scandir(part.path):
-            if entry.is_file():
-                os.remove(entry.path)
+    run = RunDirectory(folder)
+    sides_folders = [os.path.join(folder, name) for name in "ab"]
+    for part in run.manifest, *(path for side in sides_folders for path in glob.glob(glob.escape(side) + "/*.json*")):
         with contextlib.suppress(OSError):
-            os.rmdir(part.path)
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)
+            os.remove(part)
+    for part in run.events, run.ranks, run.originals, run.touched:
+        shutil.rmtree(part, ignore_errors=True)
+    for part in *sides_folders, folder:
+        with contextlib.suppress(OSError):
+            os.rmdir(part)

@@ -39,7 +39,7 @@ class Settings:
     @property
     def public_words(self) -> list[str]:
         """Fit for a report, or for a recording that is passed on."""
-        return [_without_secret(word) for word in self.words]
+        return command_without_secrets(self.words)
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -68,10 +68,6 @@ class Settings:
             folder = os.path.dirname(os.path.abspath(python))
             variables["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
         return variables | {name[len("env.") :]: text for name, text in self._values.items() if name.startswith("env.")}
-
-
-def _without_secret(word: str) -> str:
-    return f"env.{command_without_secrets([word.removeprefix('env.')])[0]}" if word.startswith("env.") else word
 
 
 def parse_settings(words: Iterable[str]) -> Settings:
