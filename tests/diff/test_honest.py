@@ -113,6 +113,7 @@ SMALL = """
     for step in range(3):
         optimizer.zero_grad()
         x = torch.randn(16, 4, device=device) + torch.rand(4, device=device, generator=own)
+        x += torch.rand(16, 4, out=torch.empty(0, device=device))
         model(x[torch.randperm(16, device=device)[:8]]).square().mean().backward()
         optimizer.step()
     torch.save(model.cpu().state_dict(), __file__ + ".pt")

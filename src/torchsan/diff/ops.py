@@ -93,7 +93,8 @@ class Op(Operator):
 
     @functools.cached_property
     def draws(self) -> bool:
-        return "generator" in self.names or self.packet == "native_dropout"
+        """Attention and recurrent layers are tagged as random, too, for the dropout that they may have."""
+        return "generator" in self.names or (self.is_random and not (self.is_matmul or self.is_convolution))
 
     @functools.cached_property
     def is_elementwise(self) -> bool:
