@@ -75,6 +75,7 @@ ON_GPU = [
     "F.multi_margin_loss(g[:2].half(), gi)",
     "F.batch_norm(g.bfloat16(), g[0], g[1], g[0].bfloat16(), g[1].bfloat16(), training=True)",
     "layer = nn.LazyLinear(2).cuda(); layer(g)",
+    "(g > 0).trace()",
     "torch.linalg.svd(g, driver='gesvd').S",
     "torch.mm(g.half(), g.half(), out_dtype=torch.float32) @ g",
     "torch.func.functionalize(lambda x: x + torch.ones(3, device=x.device))(g)",

@@ -165,6 +165,7 @@ def test_torch_that_fails_a_self_test_is_refused(monkeypatch):
     [
         "torch.cuda.CUDAGraph()",
         "torch.cuda.utilization()",
+        "torch.ones(2, dtype=torch.complex64).cuda().nansum()",
         "torch.export.export(nn.Linear(3, 3).cuda(), (torch.ones(3).cuda(),))",
         "torch.cudnn_grid_sampler(torch.ones(1, 1, 2, 2).cuda(), torch.ones(1, 2, 2, 2).cuda())",
         "torch._C._cuda_getCurrentBlasHandle()",

@@ -86,6 +86,11 @@ def _ctc_loss(call: Call) -> Any:
     return determinism.check_backward_later(call, call.with_tensors(lambda tensor: move(tensor, home)).run())
 
 
+def _trace(call: Call) -> Any:
+    (matrix,) = call.args
+    return (call.with_tensors(torch.Tensor.long) if matrix.is_cuda and matrix.dtype == torch.bool else call).run()
+
+
 def _without_driver(call: Call) -> Any:
     """It chooses among cuSOLVER's algorithms."""
     kept = {name: value for name, value in call.kwargs.items() if name != "driver" or not call.args[0].is_cuda}
@@ -104,6 +109,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(["ctc_loss.Tensor", "ctc_loss.IntList"], _ctc_loss),
     "scaled_dot_product_attention": functools.partial(attention.as_on_cuda, _in_fp32),
     **dict.fromkeys(["linalg_svd", "linalg_svdvals"], _without_driver),
+    "trace": _trace,
     "one_hot": asserts.one_hot,
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _with_cpu_lengths,

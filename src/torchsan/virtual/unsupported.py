@@ -18,6 +18,7 @@ from torchsan.probe.values import tensors_in
 
 GO_AROUND = "switch this part off for the rehearsal, or run on real GPUs by leaving out --gpus"
 NO_CPU_KERNEL = re.compile(r"Could not run '([\w:.]+)' with arguments from the '\w*CPU' backend")
+CPU_ALONE_REFUSES = re.compile("on CPU does not support|is not supported on CPU")
 SIGNS_OF_REAL_CUDA = re.compile(
     "|".join(
         [
@@ -59,6 +60,8 @@ def needs_real_gpu(what: str, fix: str = GO_AROUND) -> NoReturn:
 def refuse_if_kernel_is_cuda_only(error: Exception) -> None:
     if missing := NO_CPU_KERNEL.search(str(error)):
         needs_real_gpu(f"`{missing[1]}` has no CPU kernel for virtual GPUs to run")
+    if CPU_ALONE_REFUSES.search(str(error)):
+        needs_real_gpu(f"the CPU's kernel cannot stand in for CUDA's here ({error})")
 
 
 def report_if_needs_real_gpu(failure: Failure) -> bool:
