@@ -90,6 +90,17 @@ def test_script_that_depends_on_the_setting_is_a_different_program(tmp_path, pha
     assert finding.divergence.phase == phase
 
 
+def test_data_from_another_thread_is_refereed_and_its_race_is_found(tmp_path):
+    start = "from concurrent.futures import ThreadPoolExecutor"
+    batch = "with ThreadPoolExecutor() as pool: x = pool.submit(lambda: x.sin() * (time.time_ns() % 10**9)).result()"
+    script = program(tmp_path, start=start, batch=f"{batch}  # cause")
+    (finding,) = diff(script).findings
+    assert (finding.rule.id, finding.divergence.phase) == ("divergence/nondeterministic", "data")
+    faulty = record(tmp_path / "faulty", script, fault=("sin", lambda exact, x: x.cos()))
+    first = compare(tmp_path / "a", faulty).findings[0]
+    assert (first.divergence.op, first.divergence.phase, {first.cause.line}) == ("sin", "data", marked_lines(script))
+
+
 def test_randomness_that_does_not_reach_training_is_no_finding(tmp_path):
     script = program(tmp_path, start="name = random.random()", end="torch.tensor(time.time_ns() % 1000) * 2")
     assert diff(script).outcome == Outcome.CLEAN

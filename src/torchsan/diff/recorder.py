@@ -4,7 +4,10 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from torchsan.compat.interception import Unobserved, is_on_real_gpu
+from torchsan.config.sides import Settings
 from torchsan.diff import referee
 from torchsan.diff.cases import Case, widened
 from torchsan.diff.draws import Draws, converted, draws_unseen, is_standard, standardised
@@ -32,6 +35,7 @@ class Recorder:
         self._misses = Misses(journal, settings)
         self.guard = Guard()
         self._digested = 0
+        self._has_gpu = Settings(tuple(settings)).needs_real_gpu
 
     def begin_forward(self) -> None:
         if self.where.stage is Phase.OPTIMIZER and not self.where.has_optimizer:  # The script updates by hand.
@@ -52,7 +56,8 @@ class Recorder:
         self.journal.save()
 
     def observe(self, case: Case, run: Callable[[], Any]) -> Any:
-        if self.guard.has_failed:
+        # A graph's capture computes nothing, and a copy to the CPU would end it.
+        if self.guard.has_failed or (self._has_gpu and _is_capturing()):
             return run()
         place, wide = 0, None
         with self.guard, Unobserved():
@@ -63,6 +68,8 @@ class Recorder:
             return self._draw(case, run, place)
         returned = run()
         with self.guard, Unobserved():
+            if self._has_gpu and case.values.get("non_blocking") and torch.cuda.is_initialized():
+                torch.cuda.current_stream().synchronize()
             self._referee(case, wide, returned, place)
         return returned
 
@@ -76,7 +83,8 @@ class Recorder:
 
     def _referee(self, case: Case, wide: Case | None, returned: Any, place: int) -> None:
         journal, summary, op = self.journal, self.journal.summary, case.op
-        wants_fingerprint = journal.wants_fingerprints
+        # Other threads call in no fixed order.
+        wants_fingerprint = journal.wants_fingerprints and self.where.thread.is_main
         wants_digest = wants_fingerprint and wide is not None and self._can_afford_digest(wide, place)
         if op.is_matmul and wide and not wants_digest and (norm := norm_if_right(case, wide, returned)) is not None:
             summary.refereed += 1
@@ -133,9 +141,14 @@ class Recorder:
             self._misses.examine_draw(standard, drawn, journal.moment(self.where.step, place))
             if case.op.packet not in journal.summary.random_ops:
                 journal.summary.random_ops.append(case.op.packet)
-            if journal.wants_fingerprints:  # Another thread may have drawn since we read the generator's state.
+            if journal.wants_fingerprints and self.where.thread.is_main:
+                # Another thread may have drawn since we read the generator's state.
                 journal.calls.append(fingerprint(place, [] if self._misses.has_threads else drawn, inputs))
         return returned if standard is case else converted(case, standard, returned)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class Guard:

@@ -58,6 +58,8 @@ class Whereabouts:
             return Phase.DATA, site
         if self.thread.module_depth:
             return Phase.FORWARD, site
+        if not self.thread.is_main and torch.is_grad_enabled() and not self.is_forward(case):
+            return Phase.DATA, site  # A thread that reads ahead, or pins memory, tells nothing about the loop.
         if self.stage is not Phase.BACKWARD:
             return self.stage, site
         if case.op.written or not torch.is_grad_enabled():  # Clipping, unscaling, or an update written by hand.
