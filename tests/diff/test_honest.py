@@ -159,6 +159,11 @@ def test_steps_are_counted_without_an_optimizer(tmp_path):
     assert verdict.charts[0].series[0].values == [3, 3 / 4, 3 / 16, 3 / 64]
 
 
+def test_fast_convolution_is_no_fault(tmp_path):
+    script = write_script(tmp_path, "F.conv2d(torch.randn(16, 8, 6, 6), torch.randn(8, 8, 3, 3))", prelude=SEEDED)
+    assert diff(script, b="mkldnn=off").outcome == Outcome.CLEAN
+
+
 def test_what_float64_cannot_judge_is_named(tmp_path):
     verdict = diff(write_script(tmp_path, "torch.linalg.svd(torch.eye(3) * 2)"))
     assert verdict.outcome == Outcome.CLEAN

@@ -17,6 +17,8 @@ COARSE = 1e-4
 """An epsilon above this is that of a 16-bit format, or of TF32."""
 REDUCED_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 MOST_GROWTH = 32768
+WINOGRAD = 400
+"""Epsilons. Fast convolutions lose digits: NNPACK's errs by about 100."""
 
 
 def rounding_of(case: Case, result: Tensor) -> float:
@@ -59,7 +61,7 @@ def _summation_error(case: Case, result: Tensor, rounding: float) -> float:
     shared = math.sqrt(math.prod(sizes[:2]) / result.numel())  # The inner dimension of a product.
     length = max(sizes[0] / result.numel(), shared, longest, indices)
     growth = math.sqrt(length) / 2 if case.op.sums_in_tree else length / 8 + math.sqrt(sizes[0]) / 4
-    error = SINGLE * min(growth, MOST_GROWTH)
+    error = SINGLE * min(growth + WINOGRAD * case.op.is_convolution, MOST_GROWTH)
     if rounding > COARSE and not case.op.is_matmul:  # Only matrix products are sure to add up in float32.
         error += rounding * math.sqrt(length) / 2
     return error
