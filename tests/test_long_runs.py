@@ -1,6 +1,7 @@
 """However long a job runs, its logs stay under their cap, the supervisor stays small, and the verdict is the same."""
 
 import gc
+import io
 import itertools
 import tempfile
 from pathlib import Path
@@ -137,3 +138,25 @@ def test_dropped_segments_invent_no_hang(program, random):
             watch.catch_up()
             assert not (watch.faults() and is_sound)
             assert watch.has_gaps or bool(watch.faults()) != is_sound
+
+
+def test_record_that_is_completed_while_it_is_read(tmp_path, monkeypatch):
+    class Growing(io.FileIO):
+        """The writer gets on as soon as the reader has met the end of the file."""
+
+        def readinto(self, buffer):
+            if not (count := super().readinto(buffer)):
+                segment.write_bytes(whole)
+            return count
+
+    run = new_run(tmp_path)
+    log = rank_log(run, 0, 1)
+    for _ in range(2):
+        log.write(Issued(0, "barrier", "", 0))
+    (segment,) = Path(run.ranks).glob("*.jsonl")
+    whole = segment.read_bytes()
+    segment.write_bytes(whole[:-10])
+    monkeypatch.setattr(ranks, "open_stored", lambda path, _: io.BufferedReader(Growing(path)))
+    watch = RankWatch([run])
+    watch.catch_up()
+    assert (watch.damaged, watch.coverage().collectives) == ([], 2)

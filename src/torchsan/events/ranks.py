@@ -4,6 +4,7 @@ Only its newest segments are kept. Each begins with a recap, from which a reader
 """
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -213,7 +214,8 @@ class RankReader:
             try:
                 with open_stored(self._path(self._segment), MOST_SEGMENT_BYTES) as file:
                     file.seek(self._offset)
-                    lines = [line for line in file.readlines(CHUNK_BYTES) if line.endswith(b"\n")]
+                    # A record may be half written. What follows it then is its other half, and no record.
+                    lines = list(itertools.takewhile(lambda line: line.endswith(b"\n"), file.readlines(CHUNK_BYTES)))
             except FileNotFoundError:
                 oldest = rank_logs(self.run).get(self._name, 0)
                 if oldest <= self._segment:
