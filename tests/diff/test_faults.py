@@ -140,6 +140,23 @@ def test_one_element_of_a_large_product_is_found_late(tmp_path, monkeypatch, op)
     assert (finding.divergence.op, finding.step) == (op, 3)
 
 
+def test_lost_update_in_the_multilabel_loss_is_found(tmp_path):
+    source = """
+        scores, labels = torch.randn(32, 99, requires_grad=True), torch.randint(99, (32, 1))
+        loss = F.multilabel_margin_loss(scores, F.pad(labels, (0, 98), value=-1))  # cause
+        loss.backward()
+    """
+
+    def lose_one(exact, incoming, scores, target, *rest):
+        gradient = exact(incoming, scores, target, *rest)
+        gradient[-1, target[-1, 0]] = 0
+        return gradient
+
+    script, op = write_script(tmp_path, source, prelude=SEEDED), "multilabel_margin_loss_backward"
+    (finding,) = diff(script, fault=(op, lose_one)).findings
+    assert where(finding) == (op, marked_lines(script), "backward", 0, "b")
+
+
 def test_one_term_dropped_from_a_long_sum_is_found(tmp_path):
     script = write_script(tmp_path, "(torch.rand(20_000) + 1).mean(0)", prelude=SEEDED)
     (finding,) = diff(script, fault=("mean.dim", lambda exact, x, *rest: x[1:].sum() / len(x))).findings

@@ -6,6 +6,7 @@ from harness import write_script
 from recorded import SEEDED, compare, diff, record
 
 from torchsan.findings import Outcome
+from torchsan.recordings import Recording
 
 LOOP = """
 for step in range(3):
@@ -162,6 +163,19 @@ def test_steps_are_counted_without_an_optimizer(tmp_path):
 def test_fast_convolution_is_no_fault(tmp_path):
     script = write_script(tmp_path, "F.conv2d(torch.randn(16, 8, 6, 6), torch.randn(8, 8, 3, 3))", prelude=SEEDED)
     assert diff(script, b="mkldnn=off").outcome == Outcome.CLEAN
+
+
+@pytest.mark.parametrize(
+    "loss", ["multilabel_margin_loss(x, F.pad(y[:, None], (0, 19), value=-1))", "multi_margin_loss(x, y)"]
+)
+def test_scores_on_a_hinge_may_fall_either_way(tmp_path, loss):
+    source = f"""
+        x, y = (torch.randint(-10, 10, (64, 20)) / 10).requires_grad_(), torch.randint(20, (64,))
+        F.{loss}.backward()
+    """
+    script = write_script(tmp_path, source, prelude=SEEDED)
+    (process,) = Recording(str(record(tmp_path / "a", script))).processes
+    assert (process.summary.misses, process.summary.unrefereed) == ([], {})
 
 
 def test_what_float64_cannot_judge_is_named(tmp_path):

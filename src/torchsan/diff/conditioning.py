@@ -15,6 +15,11 @@ TRIALS = 6
 TINY = 1e-11
 ROUNDINGS = 4
 HUGE = 1e300
+FRACTIONS = {
+    "multilabel_margin_loss_backward": ("is_target",),
+    "binary_cross_entropy": ("self", "target"),
+    "binary_cross_entropy_backward": ("self", "target"),
+}
 
 
 def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Iterator[tuple[Tensor, Tensor]]:
@@ -36,6 +41,9 @@ def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Ite
             # 1 is added to a grid before anything else.
             if (name == "grid" or wide.op.factorises) and (shift := directions.get(id(value))) is not None:
                 nudged.values[name] += size * shift * (1.0 if name == "grid" else largest(value))
+        # A flag or a probability of just over 1 is refused, and then the other inputs would go untried.
+        for name in nudged.values.keys() & FRACTIONS.get(wide.op.packet, ()):
+            nudged.values[name] = nudged.values[name].clamp(0, 1)
         return _change(nudged, number, expected)
 
     for _ in range(TRIALS):
@@ -87,7 +95,7 @@ def distance(one: Tensor, other: Tensor) -> Tensor:
 
 
 def _change(case: Case, number: int, expected: Tensor) -> Tensor:
-    with contextlib.suppress(RuntimeError):  # The nudge left the op's domain, as a probability of just over 1 does.
+    with contextlib.suppress(RuntimeError):  # The nudge left the op's domain.
         if (result := case.reference()[number]) is not None and result.shape == expected.shape:
             return distance(result, expected)
     return torch.zeros(expected.shape, dtype=torch.float64)
