@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from torchsan.events.secrets import command_without_secrets
 
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
+"""glibc would hand each op's float64 copies back to the system, and fault them in again for the next."""
 FORMS = {
     "cpu": "cpu",
     "cuda": "cuda",
@@ -61,7 +63,7 @@ class Settings:
 
     @property
     def environment(self) -> dict[str, str]:
-        variables: dict[str, str] = {}
+        variables = {name: os.environ.get(name, size) for name, size in KEEP_FREED_MEMORY.items()}
         if threads := self.get("threads"):
             variables.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
         if python := self.get("python"):  # So that `torchrun`, and `python` in a shell script, are that environment's.
