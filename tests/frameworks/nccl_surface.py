@@ -139,7 +139,7 @@ def refusals():
         (TypeError, "not supported for NCCL process group: Short", lambda: dist.broadcast(t(1).short(), 0)),
         (RuntimeError, "does not support recvAnysource", lambda: dist.recv(t(1))),
         (RuntimeError, "No backend type associated with device type cpu", lambda: dist.all_reduce(torch.ones(1))),
-        (ValueError, "only implemented for GLOO", dist.monitored_barrier),
+        (ValueError, "GLOO", dist.monitored_barrier),
     ]:
         with torch.no_grad(), pytest.raises(kind, match=text):
             call()

@@ -27,7 +27,7 @@ include: Callable[[Key, bool], None] = C._dispatch_tls_set_dispatch_key_included
 """Switch a key on or off, for this thread only."""
 keys_below: Callable[[Key], KeySet] = C._dispatch_keyset_full_after
 INNER_IS_ABOVE_PYTHON: bool = keys_below(INNER).has(PYTHON)
-"""Then a tensor subclass or a mode gets each call after us, and sends its own calls back through us."""
+"""Then a tensor subclass or a mode gets each call after us, and its own calls pass us by."""
 
 
 _set_of = functools.cache(C.DispatchKeySet)
@@ -88,6 +88,13 @@ class Operator:
             return boxed(keys, *args, **kwargs)
 
         return redispatch if positions else boxed
+
+    def hand_to_python(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        """As `redispatch`, for a tensor subclass or a mode. From the top, a call with a number would come back."""
+        if not C._should_allow_numbers_as_tensors(self.packet):
+            return self.redispatch(keys, *args, **kwargs)
+        with C.DisableTorchFunction():
+            return self._op._op_dk(PYTHON, *args, **kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Dispatch from the top. `__torch_function__` has had its turn already."""

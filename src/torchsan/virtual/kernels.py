@@ -70,7 +70,7 @@ class Kernel(Operator):
 
     def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         if INNER_IS_ABOVE_PYTHON and keys.has(PYTHON):
-            return self.redispatch(keys & BELOW, *args, **kwargs)
+            return self._run_in_python(Call(self, keys & BELOW, args, kwargs))
         target = state.target
         if kwargs and kwargs.get("device") is not None:
             target = _take_device(kwargs) or target
@@ -92,6 +92,13 @@ class Kernel(Operator):
             include(INNER, True)
         if result is not None:
             _stamp(result, target or (origin if origin.is_derived else origin.derived))
+        return result
+
+    def _run_in_python(self, call: Call) -> Any:
+        """What a subclass or a mode calls in turn is hidden from the keys above it, so its results are stamped here."""
+        origin = state.target or mixing.leading_origin(call.tensors()).derived
+        result = self.hand_to_python(call.keys, *call.args, **call.kwargs)
+        _stamp(result, origin)
         return result
 
     def _run_with_care(self, call: Call, agreed: Origin | None, target: Origin | None) -> Any:
