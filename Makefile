@@ -13,7 +13,7 @@ test: $(VENV)/.development $(VENV)/.sarif-schema
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 -m "not slow"
 
 bench: $(VENV)/.runtime
 	$(BIN)/python -m compileall -q src

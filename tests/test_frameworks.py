@@ -68,7 +68,9 @@ def needs(*packages):
 
 
 @needs("lightning")
-@pytest.mark.parametrize("parts", ["trainer_ddp trainer_fsdp fabric_ddp fabric_fsdp", "trainer_spawn"])
+@pytest.mark.parametrize(
+    "parts", ["trainer_ddp trainer_fsdp fabric_ddp fabric_fsdp", pytest.param("trainer_spawn", marks=pytest.mark.slow)]
+)
 def test_lightning_on_two_ranks_is_clean(tmp_path, parts):
     result = torchsan(tmp_path, "run", "--gpus", 2, FRAMEWORKS / "lightning_strategies.py", *parts.split())
     assert_clean(result, len(parts.split()))

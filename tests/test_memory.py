@@ -91,7 +91,7 @@ def test_search_for_the_largest_batch_is_clean(check, capsys):
                 break
             except torch.cuda.OutOfMemoryError as error:
                 assert str(error).startswith("CUDA out of memory. Tried to allocate")
-                size //= 2
+                size = min(size // 2, 8192)
         optimizer.step()
         print(size)
         """,

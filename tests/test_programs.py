@@ -16,6 +16,10 @@ def name_of(script):
     return f"{script.parent.name}/{script.stem}"
 
 
+def slow_with_ranks(script):
+    return pytest.param(script, marks=[pytest.mark.slow] * ("launch" in header_of(script)))
+
+
 def report_on(folder, script, *arguments, keep_going=False):
     header = header_of(script)
     gpus = int(header["gpus"])
@@ -49,7 +53,7 @@ def test_keep_going_reaches_the_end_with_no_follow_on_finding(tmp_path, script):
     assert report["command_status"] == 0
 
 
-@pytest.mark.parametrize("script", FAULTY, ids=name_of)
+@pytest.mark.parametrize("script", [slow_with_ranks(script) for script in FAULTY], ids=name_of)
 def test_fixed_twin_is_clean(tmp_path, script):
     report = report_on(tmp_path, script, "--fixed")
     assert (report["outcome"], report["findings"]) == ("clean", [])

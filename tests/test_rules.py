@@ -13,6 +13,16 @@ from torchsan.report.explanation import rules_page
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 FAULTS = {
+    "dtype that NCCL lacks": (
+        "portability/refused-by-nccl",
+        """
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        try:
+            torch.distributed.all_reduce(torch.ones(2, dtype=torch.int16).cuda())  # cause
+        finally:
+            torch.distributed.destroy_process_group()
+        """,
+    ),
     "batch never moved": (
         "device/mixed-operands",
         """
@@ -372,7 +382,12 @@ def test_every_rule_has_a_failing_program():
     }
     shown |= {rule for rule, _ in test_ranks.FAULTS.values()}
     shown |= {rule for rule in CATALOGUE if rule.startswith("divergence/")}  # They take two runs: see tests/diff.
-    assert set(CATALOGUE) - shown == {"collective/rank-status"}  # A note, tested in test_replay.
+    assert set(CATALOGUE) - shown == {
+        "collective/rank-status",  # In test_replay.
+        "device/out-of-memory",  # In test_memory.
+        "portability/library-stood-in",  # In test_gpu_libraries, as is the next.
+        "portability/no-attention-backend",
+    }
 
 
 def test_rules_page_is_up_to_date():

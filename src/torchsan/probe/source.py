@@ -3,6 +3,7 @@
 import ast
 import functools
 import linecache
+import threading
 import warnings
 from collections.abc import Iterator
 from types import FrameType
@@ -11,6 +12,8 @@ from typing import Any, TypeVar
 from torchsan.probe.frames import Site
 
 N = TypeVar("N", bound=ast.AST)
+_parsing = threading.RLock()
+"""Python 3.11 raises SystemError if two threads, such as replicas, build trees at once."""
 
 
 def line_of(file: str, number: int) -> str:
@@ -36,7 +39,7 @@ def span_of(site: Site, *, whole_statement: bool = False) -> tuple[str, int, str
 @functools.cache
 def _tree(file: str) -> ast.Module:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with _parsing, warnings.catch_warnings(action="ignore"):
             return ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):  # Edited since it was started.
         return ast.Module([], [])
