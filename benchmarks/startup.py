@@ -6,7 +6,7 @@ import time
 
 from trainers import print_table, spread
 
-ROUNDS = 7
+ROUNDS = 5
 # Started from within the command, so that the supervisor's own start is left out.
 TIMER = """
 import subprocess, sys, time
