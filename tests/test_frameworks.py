@@ -90,6 +90,7 @@ def test_hugging_face_trainer_is_clean(tmp_path):
 
 
 @needs("transformers", "accelerate")
+@pytest.mark.slow
 def test_accelerate_launch_is_clean(tmp_path):
     port = torchrun(2)[-1].partition("=")[2]
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]

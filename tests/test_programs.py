@@ -41,7 +41,10 @@ def assert_one_finding_at_the_cause(report, script):
         assert report["findings"][0]["ranks"] == json.loads(header_of(script)["ranks"])
 
 
-@pytest.mark.parametrize("script", FAULTY, ids=name_of)
+# test_ranks shows each rule about collectives more cheaply.
+@pytest.mark.parametrize(
+    "script", [slow_with_ranks(each) if each.parent.name == "collective" else each for each in FAULTY], ids=name_of
+)
 def test_fault_is_named_at_its_cause(tmp_path, script):
     assert_one_finding_at_the_cause(report_on(tmp_path, script), script)
 
@@ -59,7 +62,7 @@ def test_fixed_twin_is_clean(tmp_path, script):
     assert (report["outcome"], report["findings"]) == ("clean", [])
 
 
-@pytest.mark.parametrize("script", CLEAN, ids=name_of)
+@pytest.mark.parametrize("script", [slow_with_ranks(script) for script in CLEAN], ids=name_of)
 def test_correct_program_is_clean(tmp_path, script):
     report = report_on(tmp_path, script)
     assert (report["outcome"], report["findings"]) == ("clean", [])

@@ -77,6 +77,7 @@ def test_diff_names_the_op_and_its_capsule_replays(tmp_path, script):
     assert not (capsule / "executed").exists()
 
 
+@pytest.mark.slow
 def test_ranks_are_recorded_and_compared_one_by_one(tmp_path, script, capsys):
     for name, setting in ("a", "env.FAULTY=1"), ("b", "cpu"):
         assert torchsan(tmp_path, "record", "--out", name, "--with", setting, *torchrun(2), script).status == 0

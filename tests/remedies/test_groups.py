@@ -31,6 +31,7 @@ def test_two_virtual_gpus(tmp_path, name):
     assert_all_passed(HERE / name, result.stdout, 2)
 
 
+@pytest.mark.slow
 def test_example_keeps_the_shares_asked_for(tmp_path):
     result = torchsan(tmp_path, "run", "--gpus", 2, EXAMPLES / "skip_samples.py")
     assert (result.status, result.rules) == (0, [])
