@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchsan.compat.dispatcher import INNER, OUTER, KeySet
+from torchsan.compat.modes import running_node
 
 C: Any = torch._C
 COMPILER = "torch._inductor.compile_fx"
@@ -26,7 +27,6 @@ _BACKENDS = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
 _WRAPPERS = (C.DispatchKey.Python, C.DispatchKey.Functionalize, C.DispatchKey.FuncTorchBatched)
 _is_plain: dict[int, bool] = {}
 
-next_node_number: Callable[[], int] = C._autograd._get_sequence_nr
 is_inside_transform: Callable[[], bool] = C._are_functorch_transforms_active
 
 
@@ -80,7 +80,7 @@ def is_on_real_gpu(tensor: torch.Tensor) -> bool:
 
 def running_node_number() -> int | None:
     """The number of the autograd node whose backward is running."""
-    node = C._current_autograd_node()
+    node = running_node()
     return None if node is None else int(node._sequence_nr())
 
 

@@ -8,8 +8,9 @@ from types import FrameType
 import torch
 from torch.utils.data import get_worker_info
 
-from torchsan.compat.interception import next_node_number, running_node_number
+from torchsan.compat.interception import running_node_number
 from torchsan.compat.internals import ENGINE_CODE
+from torchsan.compat.modes import next_node_number
 from torchsan.diff.cases import Case
 from torchsan.probe.frames import Owner, Site, owner_of, user_stack
 from torchsan.recordings import Phase
