@@ -263,7 +263,6 @@ def test_attention_runs_whichever_backend_is_chosen():
         assert F.scaled_dot_product_attention(query, query, query, dropout_p=0.1).dtype == torch.float16
 
 
-@pytest.mark.xfail(torch.__version__ < "2.12", reason="jagged tensors lose their virtual device on torch 2.11")
 def test_jagged_tensor():
     assert run(
         "nn.Linear(3, 3).cuda()(torch.nested.nested_tensor([c, c[:2]], layout=torch.jagged, device='cuda'))"

@@ -150,6 +150,8 @@ def tensor_parallel():
         "3": tp.SequenceParallel(sequence_dim=0),
         "4": tp.ColwiseParallel(input_layouts=Shard(0), output_layouts=Replicate()),
     }
+    if torch.__version__ < "2.12":  # There a sequence-parallel norm trains to other weights, on plain gloo too.
+        plan = {"0": tp.ColwiseParallel(), "2": tp.RowwiseParallel()}
     model = tp.parallelize_module(new_model().cuda(), mesh, plan)
     train(model, is_split=False)
     check(model)
@@ -160,6 +162,10 @@ def dtensor():
     rows = distribute_tensor(whole.cpu(), mesh, [Shard(0)]).requires_grad_()
     assert rows.device == rows.to_local().device == whole.device
     torch.testing.assert_close((rows @ rows.T).full_tensor(), whole @ whole.T)
+    assert rows[3].to_local().is_cuda  # A view that has to gather first.
+    with torch.inference_mode():
+        weights = distribute_tensor(whole, mesh, [Shard(0)])
+        assert nn.functional.linear(weights, weights).softmax(0).to_local().is_cuda
     columns = rows.redistribute(placements=[Shard(1)])
     with tp.loss_parallel():
         nn.functional.cross_entropy(columns, torch.arange(8, device="cuda")).backward()

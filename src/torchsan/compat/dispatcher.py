@@ -26,9 +26,6 @@ BACKEND_SELECT = C.DispatchKey.BackendSelect
 include: Callable[[Key, bool], None] = C._dispatch_tls_set_dispatch_key_included
 """Switch a key on or off, for this thread only."""
 keys_below: Callable[[Key], KeySet] = C._dispatch_keyset_full_after
-INNER_IS_ABOVE_PYTHON: bool = keys_below(INNER).has(PYTHON)
-"""Then a tensor subclass or a mode gets each call after us, and its own calls pass us by."""
-
 
 _set_of = functools.cache(C.DispatchKeySet)
 
@@ -89,7 +86,7 @@ class Operator:
 
         return redispatch if positions else boxed
 
-    def hand_to_python(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    def call_python(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         """As `redispatch`, for a tensor subclass or a mode. From the top, a call with a number would come back."""
         if not C._should_allow_numbers_as_tensors(self.packet):
             return self.redispatch(keys, *args, **kwargs)

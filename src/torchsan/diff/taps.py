@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchsan.compat import dispatcher
-from torchsan.compat.dispatcher import INNER, INNER_IS_ABOVE_PYTHON, PYTHON, Kernel, KeySet, Registrations, include
+from torchsan.compat import relay
+from torchsan.compat.dispatcher import INNER, PYTHON, Kernel, KeySet, Registrations, include
 from torchsan.compat.interception import hide_from_compiler, is_inside_transform, is_plain
 from torchsan.compat.self_test import run_self_test
 from torchsan.diff.cases import Case
@@ -36,8 +37,8 @@ class Tap(Op):
                 return self.redispatch(keys & BELOW, *args, **kwargs)
             return self._beneath(keys, *args, **kwargs)
 
-        if INNER_IS_ABOVE_PYTHON and keys.has(PYTHON) and not any(type(value) in (int, float) for value in args[:2]):
-            return run()  # A subclass sends its own calls back through us.
+        if relay.IS_NEEDED and keys.has(PYTHON):
+            return relay.hand_to_python(self, keys, *args, **kwargs)
         include(INNER, False)
         try:
             if not is_plain(keys) or is_inside_transform():

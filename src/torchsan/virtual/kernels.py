@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.compat import dispatcher
-from torchsan.compat.dispatcher import INNER, INNER_IS_ABOVE_PYTHON, PYTHON, KeySet, Operator, Registrations, include
+from torchsan.compat import dispatcher, relay
+from torchsan.compat.dispatcher import INNER, PYTHON, KeySet, Operator, Registrations, include
 from torchsan.probe import defects, edits
 from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
@@ -69,8 +69,8 @@ class Kernel(Operator):
         return self.packet.startswith("_foreach_") and not self.overload.endswith("out")
 
     def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        if INNER_IS_ABOVE_PYTHON and keys.has(PYTHON):
-            return self._run_in_python(Call(self, keys & BELOW, args, kwargs))
+        if relay.IS_NEEDED and keys.has(PYTHON):
+            return relay.hand_to_python(self, keys, *args, **kwargs)
         target = state.target
         if kwargs and kwargs.get("device") is not None:
             target = _take_device(kwargs) or target
@@ -92,13 +92,6 @@ class Kernel(Operator):
             include(INNER, True)
         if result is not None:
             _stamp(result, target or (origin if origin.is_derived else origin.derived))
-        return result
-
-    def _run_in_python(self, call: Call) -> Any:
-        """What a subclass or a mode calls in turn is hidden from the keys above it, so its results are stamped here."""
-        origin = state.target or mixing.leading_origin(call.tensors()).derived
-        result = self.hand_to_python(call.keys, *call.args, **call.kwargs)
-        _stamp(result, origin)
         return result
 
     def _run_with_care(self, call: Call, agreed: Origin | None, target: Origin | None) -> Any:
@@ -220,6 +213,8 @@ def install(patches: Patches, registrations: Registrations) -> None:
     for name in dispatcher.operator_names():
         if name.startswith("aten::") and needs_kernel(name):
             registrations.add(name, INNER, Kernel(name).run)
+        elif name.startswith("aten::") and relay.IS_NEEDED:
+            relay.cover(Operator(name), registrations)
 
     def load_library(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         """Extensions such as torchvision's."""
