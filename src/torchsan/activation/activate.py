@@ -1,7 +1,5 @@
 """The one place that turns a process with torch into a watched one."""
 
-import atexit
-
 from torchsan import numeric, virtual
 from torchsan.activation import children, coverage
 from torchsan.activation.endings import explain_uncaught
@@ -71,8 +69,5 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         uncaught.hear(failing_exit.error)
         bus.publish(Exit())
 
-    uncaught.listeners.append(on_uncaught)
-    atexit.register(on_exit)
-    patches.on_undo(lambda: uncaught.listeners.remove(on_uncaught))
-    patches.on_undo(lambda: atexit.unregister(on_exit))
+    patches.on_undo(uncaught.listen(on_uncaught, on_exit))
     return patches

@@ -1,6 +1,5 @@
 """The one place that turns a process with torch into a recorded one, for `diff`, `record` and `replay`."""
 
-import atexit
 import json
 import os
 import sys
@@ -52,13 +51,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         for link in chain_of(error):
             frames.hide_own_frames(link)
 
-    def on_exit() -> None:
-        bus.publish(Exit())
-
-    uncaught.listeners.append(on_uncaught)
-    atexit.register(on_exit)
-    patches.on_undo(lambda: uncaught.listeners.remove(on_uncaught))
-    patches.on_undo(lambda: atexit.unregister(on_exit))
+    patches.on_undo(uncaught.listen(on_uncaught, lambda: bus.publish(Exit())))
     return patches
 
 
@@ -67,6 +60,7 @@ def _add_virtual_gpus(patches: Patches, options: ProbeOptions) -> Callable[[str]
     virtual.install(patches, options.virtual_gpus, options.machine)
     # Every side draws from the CPU's generator.
     patches.set(generators, draw=lambda call, origin: taps.seen_through(call.operator.name, call.run))
+    patches.set(virtual.optimizers, may_skip_kernels=False)
     return lambda name: kernels.Kernel(name).run
 
 

@@ -29,6 +29,17 @@ class UncaughtErrors:
         # For a script that installs a hook of its own, and does not call ours.
         atexit.register(lambda: self.hear(getattr(sys, "last_value", None)))
 
+    def listen(self, on_error: Callable[[BaseException], None], on_exit: Callable[[], None]) -> Callable[[], None]:
+        """Returns what ends the listening."""
+
+        def stop() -> None:
+            atexit.unregister(on_exit)
+            self.listeners.remove(on_error)
+
+        self.listeners.append(on_error)
+        atexit.register(on_exit)
+        return stop
+
     def hear(self, error: BaseException | None) -> None:
         if error is None or error is self._last:
             return

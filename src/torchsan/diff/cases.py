@@ -11,12 +11,12 @@ from torchsan.compat.internals import TensorBase
 from torchsan.diff.ops import Op
 from torchsan.diff.twins import TWINS
 from torchsan.probe.origins import PLAIN_TYPES
+from torchsan.probe.values import NO_TENSORS
 
 Values = dict[str, Any]
 CPU = torch.device("cpu")
 BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 LARGE_TABLE = 1 << 18
-NEVER_TENSORS = frozenset({int, float, bool, str, type(None)})
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
@@ -25,10 +25,10 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 def tensors_of(value: Any) -> list[Tensor]:
     kind = type(value)
-    if kind in NEVER_TENSORS:  # Asking `isinstance` about anything but a tensor is slow.
+    if kind in NO_TENSORS:
         return []
     if kind is list or kind is tuple:
-        return [item for item in value if type(item) not in NEVER_TENSORS and isinstance(item, Tensor)]
+        return [item for item in value if type(item) not in NO_TENSORS and isinstance(item, Tensor)]
     return [value] if isinstance(value, Tensor) else []
 
 
@@ -147,7 +147,7 @@ class Case(NamedTuple):
         """To be taken before the op runs, because it may write to its arguments."""
         values, table, is_changed = {}, self.large_table, bool(self.op.written)
         for name, value in self.values.items():
-            if type(value) in NEVER_TENSORS:
+            if type(value) in NO_TENSORS:
                 value = False if name in ("half_to_float", "non_blocking", "pin_memory") else value
             elif name == table:
                 value = on_cpu(value)

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchsan.compat import dispatcher
-from torchsan.compat import relay
+from torchsan.compat import dispatcher, relay
 from torchsan.compat.dispatcher import INNER, PYTHON, Kernel, KeySet, Registrations, include
 from torchsan.compat.interception import hide_from_compiler, is_inside_transform, is_plain
 from torchsan.compat.self_test import run_self_test

@@ -15,9 +15,10 @@ from torchsan.compat.modes import MODE_DISPATCH_CODE, is_any_autocast_enabled, m
 from torchsan.numeric import conditions, entries, weight_edits
 from torchsan.numeric.conditions import Randomness
 from torchsan.numeric.functions import Traits, traits_of
-from torchsan.numeric.tape import ATOMS, Call, Scope, Tapes, site_of
+from torchsan.numeric.tape import Call, Scope, Tapes, site_of
 from torchsan.probe import bus
 from torchsan.probe.frames import Site
+from torchsan.probe.values import NO_TENSORS
 from torchsan.virtual.state import state
 
 T = TypeVar("T")
@@ -84,8 +85,8 @@ class Recorder(TorchFunctionMode):
             fields = (
                 function,
                 name,
-                [each if type(each) in ATOMS else tape.name(each) for each in args],
-                {key: each if type(each) in ATOMS else tape.name(each) for key, each in kwargs.items()}
+                [each if type(each) in NO_TENSORS else tape.name(each) for each in args],
+                {key: each if type(each) in NO_TENSORS else tape.name(each) for key, each in kwargs.items()}
                 if kwargs
                 else NO_KEYWORDS,
                 tape.name_results(result),

@@ -15,7 +15,6 @@ from torchsan.probe.origins import Origin
 
 MOST_KEPT_BYTES = 32 << 20
 SEQUENCES = (tuple, list)
-ATOMS = frozenset({int, float, bool, str, type(None)})
 USER, LIBRARY = Owner.USER, Owner.LIBRARY  # Looking up a member of an enum is slow.
 
 

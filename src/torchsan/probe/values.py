@@ -6,6 +6,10 @@ import torch
 
 from torchsan.compat.internals import tree_leaves
 
+NUMBERS = frozenset({int, float, bool})
+NO_TENSORS = NUMBERS | {type(None), str, torch.dtype}
+"""For hot paths: asking `isinstance` about anything but a tensor is slow."""
+
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]

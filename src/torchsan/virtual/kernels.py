@@ -14,6 +14,7 @@ from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, common_place, origin_of, storages_of
 from torchsan.probe.patches import Patches
+from torchsan.probe.values import NO_TENSORS, NUMBERS
 from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, memory, mixing, unsupported
 from torchsan.virtual.devices import HOST, machine, resolve
 from torchsan.virtual.operands import Call, tensors_in
@@ -24,8 +25,6 @@ METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_
 NOT_VIEWS = {"lift_fresh"}
 """Declared as a view, and the only operator that sees a tensor built from Python data."""
 STRIDED = torch.strided
-NUMBERS = frozenset({int, float, bool})
-NO_TENSORS = NUMBERS | {type(None), str, torch.dtype}
 Runner = Callable[[Call, Origin], Any]
 Guard = Callable[[Call, Origin], None]
 

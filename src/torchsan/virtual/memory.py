@@ -88,6 +88,10 @@ class Ledger:
         self._hooks: Patches | None = None
         self._allocations = self._since_host_check = 0
 
+    @property
+    def is_counting(self) -> bool:
+        return self._hooks is not None
+
     def start(self) -> None:
         self._hooks = Patches()
         self._hooks.set(torch.UntypedStorage, __setattr__=_set_attribute)

@@ -40,7 +40,7 @@ class Call(NamedTuple):
 
     def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> Self:
         kwargs = {name: map_tensors(convert, value) for name, value in self.kwargs.items()}
-        return self._replace(args=map_tensors(convert, self.args), kwargs=kwargs)
+        return type(self)(self.operator, self.keys, map_tensors(convert, self.args), kwargs)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
@@ -55,7 +55,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map_tensors(convert, item) for item in value)
+        return type(value)([convert(item) if type(item) is Tensor else map_tensors(convert, item) for item in value])
     return convert(value) if isinstance(value, Tensor) else value
 
 

@@ -8,10 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.probe.origins import ANYWHERE, CPU, common_place, origin_of
+from torchsan.compat import dispatcher
+from torchsan.compat.modes import dispatch_mode_count
+from torchsan.probe.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.patches import Patches
-from torchsan.virtual.devices import device_at
+from torchsan.probe.values import NO_TENSORS
+from torchsan.virtual import memory
+from torchsan.virtual.devices import device_at, machine
 from torchsan.virtual.mixing import place_of, refuse_mix
+from torchsan.virtual.state import placed, state
 
 ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
 """Their foreach form, the default on CUDA, uses other formulas. Unless it is asked for, results stay the CPU's."""
@@ -19,17 +24,22 @@ APART = (
     "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
     "and float32/64"
 )
+UNUSUAL = ("capturable", "differentiable")
+
+may_skip_kernels = True
+"""False where every operator is recorded."""
 
 
 def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
     if (
-        not lists
+        state.target is not None  # `_update` has looked already.
+        or not lists
         or any(tensor is None for tensor in lists[0])
         or {len(column) for column in lists} - {0, len(lists[0])}
     ):
         return original(lists, with_indices)  # It has the words for that.
-    if (device := _only_device(lists)) is not None:
-        return {(device, dtype): group for (_, dtype), group in original(lists, with_indices).items()}
+    if (index := _only_gpu(lists)) is not None:
+        return {(device_at(index), dtype): group for (_, dtype), group in original(lists, with_indices).items()}
     positions: dict[torch.device, list[int]] = {}
     for position, lead in enumerate(lists[0]):
         assert lead is not None
@@ -43,14 +53,25 @@ def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]
     return groups or original(lists, with_indices)
 
 
-def _only_device(lists: Sequence[Sequence[Any]]) -> torch.device | None:
-    """The usual case, in every step: all is on one device, but for the step counts."""
-    columns = (column for column in lists[1:] if column and (column[0] is None or column[0].dim()))
-    if (place := common_place(chain(lists[0], *columns))) is not None and place >= 0:
-        return device_at(place)
-    devices = {origin_of(tensor).device for column in lists for tensor in column if tensor is not None and tensor.dim()}
-    devices.update(origin_of(tensor).device for tensor in lists[0])
-    return device_at(index) if len(devices) == 1 and (index := devices.pop()) != CPU else None
+def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
+    """The usual case, in every step: all is on one GPU, but for the step counts."""
+    params = lists[0]
+    if not params or not PLAIN_TYPES.issuperset(map(type, params)):
+        return None
+    shaped = (column for column in lists if column and (column[0] is None or column[0].dim() or not params[0].dim()))
+    place = common_place(chain(*shaped))
+    return place if place is not None and place >= 0 else None
+
+
+def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
+    """These only write into what they are given. If that is all on one GPU, the kernels have nothing to add."""
+    if torch.compiler.is_compiling() or not may_skip_kernels or memory.ledger.is_counting or machine.is_bad_fork:
+        return original(*lists, **options)
+    is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
+    if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None:
+        return original(*lists, **options)
+    with dispatcher.excluded(dispatcher.INNER):
+        return placed(UNKNOWN, original, *lists, **options)
 
 
 def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
@@ -67,4 +88,6 @@ def install(patches: Patches) -> None:
     for name in ROUND_DIFFERENTLY:
         module = sys.modules[f"torch.optim.{name}"]
         patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
+    for name in "adam", "sgd":
+        patches.wrap(sys.modules[f"torch.optim.{name}"], f"_multi_tensor_{name}", _update)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group)

@@ -1,5 +1,6 @@
 """Streams and events. All work is synchronous, so there is never anything to wait for, and no race to see."""
 
+import functools
 import itertools
 import threading
 import time
@@ -111,11 +112,16 @@ class CudaStream(Stream):
 
 
 def default_stream(device: Any = None) -> Stream:
+    return _default_stream_on(_device(device))
+
+
+@functools.cache
+def _default_stream_on(device: Device) -> Stream:
     return CudaStream(device, stream_id=0)
 
 
 def current_stream(device: Any = None) -> Stream:
-    return _thread.current.get(_device(device)) or default_stream(device)
+    return _thread.current.get(device := _device(device)) or _default_stream_on(device)
 
 
 def set_stream(stream: Stream | None) -> None:
