@@ -1,11 +1,14 @@
 """Libraries and operators that exist for GPUs only."""
 
+import contextlib
 import importlib.util
 import itertools
+import sys
+from unittest import mock
 
 import pytest
 import torch
-from harness import marked_lines
+from harness import marked_lines, watched
 
 from torchsan.findings import Outcome
 
@@ -135,3 +138,30 @@ def test_answers_are_those_of_one_gpu_model(two_gpus):
     for query, has_flash in (half, True), (half.float(), False):
         call = cuda.SDPAParams(query, query, query, None, 0.0, True, False)
         assert (cuda.can_use_flash_attention(call), cuda.can_use_efficient_attention(call)) == (has_flash, True)
+
+
+@pytest.mark.parametrize("is_loaded_first", [False, True])
+def test_operator_of_an_extension_keeps_the_device_and_follows_autocast(tmp_path, monkeypatch, is_loaded_first):
+    def product(left, right):
+        assert left.dtype == right.dtype == torch.float32
+        return left * right
+
+    def load(path):
+        library.define("product(Tensor left, Tensor right) -> Tensor")
+        library.impl("product", product, "CPU")
+        library.impl("product", torch.library.fallthrough_kernel, "AutocastCUDA")  # C++ sees no CUDA tensor to cast.
+
+    library = torch.library.Library("boxes", "DEF")
+    monkeypatch.setitem(sys.modules, "boxes", None)
+    monkeypatch.setattr(torch.ops, "loaded_libraries", set())
+    with contextlib.ExitStack() as stack:
+        stack.callback(library._destroy)
+        for loads in (is_loaded_first, not is_loaded_first):
+            if loads:
+                with mock.patch("ctypes.CDLL", load):
+                    torch.ops.load_library("boxes.so")
+            else:
+                stack.enter_context(watched(tmp_path, 1))
+        with torch.autocast("cuda"):
+            result = torch.ops.boxes.product(torch.full([2], 2.0).half().cuda(), torch.full([2], 3.0).cuda())
+        assert (result.is_cuda, result.dtype, result.tolist()) == (True, torch.float16, [6, 6])

@@ -226,3 +226,20 @@ def test_ranks_share_the_cores_unless_the_script_has_chosen(tmp_path, monkeypatc
             assert torch.get_num_threads() == expected
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("first_shape", [(), (2,)])
+@pytest.mark.parametrize(
+    ("kind", "state"), [("Adam(weights)", "exp_avg"), ("SGD(weights, momentum=0.9)", "momentum_buffer")]
+)
+def test_state_that_leaves_the_gpu_late_in_training_is_refused(check, first_shape, kind, state):
+    verdict = check(f"""
+        weights = [nn.Parameter(torch.ones(shape, device="cuda")) for shape in ({first_shape}, (3,))]
+        optimizer = torch.optim.{kind}
+        for step in range(6):
+            if step == 5:
+                optimizer.state[weights[1]]["{state}"] = torch.zeros(3)
+            sum(weight.sum() for weight in weights).backward()
+            optimizer.step()
+    """)
+    assert [(finding.rule.family, finding.step) for finding in verdict.findings] == [("device", 5)]

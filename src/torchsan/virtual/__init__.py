@@ -14,6 +14,7 @@ from torchsan.virtual import (
     custom_ops,
     devices,
     edits,
+    extensions,
     factories,
     generators,
     gradients,
@@ -43,7 +44,7 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
     registrations.pass_through_by_default()
     devices.install(patches, count, machine_name)
     memory.install(patches, memory_limit)
-    for operators in kernels, composites, autocast, nccl, sync_batch_norm, wide_products:
+    for operators in kernels, composites, autocast, extensions, nccl, sync_batch_norm, wide_products:
         operators.install(patches, registrations)
     for part in (
         cuda_api,

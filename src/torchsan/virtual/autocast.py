@@ -14,7 +14,7 @@ from torchsan.compat.sources import autocast_lists
 from torchsan.probe.faults import BannedInAutocast, refuse
 from torchsan.probe.patches import Patches
 from torchsan.virtual import composites, recurrent
-from torchsan.virtual.operands import Call
+from torchsan.virtual.operands import Call, map_tensors, tensors_in
 
 BANNED = """torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.
 Many models use a sigmoid layer right before the binary cross entropy layer.
@@ -81,6 +81,14 @@ def _cast(policy: Policy, operator: Operator, keys: KeySet, /, *args: Any, **kwa
         if (dtype := policy(call)) is not None:
             call = call.with_tensors(lambda tensor: TensorBase.to(tensor, dtype) if _is_eligible(tensor) else tensor)
         return operator(*call.args, **call.kwargs)
+
+
+def through_fp32(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """An extension's own policy is compiled in. This is torchvision's: fp32, and back to the first operand's dtype."""
+    result, lead = _cast(_fp32, operator, keys, *args, **kwargs), next(iter(tensors_in(args)), None)
+    if lead is None or not _is_eligible(lead):
+        return result
+    return map_tensors(lambda tensor: TensorBase.to(tensor, lead.dtype) if _is_eligible(tensor) else tensor, result)
 
 
 def _spare_gpu_tensors(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:

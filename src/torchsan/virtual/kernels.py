@@ -214,13 +214,3 @@ def install(patches: Patches, registrations: Registrations) -> None:
             registrations.add(name, INNER, Kernel(name).run)
         elif name.startswith("aten::") and relay.IS_NEEDED:
             relay.cover(Operator(name), registrations)
-
-    def load_library(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-        """Extensions such as torchvision's."""
-        before = set(dispatcher.operator_names())
-        original(*args, **kwargs)
-        for name in set(dispatcher.operator_names()) - before:
-            if (dispatcher.has_kernel(name, "CPU") or dispatcher.has_kernel(name, "CUDA")) and needs_kernel(name):
-                registrations.add(name, INNER, Kernel(name).run)
-
-    patches.wrap(type(torch.ops), "load_library", load_library)
