@@ -12,8 +12,8 @@ are_wanted = False
 
 
 def note_edit(tensors: Iterable[torch.Tensor]) -> None:
-    frame = caller()
-    if frame is None or is_in_backward() or str(frame.f_globals.get("__name__")).startswith("torch.optim."):
+    frame = None if is_in_backward() else caller()
+    if frame is None or str(frame.f_globals.get("__name__")).startswith("torch.optim."):
         return
     stack = user_stack()
     for tensor in tensors:

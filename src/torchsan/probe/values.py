@@ -1,5 +1,6 @@
 """Look into what scripts hold: tensors in any nesting of containers, on whatever device."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +14,17 @@ NO_TENSORS = NUMBERS | {type(None), str, torch.dtype}
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def tensors_among(arguments: Iterable[Any]) -> list[torch.Tensor]:
+    """The quick way for an operator's arguments, which nest in lists only."""
+    found = []
+    for value in arguments:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_among(value)
+    return found
 
 
 def same_values(one: Any, other: Any) -> bool:

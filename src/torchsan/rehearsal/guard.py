@@ -16,6 +16,7 @@ AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 class FileGuard:
     def __init__(self, run: RunDirectory, log: EventWriter) -> None:
         self._vault = Vault(run, log)
+        self._logs = run.events, run.ranks
 
     def install(self) -> None:
         """An audit hook sees `open`, `os`, `pathlib` and `shutil` alike, however they were imported."""
@@ -38,7 +39,8 @@ class FileGuard:
             self._vault.protect(os.path.realpath(os.fsdecode(path)))
 
     def _on_open(self, path: object, mode: str | None, flags: int) -> None:
-        if flags & WRITING:
+        # Resolving a path is slow, and a rank writes its log at every collective.
+        if flags & WRITING and not (type(path) is str and os.path.dirname(path) in self._logs):
             self.before_write(path)
 
     def _on_remove(self, path: AnyPath, folder: int | None) -> None:

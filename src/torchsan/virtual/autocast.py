@@ -13,8 +13,9 @@ from torchsan.compat.internals import TensorBase
 from torchsan.compat.sources import autocast_lists
 from torchsan.probe.faults import BannedInAutocast, refuse
 from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_among
 from torchsan.virtual import composites, recurrent
-from torchsan.virtual.operands import Call, map_tensors, tensors_in
+from torchsan.virtual.operands import Call, map_tensors
 
 BANNED = """torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.
 Many models use a sigmoid layer right before the binary cross entropy layer.
@@ -85,7 +86,7 @@ def _cast(policy: Policy, operator: Operator, keys: KeySet, /, *args: Any, **kwa
 
 def through_fp32(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     """An extension's own policy is compiled in. This is torchvision's: fp32, and back to the first operand's dtype."""
-    result, lead = _cast(_fp32, operator, keys, *args, **kwargs), next(iter(tensors_in(args)), None)
+    result, lead = _cast(_fp32, operator, keys, *args, **kwargs), next(iter(tensors_among(args)), None)
     if lead is None or not _is_eligible(lead):
         return result
     return map_tensors(lambda tensor: TensorBase.to(tensor, lead.dtype) if _is_eligible(tensor) else tensor, result)

@@ -11,10 +11,11 @@ from torchsan.compat.dispatcher import OUTER, KeySet, Operator, Registrations
 from torchsan.probe.faults import NeedsCpu, refuse
 from torchsan.probe.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_among
 from torchsan.virtual import asserts, attention, determinism, dtypes, factories, recurrent
 from torchsan.virtual.arithmetic import HALF
 from torchsan.virtual.mixing import leading_origin, place_of
-from torchsan.virtual.operands import Call, index_of, map_tensors, tensors_in
+from torchsan.virtual.operands import Call, index_of, map_tensors
 from torchsan.virtual.state import state
 from torchsan.virtual.transfers import move
 
@@ -36,7 +37,7 @@ def _settled(call: Call) -> Any:
     origin = leading_origin(call.tensors())
     state.last = origin.device
     result = call.run()
-    for tensor in tensors_in((result,)):
+    for tensor in tensors_among((result,)):
         if origin_of(tensor).place == ANYWHERE:
             set_origin(tensor, origin.derived)
     return result

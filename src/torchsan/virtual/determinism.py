@@ -9,7 +9,8 @@ import torch
 
 from torchsan.probe.faults import Nondeterministic, refuse
 from torchsan.probe.frames import Stack, user_stack
-from torchsan.virtual.operands import Call, tensors_in
+from torchsan.probe.values import tensors_among
+from torchsan.virtual.operands import Call
 
 NO_REDUCTION = 0
 BILINEAR = ZEROS = 0
@@ -86,7 +87,7 @@ def check_forward(call: Call) -> None:
 def check_backward_later(call: Call, result: Any) -> Any:
     """Takes a call above autograd, and returns its result."""
     if torch.are_deterministic_algorithms_enabled() and call.args[0].is_cuda:
-        node, packet = tensors_in((result,))[0].grad_fn, call.operator.packet
+        node, packet = tensors_among((result,))[0].grad_fn, call.operator.packet
         if node is not None and (kernel := _chosen(IN_BACKWARD[packet], call)):
             node.register_prehook(functools.partial(_before_backward, kernel, packet, user_stack()))
     return result

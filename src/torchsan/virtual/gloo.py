@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchsan.compat.internals import boxed_sum, finished_work
 from torchsan.probe.patches import Patches
-from torchsan.virtual.operands import Call, map_tensors, tensors_in
+from torchsan.probe.values import tensors_among
+from torchsan.virtual.operands import Call, map_tensors
 
 FLATTENED = ("allgather_", "_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "gather_", "scatter_")
 MOST_UNAWAITED_SENDS = 256
@@ -82,7 +83,7 @@ def _corrected(call: Call, group: Any, correct: Callable[[Tensor], object]) -> A
     result = RULES.get(call.operator.packet, _plain)(call, group)
     work_in(result).wait()
     if call.arguments().get("root_rank", group.rank()) == group.rank():
-        for tensor in tensors_in(call.args[:1]):
+        for tensor in tensors_among(call.args[:1]):
             correct(tensor)
     return (result[0], _done(call)) if isinstance(result, tuple) else _done(call)  # A second wait would copy again.
 
@@ -101,7 +102,7 @@ def _padded(call: Call, group: Any) -> Any:
     padded = call.with_tensors(lambda t: torch.cat([t.flatten(), t.new_zeros(max(sizes) - t.numel())]))
     _, work = padded.run()
     work_in(work).wait()
-    for output, received in zip(tensors_in(call.args[:1]), tensors_in(padded.args[:1]), strict=True):
+    for output, received in zip(tensors_among(call.args[:1]), tensors_among(padded.args[:1]), strict=True):
         output.copy_(received[: output.numel()].view_as(output))
     return call.args[0], _done(call)
 
@@ -126,7 +127,7 @@ def _all_to_all(call: Call, group: Any) -> Any:
 
 
 def _done(call: Call) -> Any:
-    return finished_work(tensors_in(call.args[:1])).boxed()
+    return finished_work(tensors_among(call.args[:1])).boxed()
 
 
 def _send(call: Call, group: Any) -> Any:

@@ -14,10 +14,10 @@ from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, common_place, origin_of, storages_of
 from torchsan.probe.patches import Patches
-from torchsan.probe.values import NO_TENSORS, NUMBERS
+from torchsan.probe.values import NO_TENSORS, NUMBERS, tensors_among
 from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, memory, mixing, unsupported
 from torchsan.virtual.devices import HOST, machine, resolve
-from torchsan.virtual.operands import Call, tensors_in
+from torchsan.virtual.operands import Call
 from torchsan.virtual.state import state
 
 BELOW = dispatcher.keys_below(INNER)
@@ -76,7 +76,7 @@ class Kernel(Operator):
         origin = target or (_on_one_gpu(args) if self.is_foreach else None)
         origin = origin or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
         if edits.are_wanted and self.edits_first_argument:
-            edits.note_edit(tensors_in(args[:1]))
+            edits.note_edit(tensors_among(args[:1]))
         include(INNER, False)  # What the CPU's kernel calls is its own business.
         try:
             is_special = self.may_need_care and (self.needs_care_in_fp32 or args[0].dtype is not torch.float32)

@@ -10,8 +10,9 @@ from torchsan.probe.faults import MixedDevices, refuse
 from torchsan.probe.frames import caller
 from torchsan.probe.module_returns import note_write_from_gpu
 from torchsan.probe.origins import ANYWHERE, CPU, UNKNOWN, Origin, origin_of, set_origin
+from torchsan.probe.values import tensors_among
 from torchsan.virtual.gradients import send_gradient_home
-from torchsan.virtual.operands import Call, Operand, tensors_in
+from torchsan.virtual.operands import Call, Operand
 from torchsan.virtual.state import anywhere, state
 from torchsan.virtual.unsupported import needs_real_gpu
 
@@ -153,11 +154,11 @@ def _copy(call: Call) -> Origin:
 def _index(call: Call) -> Origin:
     """Indices may be on the CPU."""
     indexed, home = call.args[0], place_of(call.args[0])
-    for index in tensors_in(call.args[1]):
+    for index in tensors_among(call.args[1]):
         if home != ANYWHERE and place_of(index) not in (CPU, ANYWHERE, home):
             message = f"indices should be either on cpu or on the same device as the indexed tensor ({indexed.device})"
             return anywhere(refuse_mix(message, "indexing", [indexed, index]).device)  # Either could be moved.
-    on_gpu = [index for index in tensors_in(call.args[1]) if place_of(index) >= 0]
+    on_gpu = [index for index in tensors_among(call.args[1]) if place_of(index) >= 0]
     return origin_of(on_gpu[0] if on_gpu and home == ANYWHERE else indexed)
 
 

@@ -12,12 +12,13 @@ from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
 from torchsan.probe.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
 from torchsan.probe.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_among
 from torchsan.virtual import gloo, nccl_groups
 from torchsan.virtual.devices import machine, visible_gpus
 from torchsan.virtual.kernels import BELOW
 from torchsan.virtual.mixing import leading_origin, place_of
 from torchsan.virtual.nccl_groups import backends_of, c10d
-from torchsan.virtual.operands import Call, tensors_in
+from torchsan.virtual.operands import Call
 from torchsan.virtual.state import anywhere, state
 from torchsan.virtual.unsupported import needs_real_gpu
 
@@ -66,7 +67,7 @@ def _refusal_of(call: Call) -> RefusedByNccl | None:
     packet, reduction = call.operator.packet, gloo.reduction_of(call)
     if packet == "recv_any_source_":
         return RefusedByNccl(RuntimeError("ProcessGroupNCCL does not support recvAnysource"), "any source")
-    for tensor in tensors_in(call.args[LAYOUT_IS_CHECKED.get(packet, slice(0))]):
+    for tensor in tensors_among(call.args[LAYOUT_IS_CHECKED.get(packet, slice(0))]):
         if tensor.is_sparse:
             return RefusedByNccl(ValueError("Tensors must be CUDA and dense"), "sparse", tensor)
         if packet not in ("send", "recv_") and not _is_contiguous(tensor):

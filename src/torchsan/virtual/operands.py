@@ -1,12 +1,13 @@
 """One call of an operator, for the paths that are not taken by every call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from torchsan.compat.dispatcher import KeySet, Operator
 from torchsan.probe.origins import CPU, origin_of
+from torchsan.probe.values import tensors_among
 
 
 class Operand(NamedTuple):
@@ -26,7 +27,7 @@ class Call(NamedTuple):
         return self.operator.redispatch(self.keys, *self.args, **self.kwargs)
 
     def tensors(self) -> list[Tensor]:
-        return tensors_in((*self.args, *self.kwargs.values()))
+        return tensors_among((*self.args, *self.kwargs.values()))
 
     def arguments(self) -> dict[str, Any]:
         return self.operator.bound(self.args, self.kwargs)
@@ -35,22 +36,12 @@ class Call(NamedTuple):
         return [
             Operand(tensor, schema.name, bool(schema.alias_info and schema.alias_info.is_write), schema.kwarg_only)
             for schema, value in self.operator.named(self.args, self.kwargs)
-            for tensor in tensors_in((value,))
+            for tensor in tensors_among((value,))
         ]
 
     def with_tensors(self, convert: Callable[[Tensor], Tensor]) -> Self:
         kwargs = {name: map_tensors(convert, value) for name, value in self.kwargs.items()}
         return type(self)(self.operator, self.keys, map_tensors(convert, self.args), kwargs)
-
-
-def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += tensors_in(value)
-    return found
 
 
 def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:

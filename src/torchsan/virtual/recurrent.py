@@ -11,8 +11,9 @@ from torchsan.probe.faults import RnnBackwardInEval, RnnDoubleBackward, StridedR
 from torchsan.probe.frames import Stack, user_stack
 from torchsan.probe.origins import ANYWHERE
 from torchsan.probe.rnn_modes import eval_of_running_rnn
+from torchsan.probe.values import tensors_among
 from torchsan.virtual.mixing import place_of, refuse_mix
-from torchsan.virtual.operands import Call, tensors_in
+from torchsan.virtual.operands import Call
 
 OPERATORS = [f"{cell}.{form}" for cell in ("lstm", "gru", "rnn_tanh", "rnn_relu") for form in ("input", "data")]
 CUDNN_DTYPES = (torch.float16, torch.float32, torch.float64)
@@ -32,7 +33,7 @@ def as_on_cuda(run: Callable[[Call], Any], call: Call) -> Any:
     if not (is_final and torch.backends.cudnn.enabled and sequence.dtype in CUDNN_DTYPES and sequence.numel()):
         return run(call)
     given = call.arguments()
-    for name, state in zip(("hx", "cx"), tensors_in((given["hx"],)), strict=False):
+    for name, state in zip(("hx", "cx"), tensors_among((given["hx"],)), strict=False):
         if not state.is_contiguous():
             refuse(StridedRnnState(RuntimeError(f"rnn: {name} is not contiguous"), state))
     if not torch.is_grad_enabled():

@@ -22,7 +22,7 @@ from torchsan.probe.distributed.terms import OPERATORS, terms_of
 from torchsan.probe.frames import Owner, outward, owner_of
 from torchsan.probe.happenings import Collective
 from torchsan.probe.patches import Patches
-from torchsan.probe.values import tensors_in
+from torchsan.probe.values import tensors_among
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
 DDP_FILE = os.path.join("nn", "parallel", "distributed.py")
@@ -52,14 +52,14 @@ def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     me, arguments = rank.current, {schema.name: value for schema, value in operator.named(args, kwargs)}
     process_group = dist.ProcessGroup.unbox(arguments["process_group"])
     group = me.group_id(process_group.group_name) if me else None
-    if me is None or group is None or any(tensor.is_meta for tensor in tensors_in(args[0])):
+    if me is None or group is None or any(tensor.is_meta for tensor in tensors_among(args[:1])):
         return operator.redispatch(keys & BELOW, *args, **kwargs)
     name, role = OPERATORS[operator.packet][0], _role()
     peer = arguments.get("dst", arguments.get("src"))
     if peer is not None:  # NCCL ignores tags.
         peer = [me.global_rank(group, peer), 0 if dist.get_backend(process_group) == "nccl" else arguments["tag"]]
     is_blocking = not arguments.get("async_op", True) or role in WAITED_FOR_IN_CPP
-    bus.publish(Collective(name, group, role, tensors_in(args[:2])))
+    bus.publish(Collective(name, group, role, tensors_among(args[:2])))
     terms = terms_of(operator.packet, arguments)
     with me.group_locks[group] if peer is None else contextlib.nullcontext():
         call = me.issue(group, name, terms, is_blocking=is_blocking, role=role, peer=peer)

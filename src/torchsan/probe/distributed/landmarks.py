@@ -42,7 +42,7 @@ def _call(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwar
         return original(module, *args, **kwargs)
     stack, has_grad = user_stack(), torch.is_grad_enabled()
     me.pass_landmark("forward" if has_grad else "forward without gradients", stack)
-    if has_grad and next(module.parameters(), None) is not None:
+    if has_grad and (latest.model() is module or next(module.parameters(), None) is not None):
         latest.model, latest.forward = weakref.ref(module), stack
     _thread.is_inside_model = True
     try:

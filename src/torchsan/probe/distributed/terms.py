@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchsan.probe.values import tensors_in
+from torchsan.probe.values import tensors_among
 
 # The arguments whose sizes must be equal on all ranks. With all_to_all, none need be.
 OPERATORS: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -35,10 +35,10 @@ OPERATORS: dict[str, tuple[str, tuple[str, ...]]] = {
 def terms_of(packet: str, arguments: dict[str, Any]) -> str:
     """Such as "float32[4, 8], SUM, root 0"."""
     name, sized = OPERATORS[packet]
-    described = [_describe(tensor) for argument in sized for tensor in tensors_in(arguments[argument])]
+    described = list(map(_describe, tensors_among(arguments[argument] for argument in sized)))
     parts = described[:1] if len(set(described)) == 1 else described
     if name.startswith("all_to_all"):
-        parts = [_dtype(tensors_in(list(arguments.values()))[0])]
+        parts = [_dtype(tensors_among(arguments.values())[0])]
     if "reduce_op" in arguments:
         parts.append(dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name)
     if "root_rank" in arguments:
