@@ -67,6 +67,14 @@ def test_paths_are_relative_to_the_repository(tmp_path, file, uri):
     assert location["physicalLocation"]["artifactLocation"]["uri"] == uri.format(tmp_path)
 
 
+def test_finding_without_a_line_still_has_a_location(schema):
+    (finding,) = judge([RunDirectory(str(STORED_RUN))]).findings
+    verdict = Verdict([replace(finding, cause=None, symptom=None, trail=[])])
+    schema.validate(json.loads(as_sarif(verdict)))
+    (location,) = first_result(verdict)["locations"]
+    assert location["physicalLocation"]["artifactLocation"]["uri"] == "."
+
+
 def test_alert_outlives_edits_above_it():
     (finding,) = judge([RunDirectory(str(STORED_RUN))]).findings
     causes = finding.cause, replace(finding.cause, line=99), replace(finding.cause, source="other()")

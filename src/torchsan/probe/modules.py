@@ -24,6 +24,13 @@ def assignment_of(module: nn.Module, name: str) -> Site | None:
     return _assignments.get((type(module), name))
 
 
+def assignments_along(module: nn.Module, path: str) -> list[Site]:
+    """The user's lines that set the parts of a path such as "head.0.weight", outermost first."""
+    parts = path.split(".")
+    sites = (assignment_of(module.get_submodule(".".join(parts[:depth])), name) for depth, name in enumerate(parts))
+    return [site for site in sites if site]
+
+
 def without_wrappers(key: str) -> str:
     return ".".join(part for part in key.split(".") if part != "module")
 

@@ -17,6 +17,8 @@ from torchsan.report.text import version
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 ROOT = "%SRCROOT%"
+WHOLE_REPOSITORY = {"physicalLocation": {"artifactLocation": {"uri": ".", "uriBaseId": ROOT}}}
+"""Code scanning refuses the whole file if one result has no location."""
 Json = dict[str, Any]
 
 
@@ -51,7 +53,7 @@ def _rule(rule: Rule) -> Json:
 
 
 def _result(finding: Finding, root: str | None) -> Json:
-    main = finding.cause or finding.symptom
+    main = finding.cause or finding.symptom or next(iter(wording.marked_labels(finding)), None)
     others = [label for label in wording.marked_labels(finding) if label != main]
     lines = [finding.message, wording.circumstances(finding), *finding.notes, f"Fix: {wording.fix_in_full(finding)}"]
     # By the line's text and not its number, so that an alert outlives edits above it.
@@ -60,7 +62,7 @@ def _result(finding: Finding, root: str | None) -> Json:
         "ruleId": finding.rule.id,
         "level": finding.severity,
         "message": _message("\n".join(filter(None, lines))),
-        "locations": [_location(main, root)] if main else [],
+        "locations": [_location(main, root) if main else WHOLE_REPOSITORY],
         "relatedLocations": [{"id": number, **_location(label, root)} for number, label in enumerate(others)],
         "partialFingerprints": {"torchsan/v1": hashlib.sha256(identity.encode()).hexdigest()},
     }

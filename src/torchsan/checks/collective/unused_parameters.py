@@ -10,7 +10,7 @@ from torchsan.findings import Finding
 from torchsan.findings.rules.collective import UNUSED_PARAMETERS
 from torchsan.probe.distributed import replicas
 from torchsan.probe.faults import Failure
-from torchsan.probe.modules import assignment_of
+from torchsan.probe.modules import assignments_along
 
 UNFINISHED = "Expected to have finished reduction in the prior iteration"
 INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")
@@ -27,14 +27,13 @@ def unused_parameters(failure: Failure) -> Finding | None:
     unused = [known[index] for index in map(int, listed[1].split() if listed else ()) if index < len(known)]
     names = ", ".join(f"`{name}`" for name in unused[:MOST_NAMED]) or "some parameters"
     more = f" and {len(unused) - MOST_NAMED} more" if len(unused) > MOST_NAMED else ""
-    parts = unused[0].split(".") if unused else []
-    made = [assignment_of(module.get_submodule(".".join(parts[:depth])), name) for depth, name in enumerate(parts)]
+    made = assignments_along(module, unused[0]) if unused else []
     return finding(
         UNUSED_PARAMETERS,
         failure.scene,
         f"{names}{more} got no gradient, so DDP never finished averaging the last step",
         cause=label(model.stack[0] if model.stack else None, "waits for a gradient for every trainable parameter"),
-        trail=labels(label(next(filter(None, reversed(made)), None), "did not reach the loss", whole_statement=True)),
+        trail=labels(label(made[-1] if made else None, "did not reach the loss", whole_statement=True)),
         symptom="the next forward pass fails",
         fix="remove or freeze what is never used; if its use depends on the data, pass `find_unused_parameters=True`",
     )

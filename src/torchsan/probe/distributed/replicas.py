@@ -22,7 +22,7 @@ from torchsan.probe.distributed.landmarks import latest
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.frames import Stack, user_stack
 from torchsan.probe.happenings import Collective, StateLoaded, Step
-from torchsan.probe.modules import assignment_of
+from torchsan.probe.modules import assignments_along
 from torchsan.probe.origins import PLAIN_TYPES, origin_of, storages_of
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
@@ -242,9 +242,7 @@ def _definition(me: Rank, name: str, model: Wrapped | None, parameters: Sequence
 
 def _assignment_stack(module: nn.Module, path: str) -> Stack:
     """The line that attached a late parameter, or a module above it, from outside any constructor."""
-    parts = path.split(".")
-    sites = (assignment_of(module.get_submodule(".".join(parts[:depth])), name) for depth, name in enumerate(parts))
-    return tuple(site for site in sites if site and site.code.co_name != "__init__")[:1]
+    return tuple(site for site in assignments_along(module, path) if site.code.co_name != "__init__")[:1]
 
 
 def install(patches: Patches) -> None:
