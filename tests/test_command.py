@@ -134,6 +134,20 @@ def test_error_in_a_spawned_rank_is_explained_there(tmp_path):
     assert {finding["cause"]["line"]} == marked_lines(script)
 
 
+def test_spawned_process_gets_each_tensor_on_its_own_device(tmp_path):
+    source = """
+        def work(rank, first, second, sparse, state):
+            assert [str(each.device) for each in (first, second, sparse, state)] == ["cuda:1"] * 3 + ["cpu"]
+            second += first
+        if __name__ == "__main__":
+            whole = torch.ones(4, device="cuda:1")
+            torch.multiprocessing.spawn(work, (*whole.chunk(2), whole.to_sparse(), torch.get_rng_state()), nprocs=1)
+            assert whole.tolist() == [1, 1, 2, 2]
+    """
+    run = torchsan(tmp_path, "run", "--gpus", 2, write_script(tmp_path, source))
+    assert (run.status, run.report["findings"]) == (0, [])
+
+
 def test_gpu_dataset_in_forked_workers(tmp_path):
     source = """
         data = torch.utils.data.TensorDataset(torch.ones(4, 2).cuda())  # cause

@@ -63,6 +63,8 @@ ON_GPU = [
     "g.to_sparse().coalesce().indices()",
     "torch.sparse_coo_tensor(ci[None], g[0, :2])",
     "copy.deepcopy(g)",
+    "g.new().set_(g.untyped_storage())",
+    "g.set_()",
     "torch.ops.aten.zeros.default([2], device=torch.device('cuda'))",
     "torch._foreach_add([g, c], [g, c])[0]",
     "F.ctc_loss(g.log_softmax(1)[:, None], torch.tensor([[1]]), torch.tensor([3]), torch.tensor([1]))",
@@ -94,6 +96,10 @@ ON_CPU = [
     "torch._foreach_add([g, c], [g, c])[1]",
     "nn.utils.rnn.pack_padded_sequence(g, torch.tensor([3, 2, 1])).batch_sizes",
     "torch.cuda.get_rng_state()",
+    "state = torch.get_rng_state(); g + g; state.share_memory_()",
+    "state = torch.get_rng_state(); g + g; copy.deepcopy(state); state",
+    "state = torch.get_rng_state(); g + g; copy.deepcopy(state)",
+    "g.untyped_storage().cpu()",
 ]
 REFUSED = {
     "g + c": TWO_DEVICES,

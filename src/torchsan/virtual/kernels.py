@@ -24,6 +24,7 @@ BELOW = dispatcher.keys_below(INNER)
 METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_to", "sym_size", "sym_stride"}
 NOT_VIEWS = {"lift_fresh"}
 """Declared as a view, and the only operator that sees a tensor built from Python data."""
+VIEWS_OF_STORAGE = "aten::set_.source_Storage"
 STRIDED = torch.strided
 Runner = Callable[[Call, Origin], Any]
 Guard = Callable[[Call, Origin], None]
@@ -200,7 +201,7 @@ def _take_device(kwargs: dict[str, Any]) -> Origin | None:
 def needs_kernel(name: str) -> bool:
     """Views share their base's origin, and a composite operator is seen through those that it calls."""
     packet = name.partition("::")[2].partition(".")[0]
-    if packet in METADATA_ONLY:
+    if packet in METADATA_ONLY or name.startswith(VIEWS_OF_STORAGE):
         return False
     if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
         return False

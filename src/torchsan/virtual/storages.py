@@ -1,6 +1,6 @@
 """Storages on a GPU: what saving, loading, deepcopy and sharing between processes stand on."""
 
-import pickle
+import functools
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
@@ -11,10 +11,13 @@ from torch import Tensor
 
 from torchsan.compat.internals import StorageBase
 from torchsan.probe.frames import user_stack
-from torchsan.probe.origins import CPU, How, Origin, set_origin
+from torchsan.probe.origins import CPU, How, Origin, storages_of
 from torchsan.probe.patches import Patches
 from torchsan.virtual.devices import HOST, device_at, resolve, usable
 from torchsan.virtual.operands import index_of
+
+Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
+Reducer = Callable[[Any], Reduced]
 
 
 class _Thread(threading.local):
@@ -38,29 +41,40 @@ def _device(storage: Any) -> Any:
     return device_at(storage._origin.device) if real == HOST and not _thread.is_sharing else real
 
 
-def _reducer(stock: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    def reduce(tensor: Tensor) -> Any:
-        """CUDA shares a GPU tensor's memory with the receiver, and so does the CPU's way."""
-        if _thread.is_sharing or index_of(tensor) == CPU:
-            return stock(tensor)
-        _thread.is_sharing = True
-        try:
-            return _rebuild_on_gpu, (bytes(ForkingPickler.dumps(tensor)), index_of(tensor))
-        finally:
-            _thread.is_sharing = False
-
-    return reduce
+def _as_on_host(stock: Reducer, shared: Any) -> Reduced:
+    """CUDA shares a GPU tensor's memory with the receiver, and so does the CPU's way."""
+    _thread.is_sharing = True
+    try:
+        return stock(shared)
+    finally:
+        _thread.is_sharing = False
 
 
-def _rebuild_on_gpu(shared: bytes, index: int) -> Tensor:
-    tensor: Tensor = pickle.loads(shared)
-    set_origin(tensor, Origin(usable(index), How.LOADED, user_stack()))
-    return tensor
+def _reduce_tensor(stock: Reducer, tensor: Tensor) -> Reduced:
+    if index_of(tensor) == CPU:
+        return stock(tensor)
+    for storage in storages_of(tensor):
+        storage._goes_with_tensor = True
+    return _as_on_host(stock, tensor)
+
+
+def _reduce_storage(stock: Reducer, storage: Any) -> Reduced:
+    """Once for all the tensors that view it. torch refuses a GPU's storage that is sent by itself."""
+    if not vars(storage).pop("_goes_with_tensor", False):
+        return stock(storage)
+    return _rebuild_on_gpu, (storage._origin.device, *_as_on_host(stock, storage))
+
+
+def _rebuild_on_gpu(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    storage = rebuild(*args)
+    storage._origin = Origin(usable(index), How.LOADED, user_stack())
+    return storage
 
 
 def install(patches: Patches) -> None:
     patches.set(torch.UntypedStorage, __new__=staticmethod(_new_storage), device=property(_device))
-    for kind in Tensor, torch.nn.Parameter:
+    reducers = {Tensor: _reduce_tensor, torch.nn.Parameter: _reduce_tensor, torch.UntypedStorage: _reduce_storage}
+    for kind, reduce in reducers.items():
         stock = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
-        ForkingPickler.register(kind, _reducer(stock))
-        patches.on_undo(lambda kind=kind, stock=stock: ForkingPickler.register(kind, stock))  # type: ignore[misc]
+        ForkingPickler.register(kind, functools.partial(reduce, stock))
+        patches.on_undo(functools.partial(ForkingPickler.register, kind, stock))
