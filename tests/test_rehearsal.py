@@ -33,7 +33,7 @@ def test_every_original_is_kept_and_every_file_listed(tmp_path):
     result = torchsan(tmp_path, "run", "--gpus", 1, "train.py")
     listed = {os.path.relpath(change["path"], tmp_path): change for change in result.report["files"]}
     assert (result.status, result.stdout) == (0, "disabled\n")
-    assert set(listed) == {*DESTRUCTIONS, "elsewhere.txt"}
+    assert set(listed) == {*DESTRUCTIONS, "elsewhere.txt", "link"}
     for name in DESTRUCTIONS:
         assert Path(listed[name]["original"]).read_text() == f"precious {name}"
         assert name in result.stderr
@@ -64,6 +64,11 @@ def test_file_that_cannot_be_kept_is_left_alone(tmp_path):
 def test_trackers_are_left_alone_on_request_and_outside_rehearsals(tmp_path, gpus, env, expected):
     write_script(tmp_path, "import os; print(os.environ.get('WANDB_MODE'))", prelude="")
     assert torchsan(tmp_path, "run", "--gpus", gpus, "train.py", env=env).stdout.strip() == expected
+
+
+def test_link_that_the_run_made_and_removed_is_not_listed(tmp_path):
+    write_script(tmp_path, "import os; os.symlink('train.py', 'probe'); os.remove('probe')", prelude="")
+    assert torchsan(tmp_path, "run", "--gpus", 1, "train.py").report["files"] == []
 
 
 def test_caches_and_unchanged_files_are_not_listed(tmp_path):

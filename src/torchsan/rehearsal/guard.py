@@ -1,4 +1,4 @@
-"""See each write, rename and removal that Python is about to make."""
+"""See each write, rename, link and removal that Python is about to make."""
 
 import fcntl
 import os
@@ -25,6 +25,7 @@ class FileGuard:
             "os.truncate": lambda path, length: self.before_write(path),
             "os.remove": self._on_remove,
             "os.rename": self._on_rename,
+            "os.symlink": lambda target, path, folder: self._vault.protect(_entry(path, folder)),
         }
 
         def hook(event: str, args: tuple[Any, ...]) -> None:
