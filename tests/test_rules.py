@@ -62,6 +62,14 @@ FAULTS = {
         torch.ones(4).cuda() - mean
         """,
     ),
+    "tensor over a file's storage": (
+        "device/mixed-operands",
+        """
+        table = torch.empty(0)
+        table.set_(torch.UntypedStorage.from_file("table.bin", shared=True, nbytes=16))  # cause
+        torch.ones(4).cuda() - table
+        """,
+    ),
     "running total": (
         "device/mixed-operands",
         """

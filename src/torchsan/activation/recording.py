@@ -61,7 +61,7 @@ def _add_virtual_gpus(patches: Patches, options: ProbeOptions) -> Callable[[str]
     # Every side draws from the CPU's generator.
     patches.set(generators, draw=lambda call, origin: taps.seen_through(call.operator.name, call.run))
     patches.set(virtual.optimizers, may_skip_kernels=False)
-    return lambda name: kernels.Kernel(name).run
+    return kernels.kernel_for
 
 
 def _record(patches: Patches, journal: Journal, words: list[str], beneath: Callable[[str], Kernel] | None) -> None:

@@ -12,7 +12,17 @@ from torchsan.compat.dispatcher import INNER, PYTHON, KeySet, Operator, Registra
 from torchsan.probe import defects, edits
 from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
-from torchsan.probe.origins import ANYWHERE, PLAIN_TYPES, UNKNOWN, How, Origin, common_place, origin_of, storages_of
+from torchsan.probe.origins import (
+    ANYWHERE,
+    CPU,
+    PLAIN_TYPES,
+    UNKNOWN,
+    How,
+    Origin,
+    common_place,
+    origin_of,
+    storages_of,
+)
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import NO_TENSORS, NUMBERS, tensors_among
 from torchsan.virtual import arithmetic, asserts, determinism, dtypes, generators, memory, mixing, unsupported
@@ -198,10 +208,22 @@ def _take_device(kwargs: dict[str, Any]) -> Origin | None:
     return Origin(index, How.CREATED, user_stack())
 
 
+def kernel_for(name: str) -> dispatcher.Kernel:
+    run = Kernel(name).run
+    return functools.partial(_view_storage, run) if name.startswith(VIEWS_OF_STORAGE) else run
+
+
+def _view_storage(run: dispatcher.Kernel, keys: KeySet, tensor: Tensor, storage: Any, /, *args: Any) -> Any:
+    """The tensor goes where the storage is. One that nothing has stamped, as from a file, is the host's."""
+    if storage._origin is UNKNOWN:
+        storage._origin = Origin(CPU, How.LOADED, user_stack())
+    return run(keys, tensor, storage, *args)
+
+
 def needs_kernel(name: str) -> bool:
     """Views share their base's origin, and a composite operator is seen through those that it calls."""
     packet = name.partition("::")[2].partition(".")[0]
-    if packet in METADATA_ONLY or name.startswith(VIEWS_OF_STORAGE):
+    if packet in METADATA_ONLY:
         return False
     if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
         return False
@@ -212,6 +234,6 @@ def needs_kernel(name: str) -> bool:
 def install(patches: Patches, registrations: Registrations) -> None:
     for name in dispatcher.operator_names():
         if name.startswith("aten::") and needs_kernel(name):
-            registrations.add(name, INNER, Kernel(name).run)
+            registrations.add(name, INNER, kernel_for(name))
         elif name.startswith("aten::") and relay.IS_NEEDED:
             relay.cover(Operator(name), registrations)
