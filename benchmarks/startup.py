@@ -6,7 +6,7 @@ import time
 
 from trainers import print_table, spread
 
-ROUNDS = 5
+ROUNDS = 15
 # Started from within the command, so that the supervisor's own start is left out.
 TIMER = """
 import subprocess, sys, time

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 WORKLOADS = Path(__file__).with_name("workloads.py")
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+"""Else the heap's layout decides whether glibc returns memory in every step, which moves the cnn by a quarter."""
 
 
 class Setting(NamedTuple):
@@ -49,7 +51,8 @@ def started(workload, setting):
             *(WORKLOADS, workload, "cuda" if setting.gpus else "cpu", *setting.arguments),
         ]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
-        with subprocess.Popen(command, env=os.environ | dict(setting.environment), text=True, **pipes) as process:
+        environment = os.environ | KEEP_FREED_MEMORY | dict(setting.environment)
+        with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
             yield Trainer(process, Path(folder))
         if process.returncode:  # A finding may have switched the watch off.
             errors.seek(0)
