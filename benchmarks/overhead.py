@@ -39,10 +39,12 @@ TABLES = {
 }
 
 
-def measure(workload, settings, turns):
+def measure(workload, settings, turns, after):
     order = random.Random(0)
     with contextlib.ExitStack() as stack:
         trainers = [(name, stack.enter_context(started(workload, setting))) for name, setting in settings.items()]
+        for _, trainer in trainers if after else ():
+            trainer.take_turn(after)
         rounds = [
             {
                 name: trainer.take_turn(STEPS_PER_TURN[workload])
@@ -73,16 +75,23 @@ def main():
     parser.add_argument("--only", default="", help="only the tables, or else the rows, with this in their name")
     parser.add_argument("--starts", type=int, default=2, help="how often the processes are started afresh")
     parser.add_argument("--turns", type=int, default=12)
+    parser.add_argument(
+        "--after", type=int, default=0, metavar="STEPS", help="take so many steps before the first turn"
+    )
     options = parser.parse_args()
     for title, table in TABLES.items():
         settings = {name: each for name, each in table.items() if options.only in f"{title} {name}" or name == "plain"}
         usual = [name for name in STEPS_PER_TURN if "-" not in name or not table["plain"].ranks]
         if len(settings) > 1:
             rounds = {
-                workload: [turns for _ in range(options.starts) for turns in measure(workload, settings, options.turns)]
+                workload: [
+                    turns
+                    for _ in range(options.starts)
+                    for turns in measure(workload, settings, options.turns, options.after)
+                ]
                 for workload in options.workloads or usual
             }
-            report(title, settings, rounds)
+            report(f"{title}, after {options.after} steps" if options.after else title, settings, rounds)
 
 
 if __name__ == "__main__":

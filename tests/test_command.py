@@ -78,6 +78,12 @@ def test_script_keeps_its_arguments_streams_and_globals(tmp_path):
     assert result.stderr.splitlines()[1:-1] == plain.stderr.splitlines()
 
 
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_garbage_collector_stays_as_the_script_set_it(tmp_path, switch):
+    script = write_script(tmp_path, f"import gc; gc.{switch}(); import torch; print(gc.isenabled())", prelude="")
+    assert torchsan(tmp_path, "run", "--gpus", 1, script).stdout == f"{switch == 'enable'}\n"
+
+
 def test_pdb(tmp_path):
     write_script(tmp_path, "x = torch.ones(1).cuda(1)\nbreakpoint()\nprint('after')")
     result = torchsan(tmp_path, "run", "--gpus", 2, "train.py", stdin="p x\nc\n")

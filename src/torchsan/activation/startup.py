@@ -1,6 +1,7 @@
 """What every Python process of the command does as it starts. Standard library only, and cheap."""
 
 import functools
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -28,6 +29,8 @@ def start() -> None:
     def on_torch(torch: ModuleType) -> None:
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
         _show_crashes()
+        was_collecting = gc.isenabled()
+        gc.disable()  # What is made here lives as long as the process, and a full collection takes 0.1 s.
         try:
             if options.recording is None:
                 from torchsan.activation.activate import activate
@@ -37,6 +40,9 @@ def start() -> None:
             activate(options, log, uncaught)
         except Exception as error:
             _give_up(log, torch, error, can_run_unwatched=not options.virtual_gpus)
+        finally:
+            if was_collecting:
+                gc.enable()
         if guard:
             _guard(guard, torch._C.PyTorchFileWriter, "__init__")
             _guard(guard, torch._C.ScriptModule, "save")
