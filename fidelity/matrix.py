@@ -23,7 +23,19 @@ def environment_with(version, folder):
     lines = (ROOT / "requirements" / "pins.txt").read_text().splitlines(keepends=True)
     pins.write_text("".join(line for line in lines if not line.startswith(("torch==", "setuptools=="))))
     packages = [f"torch=={version}.*", *EXTRAS, "--editable", ROOT, "-r", ROOT / "requirements" / "development.txt"]
-    return python if succeeds(python, "pip", "install", "--quiet", "--constraint", pins, *packages) else None
+    if not succeeds(python, "pip", "install", "--quiet", "--constraint", pins, *packages):
+        return None
+    remove_unusable_extras(python)
+    return python
+
+
+def remove_unusable_extras(python):
+    """A CUDA build of torchvision fails beside a CPU build of torch, and so does each library that finds it there."""
+    attempt = subprocess.run([python, "-c", "import torchvision"], capture_output=True, text=True)
+    if attempt.returncode:
+        reason = attempt.stderr.strip().rpartition("\n")[2]
+        print(f"torchvision cannot be imported ({reason}), so its test is skipped.", flush=True)
+        succeeds(python, "pip", "uninstall", "--quiet", "--yes", *EXTRAS)
 
 
 def succeeds(python, module, *arguments):
