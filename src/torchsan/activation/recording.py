@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from torchsan import virtual
 from torchsan.activation import children
-from torchsan.activation.imports import AfterImport
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.uncaught import UncaughtErrors, chain_of, describe
 from torchsan.compat.dispatcher import Kernel
@@ -22,6 +21,7 @@ from torchsan.diff.milestones import Milestones
 from torchsan.diff.recorder import Recorder
 from torchsan.diff.seedings import Seedings
 from torchsan.events import EventWriter, Kind
+from torchsan.imports import AfterImport
 from torchsan.probe import bus, frames, optimizers, origins
 from torchsan.probe.happenings import Exit, Unsupported
 from torchsan.probe.patches import Patches

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torchsan.activation.imports import AfterImport
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
 from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.imports import AfterImport
 from torchsan.rehearsal import FileGuard
+from torchsan.uploads import hold_uploads
 
 
 def start() -> None:
@@ -25,6 +26,8 @@ def start() -> None:
     guard = FileGuard(run, log) if options.is_rehearsal else None
     if guard:
         guard.install()
+    if options.holds_uploads:
+        hold_uploads(lambda service, what: log.write(Kind.UPLOAD_HELD, service=service, what=what))
 
     def on_torch(torch: ModuleType) -> None:
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))

@@ -43,9 +43,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch-only", action=argparse.BooleanOptionalAction, help="report a hang, but never end the command"
     )
+    add_rehearsal_arguments(parser)
     parser.add_argument("--run-dir", metavar="DIR", help="where to keep the run's events and overwritten files")
     add_output_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def add_rehearsal_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow-uploads",
+        action=argparse.BooleanOptionalAction,
+        help="let a rehearsal write to the Hugging Face Hub and to experiment trackers",
+    )
 
 
 def execute(options: argparse.Namespace) -> int:
@@ -79,6 +88,7 @@ def execute(options: argparse.Namespace) -> int:
         machine=_machine(),
         gpu_memory=options.gpu_memory or settings.gpu_memory,
         user_code=settings.user_code,
+        allow_uploads=options.allow_uploads,
     )
 
     def tell(finding: Finding) -> None:
@@ -104,7 +114,7 @@ def _configure(options: argparse.Namespace) -> "Settings":
         fill_in(options, settings, "steps", "batches")
     if options.watch_only and (options.steps or options.batches):
         raise UsageError("--watch-only never stops or shortens the command, so it cannot go with --steps or --batches")
-    fill_in(options, settings, "gpus", "keep_going")
+    fill_in(options, settings, "gpus", "keep_going", "allow_uploads")
     for script in scripts:
         _check_comments(script)
     return settings

@@ -21,11 +21,16 @@ class ProbeOptions(NamedTuple):
     """In bytes, for each virtual GPU."""
     user_code: Sequence[str] = ()
     """Installed code that counts as the user's: absolute paths, and the names of packages."""
+    allow_uploads: bool = False
 
     @property
     def is_rehearsal(self) -> bool:
         """Whether the script reaches its checkpoint code with weights that are worth nothing."""
-        return self.virtual_gpus > 0 or self.batches is not None or self.recording is not None
+        return bool(self.virtual_gpus or self.steps or self.batches or self.recording)
+
+    @property
+    def holds_uploads(self) -> bool:
+        return self.is_rehearsal and not self.allow_uploads
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

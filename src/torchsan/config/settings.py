@@ -26,6 +26,8 @@ class Settings:
     steps: int | None = None
     batches: int | None = None
     watch_only: bool = False
+    keep_files: bool = False
+    allow_uploads: bool = False
     runs_dir: Path | None = None
     """Where each run gets a new directory. One fixed directory could serve only once."""
     fail_on: str = "warning"
@@ -119,6 +121,8 @@ def _parsers(folder: Path) -> dict[str, Callable[[Any], Any]]:
         "steps": values.at_least(1),
         "batches": values.at_least(1),
         "watch-only": values.flag,
+        "keep-files": values.flag,
+        "allow-uploads": values.flag,
         "runs-dir": path,
         "fail-on": values.fail_on,
         "json": path,

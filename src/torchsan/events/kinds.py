@@ -16,6 +16,7 @@ class Kind(StrEnum):
     UNCAUGHT = "uncaught"
     FILE = "file"
     COVERED = "covered"
+    UPLOAD_HELD = "upload-held"
     # From either side.
     PROBLEM = "problem"
     # From the supervisor.

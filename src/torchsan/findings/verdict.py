@@ -42,11 +42,20 @@ class FileChange:
         return "created" if self.original is None else "changed" if self.exists else "deleted"
 
 
+@dataclass(frozen=True)
+class Upload:
+    """Something that a rehearsal would have sent, and that was held back."""
+
+    service: str
+    what: str
+
+
 @dataclass
 class Verdict:
     findings: list[Finding] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     files: list[FileChange] = field(default_factory=list)
+    uploads: list[Upload] = field(default_factory=list)
     command_status: int | None = None
     has_failed: bool = False
     interrupted_by: int | None = None

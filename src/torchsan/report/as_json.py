@@ -17,6 +17,7 @@ def as_json(verdict: Verdict) -> str:
         "findings": [_finding(finding) for finding in verdict.findings],
         "problems": [_problem(problem) for problem in verdict.problems],
         "files": [asdict(change) for change in verdict.files],
+        "uploads": [asdict(upload) for upload in verdict.uploads],
         "steps": verdict.steps,
         "run_dir": verdict.run_dir,
         "charts": [asdict(chart) for chart in verdict.charts],

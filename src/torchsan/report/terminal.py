@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from rich.text import Text
 
-from torchsan.findings import Chart, Coverage, FileChange, Finding, Outcome, Problem, Severity, Verdict
+from torchsan.findings import Chart, Coverage, FileChange, Finding, Outcome, Problem, Severity, Upload, Verdict
 from torchsan.report import wording
 from torchsan.report.charts import chart_lines
 from torchsan.report.snippet import Snippet
@@ -12,7 +12,7 @@ from torchsan.report.text import console, short_path, styled
 
 STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 PROBLEM_STYLE = "bold magenta"
-MOST_NEW_FILES = 10
+MOST_NEW_FILES = MOST_LISTED = 10
 
 
 def print_verdict(verdict: Verdict) -> None:
@@ -34,6 +34,8 @@ def verdict_lines(verdict: Verdict) -> Iterator[Text]:
         blocks.append(_suppressed(verdict.suppressed))
     if verdict.files:
         blocks.append(_files(verdict.files))
+    if verdict.uploads:
+        blocks.append(_uploads(verdict.uploads))
     for block in blocks:
         yield Text()
         yield from block
@@ -92,6 +94,14 @@ def _files(changes: list[FileChange]) -> Iterator[Text]:
         yield styled("  created ", short_path(change.path))
     if len(new) > MOST_NEW_FILES:
         yield styled(f"  and {len(new) - MOST_NEW_FILES} more, listed by --json")
+
+
+def _uploads(uploads: list[Upload]) -> Iterator[Text]:
+    yield styled(("uploads held back", "bold"), " (--allow-uploads lets them go):")
+    for upload in uploads[:MOST_LISTED]:
+        yield styled(f"  {upload.service}: {upload.what}")
+    if len(uploads) > MOST_LISTED:
+        yield styled(f"  and {len(uploads) - MOST_LISTED} more, listed by --json")
 
 
 def _suppressed(findings: list[Finding]) -> Iterator[Text]:

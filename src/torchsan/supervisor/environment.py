@@ -4,14 +4,14 @@ import os
 from pathlib import Path
 
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
-from torchsan.rehearsal import TRACKERS_OFF
 from torchsan.supervisor.gpus import VISIBLE, Gpus
+from torchsan.uploads import TRACKERS_OFF
 
 BOOTSTRAP = str(Path(__file__).resolve().parents[1] / "activation" / "bootstrap")
 
 
 def command_environment(options: ProbeOptions, gpus: Gpus) -> dict[str, str]:
-    environment = {**(TRACKERS_OFF if options.is_rehearsal else {}), **os.environ}
+    environment = {**os.environ, **(TRACKERS_OFF if options.holds_uploads else {})}
     environment[OPTIONS_VARIABLE] = options.encode()
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")]))
     environment.pop(VISIBLE, None)

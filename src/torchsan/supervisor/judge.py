@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
-from torchsan.findings import Coverage, Finding, Outcome, Problem, Verdict, merge_and_order
+from torchsan.findings import Coverage, Finding, Outcome, Problem, Upload, Verdict, merge_and_order
 from torchsan.findings.coverage import FAMILIES
 from torchsan.findings.records import parse
 from torchsan.supervisor.files import file_changes
@@ -68,6 +68,7 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
         reached_step_limit=bool(stopped),
         steps=max((parse(int, event.data["count"]) for event in _of(events, Kind.STEP)), default=0),
         problems=[*dict.fromkeys(map(_problem, _of(events, Kind.PROBLEM))), *losses],
+        uploads=[*dict.fromkeys(parse(Upload, event.data) for event in _of(events, Kind.UPLOAD_HELD))],
     )
     hangs = ranks.faults(trust_exits=interrupted_by is None or status is None)
     findings = _findings(events, Kind.FINDING)
