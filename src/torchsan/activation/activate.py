@@ -10,7 +10,7 @@ from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, RunDirectory
+from torchsan.events import EventWriter
 from torchsan.probe import (
     backward,
     bus,
@@ -47,7 +47,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         else:
             real_cuda.install(patches)
         # After the virtual GPUs, so that it sees the backend that the script asked for.
-        distributed.install(patches, RunDirectory(options.run_dir))
+        distributed.install(patches, options.run)
         coverage.install(patches, options, log)
         if options.batches is not None:
             ShortEpochs(options.batches).install(patches)
@@ -55,7 +55,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         reporter.install(patches)
         numeric.install(patches)
         if options.steps is not None:
-            StepLimit(options.steps, options.run_dir, log).install(patches)
+            StepLimit(options.steps, options.run, log).install(patches)
     except BaseException:
         patches.undo()
         raise

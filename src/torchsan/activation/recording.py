@@ -41,7 +41,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         if order.folder is not None:
             _record(patches, Journal(order.folder, order.cap), order.settings, beneath)
         if options.steps is not None:
-            StepLimit(options.steps, options.run_dir, log).install(patches)
+            StepLimit(options.steps, options.run, log).install(patches)
     except BaseException:
         patches.undo()
         raise

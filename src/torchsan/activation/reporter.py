@@ -26,7 +26,7 @@ from torchsan.probe.happenings import Exit, OptimizerCreated, Step, Unsupported
 from torchsan.probe.patches import Patches
 
 MOST_REPEATS_LOGGED = 20
-STEP_LOG_SECONDS, STEP_LOG_SHARE = 5, 0.01
+STEPS_ALL_LOGGED, STEP_LOG_SECONDS, STEP_LOG_SHARE = 100, 5, 0.01
 """Steps are logged ever less often, so the log of a month holds about a thousand."""
 
 
@@ -201,7 +201,7 @@ class Reporter:
     def _on_step(self, step: Step) -> None:
         self._unlogged_raise = None
         self._stepped_in = os.getpid()
-        if (now := time.monotonic()) >= self._next_step_log:
+        if (now := time.monotonic()) >= self._next_step_log or step.count <= STEPS_ALL_LOGGED:
             self._next_step_log = now + max(STEP_LOG_SECONDS, (now - self._began) * STEP_LOG_SHARE)
             self._log.write(Kind.STEP, count=step.count)
 

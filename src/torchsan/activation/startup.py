@@ -4,32 +4,34 @@ import functools
 import gc
 import os
 import sys
-from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
+from torchsan.activation.torchrun import TORCHRUN_AGENT, log_deaths
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
-from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.events import EventWriter, Kind
 from torchsan.imports import AfterImport
-from torchsan.rehearsal import FileGuard
+from torchsan.rehearsal.changes import is_announced_by_kernel
 from torchsan.uploads import hold_uploads
 
 
 def start() -> None:
     options = ProbeOptions.decode(os.environ[OPTIONS_VARIABLE])
-    run = RunDirectory(options.run_dir)
+    run = options.run
     log = EventWriter(run)
     log.write(Kind.PYTHON_STARTED, executable=sys.executable)
     uncaught = UncaughtErrors(log)
     uncaught.install(run.ending_flag)
-    guard = FileGuard(run, log) if options.is_rehearsal else None
-    if guard:
-        guard.install()
+    if options.keeper is not None and not is_announced_by_kernel(options.node):
+        from torchsan.rehearsal import audit
+
+        audit.install(audit.over_socket(options.keeper, run, log))
     if options.holds_uploads:
         hold_uploads(lambda service, what: log.write(Kind.UPLOAD_HELD, service=service, what=what))
 
     def on_torch(torch: ModuleType) -> None:
+        if not hasattr(torch, "_C"):
+            return _report_namesake(log, torch)
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
         _show_crashes()
         was_collecting = gc.isenabled()
@@ -40,22 +42,18 @@ def start() -> None:
             else:
                 from torchsan.activation.recording import activate
 
+            if options.keeper is not None:
+                from torchsan.activation.first_batch import tell_keeper
+
+                tell_keeper(run)
             activate(options, log, uncaught)
         except Exception as error:
             _give_up(log, torch, error, can_run_unwatched=not options.virtual_gpus)
         finally:
             if was_collecting:
                 gc.enable()
-        if guard:
-            _guard(guard, torch._C.PyTorchFileWriter, "__init__")
-            _guard(guard, torch._C.ScriptModule, "save")
-            _guard(guard, torch._C.ScriptFunction, "save")
 
-    def on_safetensors(native: ModuleType) -> None:
-        if guard:
-            _guard(guard, native, "serialize_file")
-
-    AfterImport({"torch": on_torch, "safetensors._safetensors_rust": on_safetensors}).install()
+    AfterImport({"torch": on_torch, TORCHRUN_AGENT: functools.partial(log_deaths, log)}).install()
 
 
 def _show_crashes() -> None:
@@ -66,16 +64,11 @@ def _show_crashes() -> None:
         faulthandler.enable(2, all_threads=False)
 
 
-def _guard(guard: FileGuard, owner: Any, name: str) -> None:
-    """For a function that writes a file from native code, unseen by the audit hook. The path is its second argument."""
-    original: Callable[..., Any] = getattr(owner, name)
-
-    @functools.wraps(original)
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        guard.before_write(args[1] if len(args) > 1 else kwargs.get("filename"))
-        return original(*args, **kwargs)
-
-    setattr(owner, name, guarded)
+def _report_namesake(log: EventWriter, module: ModuleType) -> None:
+    """For a file or folder of the user's that Python has taken for torch."""
+    place = next(iter(getattr(module, "__path__", ())), module.__file__)
+    message = f"`import torch` found {place}, which hides the installed torch"
+    log.write(Kind.PROBLEM, outcome="nothing-observed", message=message, fix=f"rename {place}")
 
 
 def _give_up(log: EventWriter, torch: ModuleType, error: Exception, *, can_run_unwatched: bool) -> None:

@@ -15,9 +15,9 @@ from torchsan.probe.patches import Patches
 
 
 class StepLimit:
-    def __init__(self, limit: int, run_dir: str, log: EventWriter) -> None:
+    def __init__(self, limit: int, run: RunDirectory, log: EventWriter) -> None:
         self._limit = limit
-        self._flag = RunDirectory(run_dir).step_limit_flag
+        self._flag = run.step_limit_flag
         self._log = log
 
     def install(self, patches: Patches) -> None:

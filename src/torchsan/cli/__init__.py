@@ -5,9 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torchsan.cli import compare, demo, diff, doctor, explain, record, replay, report, run
-from torchsan.cli.usage import UsageError
-from torchsan.report.printable import printable
+from torchsan.cli import compare, demo, diff, doctor, explain, record, replay, report, restore, run
+from torchsan.cli.usage import UsageError, say_error
 
 
 def parser() -> argparse.ArgumentParser:
@@ -17,7 +16,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = program.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in run, diff, record, compare, replay, demo, explain, report, doctor:
+    for module in run, diff, record, compare, replay, demo, explain, report, restore, doctor:
         summary = module.__doc__ or ""
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -32,8 +31,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         status: int = options.execute(options)
         sys.stdout.flush()
     except UsageError as error:
-        for line in str(error).split("\n"):
-            print(f"torchsan: error: {printable(line)}", file=sys.stderr)
+        say_error(error)
+        return 2
+    except MemoryError:
+        say_error("there is not enough memory for this report")
         return 2
     except KeyboardInterrupt:
         return 130

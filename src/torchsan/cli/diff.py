@@ -47,8 +47,7 @@ def execute(options: argparse.Namespace) -> int:
     finally:
         if not options.out:
             _keep_only_capsules(folder)
-    verdict.files = program.files
-    return deliver(verdict, options)
+    return deliver(program.with_traces(verdict), options)
 
 
 def _compare(program: "Program", a: "Settings", b: "Settings", folder: str, steps: int | None) -> "Verdict":
@@ -96,7 +95,7 @@ def _keep_only_capsules(folder: str) -> None:
     for part in run.manifest, *(path for side in sides_folders for path in glob.glob(glob.escape(side) + "/*.json*")):
         with contextlib.suppress(OSError):
             os.remove(part)
-    for part in run.events, run.ranks, run.originals, run.touched:
+    for part in run.events, run.ranks, run.files:
         shutil.rmtree(part, ignore_errors=True)
     for part in *sides_folders, folder:
         with contextlib.suppress(OSError):

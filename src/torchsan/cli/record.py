@@ -34,11 +34,10 @@ def execute(options: argparse.Namespace) -> int:
     manifest = side.recording.manifest
     verdict = Verdict(
         problems=list(side.problems()),
-        files=program.files,
         command_status=manifest.status,
         has_failed=manifest.has_failed,
         interrupted_by=manifest.interrupted_by,
         steps=side.steps,
         headline=recorded(side),
     )
-    return deliver(verdict, options)
+    return deliver(program.with_traces(verdict), options)

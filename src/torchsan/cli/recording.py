@@ -7,21 +7,24 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from torchsan.cli.outputs import prepare_outputs
+from torchsan.cli.outputs import fill_in, prepare_outputs
+from torchsan.cli.restore import restore_killed_here
 from torchsan.cli.run import command_from
 from torchsan.cli.sides import run_under, say
 from torchsan.cli.usage import UsageError
 from torchsan.config import ProbeOptions
 from torchsan.config.sides import Settings
 from torchsan.diff.compare import Side
+from torchsan.events import RunDirectory, UnreadableRun
 from torchsan.events.secrets import command_without_secrets
-from torchsan.findings import FileChange
+from torchsan.findings import Upload, Verdict
 from torchsan.recordings import Manifest, Order, Recording, Summary, Unreadable
 from torchsan.recordings.files import read_record
 from torchsan.recordings.recording import SUMMARY
+from torchsan.rehearsal.recovery import CannotRestore, restore
 from torchsan.supervisor import automatic_run_directory
 
 PROGRESS_SECONDS = 10.0
@@ -34,8 +37,11 @@ class Program:
     user_code: list[str]
     runs_dir: Path | None
     cap: int
-    files: list[FileChange]
-    """Those that its runs have changed so far."""
+    keep_files: bool
+    allow_uploads: bool
+    latest: Verdict = field(default_factory=Verdict)
+    """On its latest run."""
+    uploads: list[Upload] = field(default_factory=list)
 
     @classmethod
     def from_options(cls, options: argparse.Namespace, name: str) -> "Program":
@@ -45,19 +51,31 @@ class Program:
         # By lines, so that a checkout with other line endings holds the same script.
         texts = {script.name: b"\n".join(script.read_bytes().splitlines()) for script in scripts}
         digests = {name: hashlib.sha256(text).hexdigest() for name, text in texts.items()}
-        return cls(command, digests, list(project.user_code), project.runs_dir, options.max_size, [])
+        fill_in(options, project, "keep_files", "allow_uploads")
+        restore_killed_here()
+        rehearsal = options.keep_files, options.allow_uploads
+        return cls(command, digests, list(project.user_code), project.runs_dir, options.max_size, *rehearsal)
+
+    def with_traces(self, verdict: Verdict) -> Verdict:
+        """Add what the runs did to files, and what they would have uploaded."""
+        return replace(verdict, files=self.latest.files, uploads=self.uploads, remarks=self.latest.remarks)
 
     def record(self, name: str, settings: Settings, folder: str, steps: int | None) -> Side:
+        self._start_from_the_same_files()
         folder = os.path.realpath(folder)
         order = Order(list(settings.words), folder, self.cap)
         run = automatic_run_directory(self.runs_dir)
-        probe = ProbeOptions(run.path, steps=steps, recording=order.encode(), user_code=self.user_code)
+        probe = ProbeOptions(
+            run.path,
+            steps=steps,
+            recording=order.encode(),
+            user_code=self.user_code,
+            allow_uploads=self.allow_uploads,
+            node=run.node,
+        )
         with _progress(folder):
-            ran = run_under(settings, self.command, probe)
-        known = {change.path for change in self.files}
-        self.files += [
-            file for file in ran.files if file.path not in known and not file.path.startswith(folder + os.sep)
-        ]
+            ran = self.latest = run_under(settings, self.command, probe, folder, keep_files=self.keep_files)
+        self.uploads = list(dict.fromkeys([*self.uploads, *ran.uploads]))
         manifest = Manifest(
             command_without_secrets(self.command),
             self.scripts,
@@ -76,6 +94,14 @@ class Program:
             hint = "" if settings.needs_real_gpu or settings.virtual_gpus else "; if it needs a GPU, try gpus=1"
             say(f"the command failed under {settings}{hint}")
         return side
+
+    def _start_from_the_same_files(self) -> None:
+        """Undo also what the latest run has left, such as prepared data."""
+        if self.latest.run_dir is not None:
+            try:
+                restore(RunDirectory(self.latest.run_dir), with_prepared=True)
+            except (CannotRestore, UnreadableRun) as error:
+                raise UsageError(f"cannot give the next run the same files: {error}") from error
 
 
 def empty_folder(path: str) -> str:

@@ -53,10 +53,11 @@ def _replay(folder: str, capsule: "Capsule", settings: "Settings", preload: str)
 
     sides.gpus_for(settings)
     sides.say(f"replaying aten::{capsule.op}, from torch {capsule.torch}, under {settings}")
-    probe = ProbeOptions(automatic_run_directory().path, recording=Order(list(settings.words)).encode())
+    run = automatic_run_directory()
+    probe = ProbeOptions(run.path, recording=Order(list(settings.words)).encode(), node=run.node)
     with tempfile.TemporaryDirectory() as scratch:
         command = [*REPLAYER, folder, os.path.join(scratch, "answer"), preload, *settings.words]
-        verdict = sides.run_under(settings, command, probe)
+        verdict = sides.run_under(settings, command, probe, scratch)
         verdict.files, verdict.coverage, verdict.run_dir = [], None, None
         if not (verdict.has_failed or verdict.problems or verdict.interrupted_by):
             replayed = read_record(Replayed, scratch, "answer")

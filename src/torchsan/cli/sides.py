@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torchsan.cli.run import add_rehearsal_arguments
 from torchsan.cli.usage import UsageError, at_least, checked_by
 from torchsan.config import values
 from torchsan.report.printable import printable
@@ -43,6 +44,7 @@ def add_recording_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_SIZE,
         help="the most that a recording's fingerprints and capsules may take (default: %(default)s)",
     )
+    add_rehearsal_arguments(parser)
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
@@ -76,9 +78,10 @@ def no_gpu_problem(error: NoGpu, fix: str) -> "Problem":
     return Problem(Outcome.UNSUPPORTED, f"{error}, and virtual ones say nothing about a GPU's arithmetic", fix)
 
 
-def run_under(settings: "Settings", command: list[str], probe: "ProbeOptions") -> "Verdict":
-    from torchsan.events import UnreadableRun
-    from torchsan.findings import Outcome, Problem, Verdict
+def run_under(
+    settings: "Settings", command: list[str], probe: "ProbeOptions", output: str, *, keep_files: bool = False
+) -> "Verdict":
+    """`output` is the folder for the recording."""
     from torchsan.supervisor import CannotStart, supervise
 
     gpus = gpus_for(settings)
@@ -88,11 +91,9 @@ def run_under(settings: "Settings", command: list[str], probe: "ProbeOptions") -
     probe = probe._replace(virtual_gpus=gpus.virtual, machine=os.urandom(8).hex())
     try:
         with _environment(settings.environment):
-            return supervise(command, probe, gpus, watch_only=False, tell=lambda finding: None)
+            return supervise(command, probe, gpus, keep_files=keep_files, outputs=[output])
     except CannotStart as error:
         raise UsageError(error) from error
-    except UnreadableRun as error:
-        return Verdict(problems=[Problem(Outcome.INTERNAL_ERROR, str(error), "make room in XDG_STATE_HOME")])
 
 
 @contextlib.contextmanager

@@ -1,17 +1,26 @@
 """Wrong usage: one message, and status 2."""
 
 import argparse
+import contextlib
 import difflib
+import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from torchsan.config import values
+from torchsan.report.printable import printable
 
 T = TypeVar("T")
 
 
 class UsageError(Exception):
     pass
+
+
+def say_error(error: Exception | str) -> None:
+    with contextlib.suppress(OSError):
+        for line in str(error).split("\n"):
+            print(f"torchsan: error: {printable(line)}", file=sys.stderr)
 
 
 def checked_by(parse: Callable[[str], T]) -> Callable[[str], T]:

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from torchsan.events import RunDirectory
+
 OPTIONS_VARIABLE = "TORCHSAN_OPTIONS"
 
 
@@ -22,6 +24,14 @@ class ProbeOptions(NamedTuple):
     user_code: Sequence[str] = ()
     """Installed code that counts as the user's: absolute paths, and the names of packages."""
     allow_uploads: bool = False
+    node: str = ""
+    """Tells this command's logs from those of others in the run directory."""
+    keeper: str | None = None
+    """In a rehearsal, the socket on which changes to files are announced where the kernel does not do it."""
+
+    @property
+    def run(self) -> RunDirectory:
+        return RunDirectory(self.run_dir, self.node)
 
     @property
     def is_rehearsal(self) -> bool:

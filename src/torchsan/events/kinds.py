@@ -14,7 +14,8 @@ class Kind(StrEnum):
     FINDING = "finding"
     RAISED = "raised"
     UNCAUGHT = "uncaught"
-    FILE = "file"
+    NO_GPU = "no-gpu"
+    RANK_DIED = "rank-died"
     COVERED = "covered"
     UPLOAD_HELD = "upload-held"
     # From either side.
@@ -22,9 +23,12 @@ class Kind(StrEnum):
     # From the supervisor.
     COMMAND_STARTED = "command-started"
     DRIFT = "drift"
+    FILE_CHANGE = "file-change"
+    COMMAND_ENDED = "command-ended"
+    # Only in stored runs that have no undo log.
+    FILE = "file"
     FILE_GONE = "file-gone"
     FILE_UNLISTED = "file-unlisted"
-    COMMAND_ENDED = "command-ended"
 
 
 class Event(NamedTuple):

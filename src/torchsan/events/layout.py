@@ -5,7 +5,7 @@ import json
 import os
 import time
 
-from torchsan.events.files import UnreadableRun, create_private, open_stored
+from torchsan.events.files import UnreadableRun, create_private, names_in, open_stored
 
 FORMAT = 1
 MOST_MANIFEST_BYTES = 64 << 10
@@ -14,23 +14,50 @@ OTHER_NODE_SECONDS = 0.2
 """For a node that has just created the manifest to fill it."""
 
 
+def state_folder() -> str:
+    """State, not cache: it may hold the only copy of a checkpoint that a rehearsal overwrote."""
+    return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "torchsan")
+
+
+def new_node() -> str:
+    return os.urandom(6).hex()
+
+
+def node_of(log: str) -> str:
+    """From the name of a log or of one of its segments."""
+    return "".join(log.partition(".")[0].split("-")[2:3])
+
+
 class RunDirectory:
+    """As one node uses it. A node is one `torchsan run` with the processes of its command."""
+
     # os.path, not pathlib: this is imported at the start of every Python process in the command.
-    def __init__(self, path: str) -> None:
-        self.path = os.path.realpath(path)
+    def __init__(self, path: str, node: str = "") -> None:
+        self.path, self.node = os.path.realpath(path), node
         self.manifest = os.path.join(self.path, "run.json")
         self.events = os.path.join(self.path, "events")
         self.ranks = os.path.join(self.path, "ranks")
+        self.files = os.path.join(self.path, "files")
         self.originals = os.path.join(self.path, "originals")
-        self.touched = os.path.join(self.path, "touched")
-        self.ending_flag = os.path.join(self.events, "ending")
-        self.step_limit_flag = os.path.join(self.events, "step-limit")
-        self._incomplete_flag = os.path.join(self.events, "incomplete")
-        self._spare_flag = os.path.join(self.events, "spare")
+        """Only in stored runs that have no undo log."""
+        self.training_signal = os.path.join(self.events, "training")
+        """Never exists. An attempt to remove it tells a rehearsal's keeper that the training begins."""
+        self.ending_flag = self._flag("ending")
+        self.ended_flag = self._flag("ended")
+        self.step_limit_flag = self._flag("step-limit")
+        self.spare_flag = self._flag("spare")
+        """Made in advance, because a file can still be renamed where there is no room for a new one."""
+        self._incomplete_flag = self._flag("incomplete")
+
+    def _flag(self, name: str) -> str:
+        return os.path.join(self.events, f"{name}-{self.node}" if self.node else name)
+
+    def of_node(self, node: str) -> "RunDirectory":
+        return RunDirectory(self.path, node)
 
     @property
     def parts(self) -> tuple[str, ...]:
-        return self.manifest, self.events, self.ranks, self.originals, self.touched
+        return self.manifest, self.events, self.ranks, self.files
 
     def create(self) -> None:
         """Several nodes may do this at once. Raises FileExistsError rather than write over anyone's files."""
@@ -50,16 +77,15 @@ class RunDirectory:
             raise
         for folder in self.parts[1:]:
             os.makedirs(folder, mode=0o700, exist_ok=True)
-        os.close(create_private(self._spare_flag))
+        os.close(create_private(self.spare_flag))
 
     @property
     def is_complete(self) -> bool:
         return not os.path.lexists(self._incomplete_flag)
 
     def mark_incomplete(self) -> None:
-        """A file can still be renamed where there is no room for a new one."""
         with contextlib.suppress(OSError):
-            os.rename(self._spare_flag, self._incomplete_flag)
+            os.rename(self.spare_flag, self._incomplete_flag)
 
     def started(self) -> float:
         """When the run began. Also proves that the directory is a run, in a format that we know."""
@@ -73,6 +99,12 @@ class RunDirectory:
             raise UnreadableRun(f"{self.path} has format {version!r}, and this torchsan reads format {FORMAT}")
         return started
 
-    def original_of(self, path: str) -> str:
-        """Where the copy of a file that the command overwrote or deleted is kept."""
-        return os.path.join(self.originals, path.lstrip(os.sep))
+    def log_sizes(self) -> dict[str, int]:
+        """The bytes in each segment of a log, by its path in the directory."""
+        sizes = {}
+        for folder in self.events, self.ranks:
+            for name in names_in(folder):
+                if name.endswith(".jsonl"):
+                    with contextlib.suppress(OSError):
+                        sizes[f"{os.path.basename(folder)}/{name}"] = os.lstat(os.path.join(folder, name)).st_size
+        return sizes

@@ -32,7 +32,7 @@ class Segments:
     def _begin(self) -> None:
         self._pid = os.getpid()
         # Process ids are reused, and repeat between machines.
-        self.name = f"{self._pid}-{os.urandom(4).hex()}"
+        self.name = "-".join(filter(None, [str(self._pid), os.urandom(4).hex(), self._run.node]))
         self.number = self.written = 0
 
     def path(self, number: int) -> str:

@@ -6,7 +6,7 @@ from torchsan.findings.coverage import Coverage
 from torchsan.findings.finding import Divergence, Edit, Finding, Label, ranges
 from torchsan.findings.ordering import merge_and_order
 from torchsan.findings.rule import Rule, Severity
-from torchsan.findings.verdict import FileChange, Outcome, Problem, Upload, Verdict
+from torchsan.findings.verdict import FileChange, FileState, Outcome, Problem, Upload, Verdict
 
 __all__ = [
     "Chart",
@@ -14,6 +14,7 @@ __all__ = [
     "Divergence",
     "Edit",
     "FileChange",
+    "FileState",
     "Finding",
     "Label",
     "Outcome",

@@ -76,11 +76,21 @@ class Finding:
         return (self.rule.id, label.file, label.line) if label else (self.rule.id, self.message)
 
     def to_record(self) -> dict[str, Any]:
-        return {**asdict(self), "rule": self.rule.id}
+        return {**asdict(self), "rule": self.rule.id, "severity": self.rule.severity}
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        return parse(cls, {**record, "rule": rules.CATALOGUE[record["rule"]]})
+        """A rule that this version lacks keeps its id and its severity."""
+        name = parse(str, record["rule"])
+        rule = rules.CATALOGUE.get(name) or Rule(
+            name,
+            Severity(record.get("severity", "warning")),
+            name,
+            "Another version of torchsan has this rule.",
+            "",
+            "",
+        )
+        return parse(cls, {**record, "rule": rule})
 
 
 def ranges(numbers: list[int]) -> str:

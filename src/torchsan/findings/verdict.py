@@ -30,16 +30,33 @@ class Problem:
     where: Label | None = None
 
 
+class FileState(StrEnum):
+    """What has become of a rehearsal's change to a file."""
+
+    UNDONE = "undone"
+    PREPARED = "prepared"
+    """The file is new, and stays because it is from before the first batch or model call."""
+    IN_PLACE = "in-place"
+    """Nothing was to be undone."""
+    CHANGED_BY_OTHERS = "changed-by-others"
+    """Another process has written the file since, so it stays as that one left it."""
+    NOT_UNDONE = "not-undone"
+
+
 @dataclass(frozen=True)
 class FileChange:
     path: str
     exists: bool
+    """When the command ended."""
     original: str | None
-    """The copy of what was there before the run."""
-
-    @property
-    def verb(self) -> str:
-        return "created" if self.original is None else "changed" if self.exists else "deleted"
+    """The copy of what was there before the run, unless that is back in its place."""
+    verb: str
+    """Created, changed or deleted."""
+    state: FileState = FileState.IN_PLACE
+    written: str | None = None
+    """Where the rehearsal's version has been moved."""
+    reason: str | None = None
+    """Why it could not be undone, or the rehearsal's version not be kept."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,8 @@ class Verdict:
     has_failed: bool = False
     interrupted_by: int | None = None
     steps: int = 0
+    may_have_more_steps: bool = False
+    """A process ended without logging its last count."""
     reached_step_limit: bool = False
     run_dir: str | None = None
     charts: list[Chart] = field(default_factory=list)
@@ -67,6 +86,8 @@ class Verdict:
     """What a clean outcome means, for a command other than `run`."""
     suppressed: list[Finding] = field(default_factory=list)
     coverage: Coverage | None = None
+    remarks: list[str] = field(default_factory=list)
+    """What else the reader should know about the run."""
     command: str | None = None
     root: str | None = None
     """The repository, from which reports for other machines give their paths."""
@@ -75,7 +96,7 @@ class Verdict:
     def outcome(self) -> Outcome:
         if self.interrupted_by is not None:
             return Outcome.INTERRUPTED
-        if self._has_finding(Severity.WARNING):
+        if self.has_finding(Severity.WARNING):
             return Outcome.FINDINGS
         if self.problems:
             return self.problems[0].outcome
@@ -84,11 +105,11 @@ class Verdict:
     def exit_status(self, fail_on: Severity | None = Severity.WARNING) -> int:
         if self.interrupted_by is not None:
             return 130 if self.interrupted_by == signal.SIGINT else 143
-        if fail_on is not None and self._has_finding(fail_on):
+        if fail_on is not None and self.has_finding(fail_on):
             return 1
         if self.problems:
             return 4
         return 3 if self.has_failed else 0
 
-    def _has_finding(self, least: Severity) -> bool:
+    def has_finding(self, least: Severity) -> bool:
         return any(finding.severity.weight >= least.weight for finding in self.findings)

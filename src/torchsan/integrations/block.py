@@ -11,7 +11,7 @@ from torchsan.findings.suppression import suppress
 from torchsan.integrations.cells import with_cell_names
 from torchsan.integrations.options import configure, is_watched
 from torchsan.integrations.rendering import as_text
-from torchsan.report.terminal import print_verdict
+from torchsan.report.terminal import print_files, print_verdict
 from torchsan.supervisor import Gpus
 
 if TYPE_CHECKING:
@@ -69,6 +69,8 @@ def watch(
             findings += findings._verdict.findings
             if not quiet:
                 print_verdict(with_cell_names(findings._verdict))
+            else:  # Nobody could find the originals otherwise.
+                print_files(findings._verdict.files)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,8 @@
 """A test session under torchsan. Each test is an episode, with its fixtures' set-up; its teardown is another."""
 
+import getpass
+import os
+import tempfile
 import unittest
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
@@ -13,6 +16,7 @@ from torchsan.findings import Outcome, Severity, Verdict
 from torchsan.integrations.expectations import Expectations
 from torchsan.integrations.rendering import as_text
 from torchsan.integrations.watcher import Episode, Watcher
+from torchsan.report.files import file_line
 from torchsan.report.text import counted, printable, short_path
 from torchsan.supervisor import Gpus
 
@@ -25,12 +29,14 @@ SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 class Session:
     def __init__(self, config: pytest.Config, gpus: Gpus, settings: Settings) -> None:
         self._gpus, self._settings = gpus, settings
-        self._watcher: Watcher | None = Watcher(gpus, settings)
+        self._watcher: Watcher | None = Watcher(gpus, settings, _scratch_folders(config))
         config.add_cleanup(self._watcher.close)
         self._verdict: Verdict | None = None
         """For the report that is being made."""
         self._is_in_test = False
         """A report that is made meanwhile is that of a subtest."""
+        self._traces: list[str] = []
+        """The overwritten files and held uploads that no report carries yet."""
         self._tests: set[str] = set()
         self._remarks: dict[str, list[str]] = {}
         self._tally: Counter[str] = Counter()
@@ -50,6 +56,7 @@ class Session:
         if self._watcher:
             call = getattr(report, "call", None)
             episode = self._watcher.conclude(_error_of(call) if call else None)
+            self._traces += _traces(episode.verdict)
             if report.failed:
                 _attach(report, Expectations().remaining([episode], self._settings.ignore))
             elif episode.verdict.findings or episode.verdict.problems:
@@ -78,6 +85,7 @@ class Session:
             return
         error = _error_of(call)
         episode = self._watcher.conclude(error)
+        self._traces += _traces(episode.verdict)
         if call.excinfo is not None and error is None:
             return
         try:
@@ -110,11 +118,13 @@ class Session:
                 _attach(report, verdict)
             # Plain data, which xdist carries to its controller.
             report.torchsan = {"remarks": list(_remarks(verdict)), "tally": _tally(verdict)}
+        report.torchsan_traces, self._traces = self._traces, []
         if report.when == "teardown" and SEEN in item.stash:
             del item.stash[SEEN]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._remarks.setdefault(report.nodeid, []).extend(getattr(report, "torchsan_traces", ()))
         if (told := getattr(report, "torchsan", None)) is not None:
             if report.when == "call" and not report.skipped:
                 self._tests.add(report.nodeid)
@@ -126,6 +136,8 @@ class Session:
         for test, remarks in self._remarks.items():
             for line in [test, *(f"  {remark}" for remark in dict.fromkeys(remarks))] if remarks else ():
                 terminalreporter.line(printable(line))
+        for trace in self._traces:
+            terminalreporter.line(printable(trace))
         steps, suppressed = self._tally["steps"], self._tally["suppressed"]
         found = ", ".join(counted(self._tally[kind], kind) for kind in reversed(Severity) if self._tally[kind])
         parts = [
@@ -138,6 +150,13 @@ class Session:
 
     def _fails(self, verdict: Verdict) -> bool:
         return self._settings.fail_on != "never" and verdict.exit_status(Severity(self._settings.fail_on)) == 1
+
+
+def _scratch_folders(config: pytest.Config) -> list[str]:
+    """Where pytest clears and overwrites files of its own."""
+    root = os.environ.get("PYTEST_DEBUG_TEMPROOT") or tempfile.gettempdir()
+    temporary = getattr(config.known_args_namespace, "basetemp", None) or f"{root}/pytest-of-{getpass.getuser()}"
+    return [str(temporary), str(config.rootpath / ".pytest_cache")]
 
 
 def _error_of(call: pytest.CallInfo[Any]) -> BaseException | None:
@@ -175,6 +194,11 @@ def _remarks(verdict: Verdict) -> Iterator[str]:
         yield f"{place}{finding.severity}[{finding.rule.id}]: {finding.message}"
     for problem in verdict.problems:
         yield f"{problem.outcome}: {problem.message}"
+
+
+def _traces(verdict: Verdict) -> Iterator[str]:
+    yield from (file_line(change, short_path) for change in verdict.files)
+    yield from (f"held back from {upload.service}: {upload.what}" for upload in verdict.uploads)
 
 
 def _tally(verdict: Verdict) -> dict[str, int]:

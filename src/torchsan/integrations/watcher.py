@@ -3,6 +3,7 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,8 +14,10 @@ from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
 from torchsan.config.settings import Settings
 from torchsan.events import EventReader, Kind, RunDirectory
+from torchsan.events.layout import new_node
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.integrations import inheritance
+from torchsan.integrations.files import BlockGuard
 from torchsan.integrations.hangs import HangWatch
 from torchsan.integrations.mocks import UnmockedWriter, unmocked
 from torchsan.probe import bus, optimizers
@@ -24,6 +27,7 @@ from torchsan.probe.happenings import Exit
 from torchsan.probe.patches import Patches
 from torchsan.supervisor import Gpus, judge
 from torchsan.supervisor.raised import fatal_errors
+from torchsan.uploads import hold_uploads
 
 
 @dataclass
@@ -36,19 +40,21 @@ class Episode:
 
 
 class Watcher:
-    def __init__(self, gpus: Gpus, settings: Settings) -> None:
+    def __init__(self, gpus: Gpus, settings: Settings, scratch: Sequence[str] = ()) -> None:
+        """Files in the `scratch` folders are not worth keeping."""
+        self._guard: BlockGuard | None = None
         self._gpus, self._pid = gpus, os.getpid()
         self._told_of_ranks: set[object] = set()
         self._patches = Patches()
         try:
-            self._install(settings)
+            self._install(settings, scratch)
         except BaseException:
             self.close()
             raise
 
-    def _install(self, settings: Settings) -> None:
+    def _install(self, settings: Settings, scratch: Sequence[str]) -> None:
         patches, gpus = self._patches, self._gpus
-        self._run = RunDirectory(tempfile.mkdtemp(prefix="torchsan-"))
+        self._run = RunDirectory(tempfile.mkdtemp(prefix="torchsan-"), new_node())
         patches.on_undo(lambda: shutil.rmtree(self._run.path, ignore_errors=True))
         self._run.create()
         self._log = UnmockedWriter(self._run)
@@ -60,7 +66,15 @@ class Watcher:
             machine=os.urandom(8).hex(),
             gpu_memory=settings.gpu_memory,
             user_code=settings.user_code,
+            allow_uploads=settings.allow_uploads,
+            node=self._run.node,
         )
+        if options.is_rehearsal:
+            self._guard = BlockGuard(self._run, settings.runs_dir, scratch)
+            patches.on_undo(self._guard.close)
+            options = options._replace(keeper=self._guard.address)
+        if options.holds_uploads:
+            patches.on_undo(hold_uploads(lambda to, what: self._log.write(Kind.UPLOAD_HELD, service=to, what=what)))
         if not gpus.virtual and not gpus.real and torch.cuda.is_available():  # The driver reads its variable only once.
             patches.replace(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
         inheritance.install(patches, options, gpus)
@@ -109,8 +123,9 @@ class Watcher:
         findings = [finding for finding in verdict.findings if finding.identity not in self._told_of_ranks]
         with self._hangs.paused() as remaining:
             self._told_of_ranks = {finding.identity for finding in (*hangs, *drifts)} if remaining is ranks else set()
+        files, refusals = self._guard.take_news() if self._guard else ([], [])
         return Episode(
-            replace(verdict, findings=findings, files=[], run_dir=None),
+            replace(verdict, findings=findings, problems=[*verdict.problems, *refusals], files=files, run_dir=None),
             raised=[Finding.from_record(event.data["finding"]) for event in events if event.kind == Kind.RAISED],
             ended_by=[*fatal_errors(events), *hangs] if error else [],
         )

@@ -1,74 +1,118 @@
-"""See each write, rename, link and removal that Python is about to make."""
+"""Guard the user's files for the length of one rehearsal."""
 
-import fcntl
 import os
+import subprocess
 import sys
+import time
 from collections.abc import Callable
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import TypeVar
 
-from torchsan.events import EventWriter, RunDirectory
-from torchsan.rehearsal.vault import Vault
+import psutil
 
-WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
-AnyPath = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+from torchsan.findings import FileChange, FileState, Outcome, Problem
+from torchsan.rehearsal import syscalls
+from torchsan.rehearsal.in_progress import InProgress
+from torchsan.rehearsal.keeper import Keeper
+from torchsan.rehearsal.registry import Registry
+from torchsan.rehearsal.scope import Scope
+from torchsan.rehearsal.service import Service
+from torchsan.rehearsal.undo import changes_in, undo
+from torchsan.rehearsal.undo_log import UndoLog
+from torchsan.rehearsal.unheard import UnheardChanges
+
+T = TypeVar("T")
+LEAST_PAUSE_SECONDS, MOST_PAUSE_SECONDS, PAUSE_SHARE = 0.002, 0.1, 0.05
+"""Most files are closed soon after they are opened, so that is when the keeper looks most often."""
+SIGN_OF_LIFE_SECONDS = 1
+UNREADABLE = Problem(
+    Outcome.NOTHING_OBSERVED,
+    "a process of the command changed files, and the system would not say which, so they are not undone",
+    "run that program before the rehearsal, or outside it",
+)
 
 
 class FileGuard:
-    def __init__(self, run: RunDirectory, log: EventWriter) -> None:
-        self._vault = Vault(run, log)
-        self._logs = run.events, run.ranks
+    """For a command. A watched block has a `BlockGuard`."""
 
-    def install(self) -> None:
-        """An audit hook sees `open`, `os`, `pathlib` and `shutil` alike, however they were imported."""
-        handlers: dict[str, Callable[..., None]] = {
-            "open": self._on_open,
-            "os.truncate": lambda path, length: self.before_write(path),
-            "os.remove": self._on_remove,
-            "os.rename": self._on_rename,
-            "os.symlink": lambda target, path, folder: self._vault.protect(_entry(path, folder)),
-        }
+    def __init__(self, scope: Scope, *, keeps_files: bool) -> None:
+        self._scope, self._keeps_files = scope, keeps_files
+        self._log = UndoLog.create(scope.run, keeps_files=keeps_files)
+        self._in_progress = InProgress(lambda: psutil.Process().children(recursive=True))
+        self._keeper = Keeper(self._log, scope, self._in_progress)
+        self._service = Service()
+        self._unheard: UnheardChanges | None = None
+        self._latest_look = self._next_sign_of_life = 0.0
+        if not keeps_files:
+            Registry().add(self._log)
+        self._watchdog = _start_watchdog(self._log.folder)
 
-        def hook(event: str, args: tuple[Any, ...]) -> None:
-            if event in handlers:
-                handlers[event](*args)
+    @property
+    def address(self) -> str:
+        return self._service.address
 
-        sys.addaudithook(hook)
+    @property
+    def sees_all(self) -> bool:
+        return self._keeper.sees_all
 
-    def before_write(self, path: object) -> None:
-        """Also for native writers, which raise no audit event. Descriptors and buffers are passed over."""
-        if isinstance(path, str | bytes | os.PathLike):
-            self._vault.protect(os.path.realpath(os.fsdecode(path)))
+    def start(self, start_command: Callable[[], T]) -> T:
+        """Call it in a thread of its own, since a thread is never rid of the filter that it hands down."""
+        with ThreadPoolExecutor(1) as thread:
+            self._service.listener = thread.submit(syscalls.filter_this_thread, self._scope.run.node).result()
+            self._keeper.sees_all = self._service.listener is not None
+            self._unheard = None if self.sees_all else UnheardChanges(self._scope)
+            self._service.start(self._keeper.before, self._pause)
+            return thread.submit(start_command).result()
 
-    def _on_open(self, path: object, mode: str | None, flags: int) -> None:
-        # Resolving a path is slow, and a rank writes its log at every collective.
-        if flags & WRITING and not (type(path) is str and os.path.dirname(path) in self._logs):
-            self.before_write(path)
+    def finish(self) -> tuple[list[FileChange], list[Problem]]:
+        """Undo the changes, unless they are to be kept. The command's processes must have ended."""
+        self._service.close()
+        self._keeper.settle_all()
+        unheard = list(self._unheard.find(self._log)) if self._unheard else []
+        if self._keeps_files:
+            changes = [*changes_in(self._log), *(replace(change, state=FileState.IN_PLACE) for change in unheard)]
+            problems = []
+        else:
+            changes = undo(self._log)
+            problems = failures_in(changes, self._scope.run.path)
+            changes += unheard
+        self._log.close()
+        if not problems:
+            Registry().remove(self._log)
+        self._watchdog.communicate(b"\n")
+        missed = self._service.listener and self._service.listener.has_missed_calls and not self._keeps_files
+        return changes, [*self._keeper.problems.values(), *problems, *[UNREADABLE] * bool(missed)]
 
-    def _on_remove(self, path: AnyPath, folder: int | None) -> None:
-        self._vault.protect(_entry(path, folder), will_be_unlinked=True)
-
-    def _on_rename(
-        self, source: AnyPath, target: AnyPath, source_folder: int | None, target_folder: int | None
-    ) -> None:
-        old, new = _entry(source, source_folder), _entry(target, target_folder)
-        inside = [""]
-        if os.path.isdir(old) and not os.path.islink(old):
-            inside = [os.path.join(folder, name)[len(old) :] for folder, _, names in os.walk(old) for name in names]
-        for rest in inside:
-            self._vault.protect(old + rest)
-            self._vault.protect(new + rest)
+    def _pause(self) -> float:
+        now = time.monotonic()
+        quiet = now - self._in_progress.latest_change
+        pause = min(max(quiet * PAUSE_SHARE, LEAST_PAUSE_SECONDS), MOST_PAUSE_SECONDS)
+        if quiet >= LEAST_PAUSE_SECONDS and now - self._latest_look >= pause:
+            self._latest_look = now
+            self._keeper.settle()
+        if now >= self._next_sign_of_life:
+            self._next_sign_of_life = now + SIGN_OF_LIFE_SECONDS
+            self._log.show_life()
+        return pause
 
 
-def _entry(path: AnyPath, folder: int | None) -> str:
-    """The directory entry itself: removing a symbolic link does not touch what it points to."""
-    name = os.fsdecode(path).rstrip(os.sep)
-    if folder is not None and folder >= 0:
-        name = os.path.join(_path_of(folder), name)
-    parent, last = os.path.split(name)
-    return os.path.join(os.path.realpath(parent), last)
+def failures_in(changes: list[FileChange], run_dir: str) -> list[Problem]:
+    if not any(change.state == FileState.NOT_UNDONE for change in changes):
+        return []
+    fix = f"remove the obstacle, and run `torchsan restore {run_dir}`"
+    return [Problem(Outcome.INTERNAL_ERROR, "some of the rehearsal's changes to files could not be undone", fix)]
 
 
-def _path_of(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    return os.readlink(f"/proc/self/fd/{descriptor}")
+def _start_watchdog(folder: str) -> subprocess.Popen[bytes]:
+    """It reads a pipe from us. If that closes without a line, we were killed, and it finishes the rehearsal."""
+    package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    recover = [sys.executable, "-m", "torchsan.rehearsal.recovery", folder]
+    return subprocess.Popen(
+        ["/bin/sh", "-c", 'read line || exec "$@"', "torchsan-watchdog", *recover],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd=package_parent,
+        start_new_session=True,
+    )

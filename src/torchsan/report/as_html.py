@@ -9,6 +9,7 @@ from markupsafe import Markup
 from torchsan.findings import Label, Verdict, ranges
 from torchsan.report import plot, wording
 from torchsan.report.device_path import path_of
+from torchsan.report.files import describe_files
 from torchsan.report.paths import in_repository
 from torchsan.report.printable import printable
 from torchsan.report.text import version
@@ -32,13 +33,17 @@ def _template() -> jinja2.Template:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     environment.filters.update(prose=_prose, ranges=ranges, path=_path, by_line=_by_line)
-    environment.globals.update(wording=wording, plot=plot, MOST_FILES=MOST_FILES, path_of=path_of, version=version())
+    environment.globals.update(wording=wording, plot=plot, describe_files=_files, path_of=path_of, version=version())
     return environment.get_template("report.html")
 
 
 @jinja2.pass_context
 def _path(context: jinja2.runtime.Context, file: str) -> str:
     return in_repository(file, context["verdict"].root) or file
+
+
+def _files(verdict: Verdict) -> list[tuple[str, list[str]]]:
+    return list(describe_files(verdict.files, lambda file: in_repository(file, verdict.root) or file, MOST_FILES))
 
 
 def _prose(text: str) -> Markup:

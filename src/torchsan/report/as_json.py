@@ -19,6 +19,8 @@ def as_json(verdict: Verdict) -> str:
         "files": [asdict(change) for change in verdict.files],
         "uploads": [asdict(upload) for upload in verdict.uploads],
         "steps": verdict.steps,
+        "may_have_more_steps": verdict.may_have_more_steps,
+        "remarks": verdict.remarks,
         "run_dir": verdict.run_dir,
         "charts": [asdict(chart) for chart in verdict.charts],
         "summary": summary(verdict),

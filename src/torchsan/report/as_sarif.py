@@ -4,11 +4,11 @@ import hashlib
 import json
 import os
 import re
+from collections import Counter
 from typing import Any
 from urllib.parse import quote
 
 from torchsan.findings import Finding, Label, Problem, Rule, Verdict
-from torchsan.findings.suppression import is_suppressed
 from torchsan.report import wording
 from torchsan.report.explanation import explanation
 from torchsan.report.paths import in_repository
@@ -23,7 +23,8 @@ Json = dict[str, Any]
 
 
 def as_sarif(verdict: Verdict) -> str:
-    rules = dict.fromkeys(finding.rule for finding in (*verdict.findings, *verdict.suppressed))
+    rules = dict.fromkeys(finding.rule for finding in verdict.findings)
+    repeats: Counter[str] = Counter()
     invocation = {
         "executionSuccessful": verdict.exit_status(fail_on=None) == 0 or verdict.exit_status() == 1,
         "toolExecutionNotifications": [_notification(problem, verdict.root) for problem in verdict.problems],
@@ -33,10 +34,9 @@ def as_sarif(verdict: Verdict) -> str:
         "tool": {"driver": {"name": "torchsan", "version": version(), "rules": list(map(_rule, rules))}},
         "invocations": [invocation],
         "columnKind": "unicodeCodePoints",
-        "results": [
-            *(_result(finding, verdict.root) for finding in verdict.findings),
-            *(_suppressed(finding, verdict.root) for finding in verdict.suppressed),
-        ],
+        "results": [_result(finding, verdict.root, repeats) for finding in verdict.findings],
+        # Not among the results: code scanning takes no notice of `suppressions`, and would open an alert for each.
+        "properties": {"suppressed": [_result(finding, verdict.root, repeats) for finding in verdict.suppressed]},
     }
     return json.dumps({"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
@@ -52,25 +52,25 @@ def _rule(rule: Rule) -> Json:
     }
 
 
-def _result(finding: Finding, root: str | None) -> Json:
+def _result(finding: Finding, root: str | None, repeats: Counter[str]) -> Json:
     main = finding.cause or finding.symptom or next(iter(wording.marked_labels(finding)), None)
     others = [label for label in wording.marked_labels(finding) if label != main]
     lines = [finding.message, wording.circumstances(finding), *finding.notes, f"Fix: {wording.fix_in_full(finding)}"]
     # By the line's text and not its number, so that an alert outlives edits above it.
     identity = json.dumps([finding.rule.id, main and _artifact(main.file, root), main and main.source.strip()])
+    fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+    repeats[fingerprint] += 1
     return {
         "ruleId": finding.rule.id,
         "level": finding.severity,
         "message": _message("\n".join(filter(None, lines))),
         "locations": [_location(main, root) if main else WHOLE_REPOSITORY],
         "relatedLocations": [{"id": number, **_location(label, root)} for number, label in enumerate(others)],
-        "partialFingerprints": {"torchsan/v1": hashlib.sha256(identity.encode()).hexdigest()},
+        "partialFingerprints": {
+            "torchsan/v1": fingerprint,
+            "primaryLocationLineHash": f"{fingerprint[:16]}:{repeats[fingerprint]}",  # The only one that GitHub reads.
+        },
     }
-
-
-def _suppressed(finding: Finding, root: str | None) -> Json:
-    kind = "inSource" if is_suppressed(finding, ignored=()) else "external"
-    return {**_result(finding, root), "suppressions": [{"kind": kind}]}
 
 
 def _notification(problem: Problem, root: str | None) -> Json:

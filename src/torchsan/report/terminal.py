@@ -1,18 +1,19 @@
 """The report that people read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from rich.text import Text
 
 from torchsan.findings import Chart, Coverage, FileChange, Finding, Outcome, Problem, Severity, Upload, Verdict
 from torchsan.report import wording
 from torchsan.report.charts import chart_lines
+from torchsan.report.files import describe_files
 from torchsan.report.snippet import Snippet
 from torchsan.report.text import console, short_path, styled
 
 STYLES = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Severity.NOTE: "bold cyan"}
 PROBLEM_STYLE = "bold magenta"
-MOST_NEW_FILES = MOST_LISTED = 10
+MOST_LISTED = 10
 
 
 def print_verdict(verdict: Verdict) -> None:
@@ -28,21 +29,33 @@ def print_finding(finding: Finding) -> None:
         output.print(line)
 
 
+def print_files(changes: Sequence[FileChange]) -> None:
+    output = console(stderr=True)
+    for line in _files(changes):
+        output.print(line)
+
+
 def verdict_lines(verdict: Verdict) -> Iterator[Text]:
-    blocks = [*map(_chart, verdict.charts), *map(_finding, verdict.findings), *map(_problem, verdict.problems)]
+    blocks: list[Iterator[Text]] = [
+        *map(_chart, verdict.charts),
+        *map(_finding, verdict.findings),
+        *map(_problem, verdict.problems),
+    ]
     if verdict.suppressed:
         blocks.append(_suppressed(verdict.suppressed))
     if verdict.files:
         blocks.append(_files(verdict.files))
     if verdict.uploads:
         blocks.append(_uploads(verdict.uploads))
+    if verdict.remarks:
+        blocks.append(styled(("note: ", "bold"), remark) for remark in verdict.remarks)
     for block in blocks:
         yield Text()
         yield from block
     if blocks:
         yield Text()
     if verdict.coverage and verdict.outcome == Outcome.CLEAN:
-        yield from _coverage(verdict.coverage, verdict.steps)
+        yield from _coverage(verdict.coverage, verdict)
     yield styled(("torchsan: ", "bold"), (wording.summary(verdict), "yellow" if wording.is_untrained(verdict) else ""))
 
 
@@ -83,17 +96,10 @@ def _problem(problem: Problem) -> Iterator[Text]:
     yield styled(("help", "bold green"), f": {problem.fix}")
 
 
-def _files(changes: list[FileChange]) -> Iterator[Text]:
-    yield styled(("files that this rehearsal wrote or deleted:", "bold"))
-    for change in changes:
-        if change.original:
-            kept = f"  (original kept at {change.original})"
-            yield styled((f"  {change.verb} ", "yellow"), short_path(change.path), kept)
-    new = [change for change in changes if not change.original]
-    for change in new[:MOST_NEW_FILES]:
-        yield styled("  created ", short_path(change.path))
-    if len(new) > MOST_NEW_FILES:
-        yield styled(f"  and {len(new) - MOST_NEW_FILES} more, listed by --json")
+def _files(changes: Sequence[FileChange]) -> Iterator[Text]:
+    for heading, details in describe_files(changes, short_path, MOST_LISTED):
+        yield styled(("files: ", "bold"), heading)
+        yield from (styled(f"  {detail}") for detail in details)
 
 
 def _uploads(uploads: list[Upload]) -> Iterator[Text]:
@@ -111,8 +117,8 @@ def _suppressed(findings: list[Finding]) -> Iterator[Text]:
         yield styled((f"suppressed: {finding.severity}[{finding.rule.id}]{place}", "dim"))
 
 
-def _coverage(coverage: Coverage, steps: int) -> Iterator[Text]:
+def _coverage(coverage: Coverage, verdict: Verdict) -> Iterator[Text]:
     idle = ", ".join(wording.idle_families(coverage))
-    yield styled(("covered: ", "bold"), ", ".join(wording.extent(coverage, steps)))
+    yield styled(("covered: ", "bold"), ", ".join(wording.extent(coverage, verdict)))
     checked = ", ".join(coverage.families) or "nothing"
     yield styled(("checked: ", "bold"), checked, f" (nothing to check for {idle})" if idle else "")

@@ -24,8 +24,8 @@ def is_untrained(verdict: Verdict) -> bool:
 
 
 def _headline(verdict: Verdict) -> str:
-    steps = counted(verdict.steps, "optimizer step")
-    so_far = f", after at least {steps}" if verdict.steps else ""
+    steps = _steps(verdict)
+    so_far = f", after at least {counted(verdict.steps, 'optimizer step')}" if verdict.steps else ""
     match verdict.outcome:
         case Outcome.FINDINGS if _has_crashed(verdict):
             return f"the command {_ending(verdict.command_status)}{so_far}"
@@ -45,6 +45,10 @@ def _headline(verdict: Verdict) -> str:
             return "no verdict: the run could not be checked in full"
 
 
+def _steps(verdict: Verdict) -> str:
+    return "at least " * verdict.may_have_more_steps + counted(verdict.steps, "optimizer step")
+
+
 def _has_crashed(verdict: Verdict) -> bool:
     """A job that hangs is killed by torchsan itself."""
     has_hung = any(
@@ -61,14 +65,14 @@ def _ending(status: int | None) -> str:
     return f"failed with status {status}"
 
 
-def extent(coverage: Coverage, steps: int) -> list[str]:
+def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
     """Such as ["2 virtual GPUs", "2 ranks", "20 optimizer steps", "43 collectives"]."""
     gpus = coverage.virtual_gpus or coverage.real_gpus
     machine = counted(gpus, f"{'virtual' if coverage.virtual_gpus else 'real'} GPU") if gpus else "no GPU"
     return [
         f"{machine} (unused)" if gpus and "device" not in coverage.families else machine,
         counted(coverage.ranks, "rank") if coverage.ranks else "no ranks",
-        counted(steps, "optimizer step"),
+        _steps(verdict),
         counted(coverage.collectives, "collective"),
     ]
 

@@ -1,9 +1,9 @@
 """Start, watch and stop the user's command, and judge its logs. Never imports torch."""
 
 from torchsan.supervisor.command import CannotStart, supervise
-from torchsan.supervisor.gpus import BrokenDriver, Gpus, choose_gpus
+from torchsan.supervisor.gpus import BrokenDriver, Gpus, choose_gpus, gpus_as_they_are
 from torchsan.supervisor.judge import judge
-from torchsan.supervisor.run_dirs import automatic_run_directory, is_over
+from torchsan.supervisor.run_dirs import automatic_run_directory
 
 __all__ = [
     "BrokenDriver",
@@ -11,7 +11,7 @@ __all__ = [
     "Gpus",
     "automatic_run_directory",
     "choose_gpus",
-    "is_over",
+    "gpus_as_they_are",
     "judge",
     "supervise",
 ]

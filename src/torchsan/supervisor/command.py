@@ -1,6 +1,8 @@
 """Run the command to its end, and log how it ended."""
 
 import contextlib
+import functools
+import math
 import os
 import shutil
 import subprocess
@@ -12,21 +14,26 @@ from pathlib import Path
 
 from torchsan.config import ProbeOptions
 from torchsan.config.settings import project_root
-from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
 from torchsan.events.files import create_private
+from torchsan.events.layout import node_of
 from torchsan.events.secrets import command_without_secrets
 from torchsan.findings import Finding, Outcome, Problem, Verdict
+from torchsan.rehearsal.guard import FileGuard
+from torchsan.rehearsal.listing import log_changes
+from torchsan.rehearsal.scope import Scope
+from torchsan.rehearsal.undo_log import this_host
 from torchsan.supervisor.environment import command_environment
 from torchsan.supervisor.family import Family, adopting_orphans
-from torchsan.supervisor.files import log_fate_of_files
 from torchsan.supervisor.gpus import Gpus
 from torchsan.supervisor.judge import MAKE_ROOM, judge
 from torchsan.supervisor.lookout import Lookout
-from torchsan.supervisor.run_dirs import this_host
 from torchsan.supervisor.signals import SignalRelay
 
 POLL_SECONDS = 0.05
-STEP_LIMIT_GRACE_SECONDS = 30
+GRACE_SECONDS = 30
+LINGER_SECONDS = 10
+"""For the descendants that a rehearsal leaves behind to end by themselves."""
 
 
 class CannotStart(Exception):
@@ -34,42 +41,69 @@ class CannotStart(Exception):
 
 
 def supervise(
-    command: Sequence[str], options: ProbeOptions, gpus: Gpus, *, watch_only: bool, tell: Callable[[Finding], None]
+    command: Sequence[str],
+    options: ProbeOptions,
+    gpus: Gpus,
+    *,
+    watch_only: bool = False,
+    keep_files: bool = False,
+    outputs: Sequence[str] = (),
+    tell: Callable[[Finding], None] = lambda finding: None,
 ) -> Verdict:
-    """`tell` gets what the user should hear while the command still runs."""
-    run = RunDirectory(options.run_dir)
+    """`tell` gets what the user should hear while the command still runs. `outputs` are folders of torchsan's own."""
+    run, root = options.run, str(project_root(Path.cwd()))
     log = EventWriter(run)
     lookout = Lookout(run, log, tell, tells_faults=watch_only)
-    with adopting_orphans() as outsiders, SignalRelay() as relay:
-        process = _start(command, command_environment(options, gpus))
-        log.write(
-            Kind.COMMAND_STARTED,
-            command=command_without_secrets(command),
-            virtual_gpus=gpus.virtual,
-            real_gpus=gpus.real,
-            host=this_host(),
-            root=str(project_root(Path.cwd())),
-        )
-        family = Family(process.pid, log, lambda: {*outsiders, relay.witness})
-        while not _has_ended(process):
-            relay.pass_on(process)
-            family.count()
-            can_never_finish = relay.interrupted_by is None and lookout.sees_fault()
-            if (can_never_finish and not watch_only) or _is_overdue(run):
-                with contextlib.suppress(OSError):
-                    os.close(create_private(run.ending_flag))
-                family.end()
-        was_stopped = relay.interrupted_by is not None or os.path.exists(run.step_limit_flag)
-        if was_stopped or (process.returncode != 0 and not watch_only):  # A launcher may leave its ranks behind.
-            family.end()
-        lookout.conclude()
-        log_fate_of_files(run, log)
+    with SignalRelay() as relay:
+        guard = FileGuard(Scope(run, root, outputs), keeps_files=keep_files) if options.is_rehearsal else None
+        environment = command_environment(options._replace(keeper=guard.address if guard else None), gpus)
+        try:
+            with adopting_orphans() as outsiders:
+                start = functools.partial(_start, command, environment)
+                process = guard.start(start) if guard else start()
+                log.write(
+                    Kind.COMMAND_STARTED,
+                    command=command_without_secrets(command),
+                    virtual_gpus=gpus.virtual,
+                    real_gpus=gpus.real,
+                    host=this_host(),
+                    root=root,
+                    only_python=bool(guard and not guard.sees_all),
+                )
+                family = Family(process.pid, log, lambda: {*outsiders, relay.witness})
+                while not _has_ended(process):
+                    relay.pass_on(process)
+                    family.count()
+                    can_never_finish = relay.interrupted_by is None and lookout.sees_fault()
+                    if not watch_only and (can_never_finish or _is_overdue(run, lookout.ranks.nodes)):
+                        _raise_flag(run.ending_flag)
+                        family.end()
+                relay.pass_on(process)
+                was_cut_short = bool(relay.interrupted_by or process.returncode or os.path.exists(run.step_limit_flag))
+                if guard:  # Nothing may write any more when the files are put back.
+                    family.wait(math.inf if watch_only else 0 if was_cut_short else LINGER_SECONDS, relay.has_pending)
+                    if not watch_only:
+                        family.end()
+                elif was_cut_short and not watch_only:  # A launcher may leave its ranks behind.
+                    family.ask_to_end(spare_group=relay.has_reached_group and relay.interrupted_by is not None)
+                lookout.conclude()
+                _raise_flag(run.ended_flag)
+                if guard and not keep_files and relay.interrupted_by is None:
+                    _wait_for_other_nodes(run, lookout.ranks.nodes, relay.has_pending)
+        finally:
+            changes, problems = guard.finish() if guard else ([], [])
+        log_changes(changes, run, log)
         if not os.access(run.events, os.W_OK):  # Then a process may have had no log at all, and no way to say so.
-            log.write(
-                Kind.PROBLEM, **asdict(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))
-            )
-        log.write(Kind.COMMAND_ENDED, status=process.returncode, interrupted_by=relay.interrupted_by)
-    return judge([run], ranks=lookout.ranks, supervisor=log.process, unwritten=log.unwritten)
+            problems.append(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))
+        for problem in problems:
+            log.write(Kind.PROBLEM, **asdict(problem))
+        logs = {name: size for name, size in run.log_sizes().items() if node_of(os.path.basename(name)) == run.node}
+        log.write(Kind.COMMAND_ENDED, status=process.returncode, interrupted_by=relay.interrupted_by, logs=logs)
+    try:
+        return judge([run], ranks=lookout.ranks, supervisor=log.process, unwritten=log.unwritten)
+    except UnreadableRun as error:
+        problems.append(Problem(Outcome.INTERNAL_ERROR, str(error), f"{MAKE_ROOM}, which the command does not clear"))
+        return Verdict([], problems, changes, command_status=process.returncode, interrupted_by=relay.interrupted_by)
 
 
 def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
@@ -86,9 +120,21 @@ def _has_ended(process: subprocess.Popen[bytes]) -> bool:
     return process.poll() is not None
 
 
-def _is_overdue(run: RunDirectory) -> bool:
+def _is_overdue(run: RunDirectory, nodes: set[str]) -> bool:
     """Processes stop themselves at `--steps`. This is for a script that swallows the exit, or waits for a rank."""
-    try:
-        return time.time() - os.path.getmtime(run.step_limit_flag) > STEP_LIMIT_GRACE_SECONDS
-    except OSError:
-        return False
+    for node in nodes:
+        with contextlib.suppress(OSError):
+            return time.time() - os.path.getmtime(run.of_node(node).step_limit_flag) > GRACE_SECONDS
+    return False
+
+
+def _wait_for_other_nodes(run: RunDirectory, nodes: set[str], is_interrupted: Callable[[], bool]) -> None:
+    """They may still read what this one has written."""
+    deadline, flags = time.monotonic() + GRACE_SECONDS, [run.of_node(node).ended_flag for node in nodes - {run.node}]
+    while not all(map(os.path.exists, flags)) and time.monotonic() < deadline and not is_interrupted():
+        time.sleep(POLL_SECONDS)
+
+
+def _raise_flag(flag: str) -> None:
+    with contextlib.suppress(OSError):
+        os.close(create_private(flag))

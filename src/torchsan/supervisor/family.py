@@ -59,9 +59,21 @@ class Family:
             for member in self._living():
                 with contextlib.suppress(psutil.Error):
                     stop(member)
-            deadline = time.monotonic() + TERMINATE_GRACE_SECONDS
-            while self._living() and time.monotonic() < deadline:
-                time.sleep(POLL_SECONDS)
+            self.wait(TERMINATE_GRACE_SECONDS)
+
+    def ask_to_end(self, *, spare_group: bool) -> None:
+        """Send one SIGTERM to each orphan, which may take its time to save. Its descendants are its own business."""
+        living = self._living()
+        pids = {member.pid for member in living}
+        for member in living:
+            with contextlib.suppress(psutil.Error, OSError):
+                if member.ppid() not in pids and not (spare_group and os.getpgid(member.pid) == os.getpgrp()):
+                    member.terminate()
+
+    def wait(self, seconds: float, is_interrupted: Callable[[], bool] = bool) -> None:
+        deadline = time.monotonic() + seconds
+        while self._living() and time.monotonic() < deadline and not is_interrupted():
+            time.sleep(POLL_SECONDS)
 
     def _living(self) -> set[psutil.Process]:
         outsiders = self._outsiders()

@@ -25,9 +25,9 @@ class Gpus:
 
     def __str__(self) -> str:
         count = self.virtual or self.real
-        if count == 0:
-            return "the CPU, with no GPU"
         name = f"{count} {'virtual' if self.virtual else 'real'} GPU{'s' if count > 1 else ''}"
+        if count == 0:
+            name = "the CPU, with no GPU" if self.visible == "" else "this machine as it is, with no NVIDIA GPU"
         return f"{name} ({self.remark})" if self.remark else name
 
 
@@ -43,6 +43,14 @@ def choose_gpus(requested: int | None) -> Gpus:
     if set(inherited.replace(" ", "").split(",")) <= set(map(str, range(count))):
         return Gpus(virtual=count, remark=f"with {VISIBLE}={inherited}", visible=inherited)
     return Gpus(virtual=count, remark=f"ignoring {VISIBLE}={inherited}")
+
+
+def gpus_as_they_are() -> Gpus:
+    """For a production job, which gets what the machine has, be that another maker's GPU or a broken driver."""
+    try:
+        return Gpus(real=count_real_gpus(), visible=os.environ.get(VISIBLE))
+    except BrokenDriver as error:
+        return Gpus(remark=str(error), visible=os.environ.get(VISIBLE))
 
 
 def count_real_gpus() -> int:

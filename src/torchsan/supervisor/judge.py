@@ -1,6 +1,7 @@
 """From a run directory to a verdict. It needs nothing else, so it can be redone later."""
 
 import os
+import re
 import shlex
 import signal
 from collections.abc import Iterator, Sequence
@@ -10,15 +11,18 @@ from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRu
 from torchsan.findings import Coverage, Finding, Outcome, Problem, Upload, Verdict, merge_and_order
 from torchsan.findings.coverage import FAMILIES
 from torchsan.findings.records import parse
-from torchsan.supervisor.files import file_changes
+from torchsan.rehearsal.listing import file_changes
+from torchsan.supervisor.attempts import attempts_in
 from torchsan.supervisor.raised import fatal_errors, swallowed_errors, unsurvived_errors
 from torchsan.supervisor.ranks import RankWatch
+from torchsan.supervisor.restarts import restart_note
 from torchsan.supervisor.unobserved import nothing_observed
 
 TORCH_MISSING = "No module named 'torch'"
 DAMAGE = (OSError, ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 """What comes of a record whose fields are not what its kind promises."""
 MAKE_ROOM = "choose a --run-dir that can be written to, on a disk with room"
+ONLY_PYTHON = "this system shows torchsan only the changes to files that Python and common libraries make"
 
 
 def judge(
@@ -27,23 +31,31 @@ def judge(
     ranks: RankWatch | None = None,
     supervisor: str | None = None,
     unwritten: Sequence[Event] = (),
+    attempt: int | None = None,
 ) -> Verdict:
-    """Several directories are the nodes of one job.
+    """Several directories are the nodes of one job. Of the attempts in a directory, from 1, the last is the default.
 
     A supervisor passes its own name, what it has read so far, and those of its events that the disk did not take.
     """
     for run in runs:
         run.started()
-    ranks = ranks or RankWatch(runs)
     try:
-        readers = {run: EventReader(run) for run in runs}
+        remarks: list[str] = []
+        if ranks is None:
+            attempts = [attempts_in(run) for run in runs]
+            ranks = RankWatch(runs, _chosen(attempts, attempt))
+            if (count := max(map(len, attempts))) > 1:
+                remarks = [f"this is attempt {attempt or count} of {count} in the directory; --attempt N shows another"]
+        ranks.catch_up()
+        readers = {run: EventReader(run, ranks.nodes) for run in runs}
         logs = {run: reader.read_new() for run, reader in readers.items()}
         logs[runs[0]] += unwritten
         events = sorted((event for log in logs.values() for event in log), key=lambda event: event.time)
-        ranks.catch_up()
-        damaged = sorted([*(path for reader in readers.values() for path in reader.damaged), *ranks.damaged])
-        is_complete = all(run.is_complete for run in runs) and not unwritten
-        verdict = _verdict(events, ranks, supervisor, list(_losses(damaged, is_complete)))
+        damaged = [*(path for run in runs for path in _damaged(run, readers[run], logs[run])), *ranks.damaged]
+        is_complete = all(run.of_node(node).is_complete for run in runs for node in ranks.nodes) and not unwritten
+        verdict = _verdict(events, ranks, supervisor, list(_losses(sorted(damaged), is_complete)))
+        only_python = any(event.data.get("only_python") for event in _of(events, Kind.COMMAND_STARTED))
+        verdict.remarks = [*remarks, *[ONLY_PYTHON] * only_python]
         verdict.files = [change for run, log in logs.items() for change in file_changes(run, log)]
         verdict.coverage = _coverage(events, ranks.coverage(), verdict.findings)
         if command := _command(events):
@@ -52,8 +64,34 @@ def judge(
         verdict.root = next((parse(str, root) for root in roots if root), None)
     except (*DAMAGE, RecursionError) as error:
         raise UnreadableRun(f"{runs[0].path} holds a record that this torchsan cannot read ({error!r})") from error
+    except MemoryError:
+        raise UnreadableRun(f"there is not enough memory to read {runs[0].path}") from None
     verdict.run_dir = runs[0].path
     return verdict
+
+
+def _chosen(attempts: list[list[set[str]]], number: int | None) -> set[str]:
+    """The nodes of that attempt in each directory."""
+    if number is not None and number > (count := min(map(len, attempts))):
+        raise UnreadableRun(f"there is no attempt {number}; the last is {count}")
+    return {node for each in attempts for node in each[(number or 0) - 1]}
+
+
+def _damaged(run: RunDirectory, reader: EventReader, events: Sequence[Event]) -> Iterator[str]:
+    """The logs that cannot be read, or that have lost something since they were written, as in an interrupted copy."""
+    yield from reader.damaged
+    endings = _of(events, Kind.COMMAND_ENDED)
+    if endings and all(ending.data["status"] == 0 for ending in endings):  # Then no crash has torn them.
+        yield from reader.torn
+    sizes = run.log_sizes()
+    newest = {name.partition(".")[0]: name for name in sorted(sizes)}
+    for ending in endings:
+        for name, size in ending.data.get("logs", {}).items():
+            is_dropped = (
+                name.startswith("ranks/") and name not in sizes and newest.get(name.partition(".")[0], "") > name
+            )
+            if sizes.get(name, 0) < size and not is_dropped:
+                yield os.path.join(run.path, name)
 
 
 def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, losses: list[Problem]) -> Verdict:
@@ -67,6 +105,7 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
         has_failed=status != 0 and (has_crashed_stopping or not stopped),
         reached_step_limit=bool(stopped),
         steps=max((parse(int, event.data["count"]) for event in _of(events, Kind.STEP)), default=0),
+        may_have_more_steps=_may_have_more_steps(events),
         problems=[*dict.fromkeys(map(_problem, _of(events, Kind.PROBLEM))), *losses],
         uploads=[*dict.fromkeys(parse(Upload, event.data) for event in _of(events, Kind.UPLOAD_HELD))],
     )
@@ -81,12 +120,34 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
     drifts = [] if errors else (ranks.has_gaps and _findings(events, Kind.DRIFT)) or ranks.drifts()
     # The ranks' records are too many to check one by one, so what has been made of them is.
     of_ranks = [Finding.from_record(finding.to_record()) for finding in (*unfinished, *hangs, *drifts)]
-    verdict.findings = merge_and_order([*findings, *errors, *of_ranks])
+    restarts = [] if verdict.has_failed or interrupted_by else restart_note(events)
+    verdict.findings = merge_and_order([*findings, *errors, *of_ranks, *restarts])
     if ran_its_course and not _of(events, Kind.TORCH_IMPORTED):
         verdict.problems = list(_why_no_torch(events, was_killed=(status or 0) < 0))
     elif ran_its_course and not verdict.has_failed:
-        verdict.problems = ranks.missing_ranks()
+        verdict.problems = [*ranks.missing_ranks(), *_gpus_not_found(events)]
     return verdict
+
+
+def _may_have_more_steps(events: Sequence[Event]) -> bool:
+    """Whether the highest count comes only from processes that ended without logging their last one."""
+    counts = [(event.data["count"], bool(event.data.get("at_exit"))) for event in _of(events, Kind.STEP)]
+    return bool(counts) and not max(counts)[1] and not _of(events, Kind.STEP_LIMIT)
+
+
+def _gpus_not_found(events: Sequence[Event]) -> Iterator[Problem]:
+    starts = _of(events, Kind.COMMAND_STARTED)
+    virtual, real = (max((start.data[kind] for start in starts), default=0) for kind in ("virtual_gpus", "real_gpus"))
+    for event in _of(events, Kind.NO_GPU)[:1] if virtual or real else ():
+        asked = parse(str, event.data["asked"])
+        numbers = re.fullmatch(r"\D+[=:](\d{1,4}(?:,\d{1,4})*)", asked)
+        wanted = max(map(int, numbers[1].split(","))) + 1 if numbers else 0
+        fix = "name a GPU that this torch can use" if real else "name the virtual GPUs by their numbers, each once"
+        yield Problem(
+            Outcome.NOTHING_OBSERVED,
+            f"the script asked for {asked}, got no GPU and ran on the CPU, so its use of devices was not checked",
+            f"rehearse with --gpus {wanted}" if 0 < virtual < wanted else fix,
+        )
 
 
 def _ending(events: Sequence[Event], supervisor: str | None) -> tuple[int | None, int | None]:

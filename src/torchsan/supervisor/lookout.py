@@ -16,7 +16,7 @@ class Lookout:
     def __init__(
         self, run: RunDirectory, log: EventWriter, tell: Callable[[Finding], None], *, tells_faults: bool
     ) -> None:
-        self.ranks = RankWatch([run])
+        self.ranks = RankWatch([run], {run.node})
         self._log = log
         self._tell = tell
         self._tells_faults = tells_faults
@@ -50,6 +50,6 @@ class Lookout:
         try:
             yield
         except Exception as error:
-            self.ranks = RankWatch([])
+            self.ranks = RankWatch([], self.ranks.nodes)
             message = f"comparing the ranks' logs failed, and is now off: {error!r}"
             self._log.write(Kind.PROBLEM, **asdict(Problem(Outcome.INTERNAL_ERROR, message, "please report this")))

@@ -19,6 +19,8 @@ WITNESS_SECONDS = 0.1
 class SignalRelay:
     def __init__(self) -> None:
         self.interrupted_by: int | None = None
+        self.has_reached_group = False
+        """Whether a signal has gone to the whole process group."""
         self._pending: deque[int] = deque()
 
     def __enter__(self) -> Self:
@@ -37,6 +39,9 @@ class SignalRelay:
     def witness(self) -> int:
         return self._witness.pid
 
+    def has_pending(self) -> bool:
+        return bool(self._pending)
+
     def _receive(self, number: int, _: FrameType | None) -> None:
         self._pending.append(number)
         if number in INTERRUPTS and self.interrupted_by is None:
@@ -51,6 +56,7 @@ class SignalRelay:
             while self._pending:
                 command.send_signal(self._pending.popleft())
         else:
+            self.has_reached_group = True
             self._pending.clear()
             self._witness.communicate()
             self._witness = _start_witness()

@@ -92,6 +92,10 @@ class Ledger:
     def is_counting(self) -> bool:
         return self._hooks is not None
 
+    @property
+    def has_allocated(self) -> bool:
+        return any(account.blocks.allocated for account in self.accounts.values())
+
     def start(self) -> None:
         self._hooks = Patches()
         self._hooks.set(torch.UntypedStorage, __setattr__=_set_attribute)

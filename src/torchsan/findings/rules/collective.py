@@ -68,6 +68,15 @@ UNUSED_PARAMETERS = Rule(
     wrong="DistributedDataParallel(model)",
     right="DistributedDataParallel(model, find_unused_parameters=True)",
 )
+RESTARTED = Rule(
+    "collective/restarted",
+    Severity.NOTE,
+    "A process died, and the job was started again",
+    "The command ended well, but not at its first attempt. What ended the earlier one may well happen again, and "
+    "the count of steps is that of one attempt.",
+    wrong="# torchrun --max-restarts 3 train.py",
+    right="# torchrun --max-restarts 0 train.py, to see the failure",
+)
 RANK_STATUS = Rule(
     "collective/rank-status",
     Severity.NOTE,

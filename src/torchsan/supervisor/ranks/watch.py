@@ -2,10 +2,11 @@
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from torchsan.events import RunDirectory, UnreadableRun
+from torchsan.events.layout import node_of
 from torchsan.events.ranks import Joined, RankReader, rank_logs
 from torchsan.events.sources import kept_source
 from torchsan.findings import Coverage, Finding, Outcome, Problem
@@ -22,6 +23,7 @@ MOST_RANKS = 1 << 17
 @dataclass
 class _Log:
     reader: RankReader
+    node: str
     name: str = ""
     job: Job | None = None
     rank: Rank | None = None
@@ -43,17 +45,24 @@ def _is_past(job: Job, rank: Rank) -> bool:
 
 
 class RankWatch:
-    def __init__(self, runs: Sequence[RunDirectory]) -> None:
-        self._runs = runs
+    def __init__(self, runs: Sequence[RunDirectory], nodes: Collection[str] | None = None) -> None:
+        """Follows the jobs in which those nodes take part, or all. Unrelated commands may share a directory."""
+        self._runs, self._wanted = runs, nodes
         self._logs: dict[tuple[str, str], _Log] = {}
+        self._all_jobs: dict[str, _Followed] = {}
         self._jobs: dict[str, _Followed] = {}
+
+    @property
+    def nodes(self) -> set[str]:
+        """Those that were asked for, and all that share a job with them."""
+        return {*(self._wanted or ()), *(log.node for log in self._logs.values() if log.name in self._jobs)}
 
     def catch_up(self, seconds: float = float("inf")) -> None:
         """Logs are read side by side, and one whose rank waits is left alone, so little is held in memory."""
         for run in self._runs:
             for name, first_segment in rank_logs(run).items():
                 if (run.path, name) not in self._logs:
-                    self._logs[run.path, name] = _Log(RankReader(run, name, first_segment))
+                    self._logs[run.path, name] = _Log(RankReader(run, name, first_segment), node_of(name))
         deadline = time.monotonic() + seconds
         while sum(map(self._read, self._logs.values())) and time.monotonic() < deadline:
             pass
@@ -63,28 +72,32 @@ class RankWatch:
             log.rank.unread or log.rank.left or log.job is None or _is_past(log.job, log.rank)
         ):
             return False
-        if not (records := log.reader.read_more()):
+        if (log.name and log.name not in self._jobs) or not (records := log.reader.read_more()):
             return False
         if log.job is None or log.rank is None:
             joined = records.pop(0)
             if not isinstance(joined, Joined) or not 0 <= joined.rank < joined.world:
                 raise ValueError("a rank's log does not begin with its job")
-            if joined.world + sum(f.job.world for name, f in self._jobs.items() if name != joined.job) > MOST_RANKS:
+            if joined.world + sum(f.job.world for name, f in self._all_jobs.items() if name != joined.job) > MOST_RANKS:
                 raise UnreadableRun(f"{log.reader.run.path} has more ranks than the limit of {MOST_RANKS:,}")
-            if joined.job not in self._jobs:
+            if joined.job not in self._all_jobs:
                 replicas = Replicas()
-                self._jobs[joined.job] = _Followed(Job(joined.world, replicas.take), replicas)
-            log.job, log.name = self._jobs[joined.job].job, joined.job
+                self._all_jobs[joined.job] = _Followed(Job(joined.world, replicas.take), replicas)
+            if self._wanted is None or log.node in self._wanted:
+                self._jobs[joined.job] = self._all_jobs[joined.job]
+            log.job, log.name = self._all_jobs[joined.job].job, joined.job
             sources = functools.partial(kept_source, log.reader.run)
             log.rank = log.job.ranks[joined.rank] = Rank(joined.rank, joined.may_restart, sources)
-        self._jobs[log.name].last_news = time.monotonic()
+        self._all_jobs[log.name].last_news = time.monotonic()
         log.rank.unread.extend(records)
         log.job.advance(log.rank)
         return True
 
     @property
     def damaged(self) -> list[str]:
-        return [log.reader.damaged for log in self._logs.values() if log.reader.damaged]
+        nodes = self.nodes
+        ours = (log for log in self._logs.values() if self._wanted is None or log.node in nodes)
+        return [log.reader.damaged for log in ours if log.reader.damaged]
 
     @property
     def has_gaps(self) -> bool:

@@ -1,0 +1,207 @@
+"""Have Python announce each change to a file before it is made, where the kernel does not.
+
+An audit hook sees `open`, `os`, `pathlib` and `shutil` alike, however they were imported. Native code raises no such
+event, so the writers of common libraries are wrapped. Other programs go unseen.
+"""
+
+import contextlib
+import errno
+import fcntl
+import functools
+import json
+import os
+import sys
+import threading
+from _socket import AF_UNIX, SHUT_WR, socket  # Bound now: tests often disable or mock `socket`.
+from collections.abc import Callable
+from typing import Any
+
+from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.imports import AfterImport
+from torchsan.rehearsal.changes import OVERWRITING, WRITING, Action, Change
+
+UPDATING = os.O_RDWR | os.O_CREAT
+NativeWriter = Callable[..., tuple[object, int]]
+"""Takes a native function's arguments, and gives the path and the flags with which it will open that."""
+
+
+def _first(filename: object = None, *_: object, **__: object) -> tuple[object, int]:
+    return filename, OVERWRITING
+
+
+def _second(_: object, filename: object = None, *__: object, **named: object) -> tuple[object, int]:
+    return filename or named.get("path") or named.get("where"), OVERWRITING
+
+
+NATIVE_WRITERS: dict[str, dict[str, NativeWriter]] = {
+    "torch.jit": {
+        "torch._C.PyTorchFileWriter.__init__": _second,
+        "torch._C.ScriptModule.save": _second,
+        "torch._C.ScriptModule._save_for_mobile": _second,
+        "torch._C.ScriptFunction.save": _second,
+        "torch._C._autograd._ProfilerResult.save": _second,
+        "torch.from_file": lambda filename, shared=False, *_, **__: (filename, UPDATING if shared else 0),
+    },
+    "safetensors.torch": {"safetensors.torch.serialize_file": _second},
+    "safetensors.numpy": {"safetensors.numpy.serialize_file": _second},
+    "tokenizers": {"tokenizers.Tokenizer.save": _second},
+    "pyarrow.parquet": {"pyarrow.parquet.ParquetWriter.__init__": _second},
+    "h5py": {"h5py._hl.files.make_fid": lambda name, mode, *_, **__: (name, 0 if mode == "r" else UPDATING)},
+    "cv2": {"cv2.imwrite": _first},
+}
+"""By the module after whose import they exist."""
+Announce = Callable[[Change], int]
+"""Returns the number of the error with which the change is refused, or 0."""
+
+
+class _Thread(threading.local):
+    is_exempt = False
+    """For the keeper's own work."""
+    folder: int | None = None
+    """The `dir_fd` of a running `os.open`, which its audit event leaves out."""
+
+
+this_thread = _Thread()
+_announce: list[Announce] = []
+"""An audit hook cannot be removed, so it is switched off by emptying this."""
+
+
+def install(announce: Announce) -> Callable[[], None]:
+    """Returns the undoing."""
+    undo = contextlib.ExitStack()
+
+    def replace(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        undo.callback(setattr, owner, name, vars(owner)[name])
+        setattr(owner, name, functools.wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+
+    def wrap_writers(writers: dict[str, NativeWriter], _: object) -> None:
+        for dotted, writer in writers.items():
+            package, *owners, name = dotted.split(".")
+            with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another version of the library.
+                owner = functools.reduce(getattr, owners, sys.modules[package])
+                replace(owner, name, functools.partial(_write_natively, writer))
+
+    _add_hook()
+    _announce.append(announce)
+    undo.callback(_announce.clear)
+    replace(os, "open", _open_from_folder)
+    os.supports_dir_fd.add(os.open)
+    undo.callback(os.supports_dir_fd.discard, os.open)
+    finder = AfterImport({name: functools.partial(wrap_writers, writers) for name, writers in NATIVE_WRITERS.items()})
+    finder.install()
+    undo.callback(sys.meta_path.remove, finder)
+    return undo.close
+
+
+def over_socket(address: str, run: RunDirectory, log: EventWriter) -> Announce:
+    """Announce to the keeper in another process."""
+
+    @functools.cache
+    def complain() -> None:
+        message = "a process wrote files out of the rehearsal's reach, as on another machine, so they are not undone"
+        log.write(Kind.PROBLEM, outcome="nothing-observed", message=message, fix="put `torchsan run` on each machine")
+
+    def announce(change: Change) -> int:
+        if os.path.dirname(change.path) in (run.events, run.ranks) and change.action == Action.WRITE:
+            return 0
+        try:
+            with contextlib.closing(socket(AF_UNIX)) as connection:
+                connection.settimeout(None)
+                connection.connect(address)
+                connection.sendall(json.dumps(change).encode())
+                connection.shutdown(SHUT_WR)
+                return int(connection.recv(16))
+        except (OSError, ValueError):
+            is_over = not os.path.exists(run.manifest)  # A block has ended, and this process lives on.
+            if is_over or change.path.startswith((run.path + os.sep, "/dev/")) or "__pycache__" in change.path:
+                return 0
+            complain()
+            return errno.EPERM if os.path.isfile(change.path) or os.path.isfile(change.target) else 0
+
+    return announce
+
+
+@functools.cache
+def _add_hook() -> None:
+    handlers: dict[str, Callable[..., None]] = {
+        "open": _on_open,
+        "os.truncate": lambda path, _: _on_open(path, None, os.O_WRONLY),
+        "sqlite3.connect": _on_database,
+        "os.mkdir": lambda path, _, folder: _before(Action.CREATE, _absolute(path, folder)),
+        "os.symlink": lambda _, path, folder: _before(Action.CREATE, _absolute(path, folder)),
+        "os.remove": lambda path, folder: _before(Action.REMOVE, _absolute(path, folder)),
+        "os.rmdir": lambda path, folder: _before(Action.REMOVE, _absolute(path, folder)),
+        "os.link": functools.partial(_on_new_name, Action.LINK),
+        "os.rename": functools.partial(_on_new_name, Action.RENAME),
+        **dict.fromkeys(
+            ["os.chmod", "os.chown", "os.utime"],
+            lambda path, *rest: _before(Action.ATTRIBUTES, _absolute(path, rest[-1])),
+        ),
+    }
+
+    def hook(event: str, args: tuple[Any, ...]) -> None:
+        if event in handlers and _announce and not this_thread.is_exempt:
+            handlers[event](*args)
+
+    sys.addaudithook(hook)
+
+
+def _on_open(path: object, _: str | None, flags: int) -> None:
+    if flags & WRITING and isinstance(path, str | bytes | os.PathLike):  # Not a descriptor or a buffer.
+        _before(Action.WRITE, _absolute(path, this_thread.folder), flags=flags)
+
+
+def _on_new_name(action: Action, old: object, new: object, old_folder: int | None, new_folder: int | None) -> None:
+    _before(action, _absolute(old, old_folder), _absolute(new, new_folder))
+
+
+def _on_database(name: object) -> None:
+    if isinstance(name, str) and name.startswith("file:"):
+        name, _, query = name.removeprefix("file:").partition("?")
+        name = None if "mode=ro" in query else name
+    _on_open(name, None, UPDATING)
+
+
+def _open_from_folder(original: Callable[..., int], /, *args: Any, **kwargs: Any) -> int:
+    this_thread.folder = kwargs.get("dir_fd")
+    try:
+        return original(*args, **kwargs)
+    finally:
+        this_thread.folder = None
+
+
+def _write_natively(writer: NativeWriter, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with contextlib.suppress(TypeError):  # The function itself says better what is wrong with its arguments.
+        path, flags = writer(*args, **kwargs)
+        _on_open(path, None, flags)
+    return original(*args, **kwargs)
+
+
+def _before(action: Action, path: str, target: str = "", flags: int = 0) -> None:
+    thread = threading.get_native_id() if sys.platform == "linux" else os.getpid()
+    was_exempt, this_thread.is_exempt = this_thread.is_exempt, True
+    try:
+        error = next((announce(Change(action, thread, path, target, flags)) for announce in _announce), 0)
+    finally:
+        this_thread.is_exempt = was_exempt
+    if error:
+        raise OSError(error, f"torchsan could not undo this, and so left the file alone ({os.strerror(error)})", path)
+
+
+def _absolute(path: Any, folder: int | None) -> str:
+    """Empty if the folder or descriptor is gone. The call then fails by itself."""
+    try:
+        if isinstance(path, int):
+            return _path_of(path)
+        if os.path.isabs(name := os.fsdecode(path)):
+            return name
+        return os.path.join(os.getcwd() if folder is None or folder < 0 else _path_of(folder), name)
+    except OSError:
+        return ""
+
+
+def _path_of(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.readlink(f"/proc/self/fd/{descriptor}")

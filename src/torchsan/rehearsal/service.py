@@ -1,0 +1,73 @@
+"""The thread that hears of changes, from the kernel or over a socket, and answers for the keeper."""
+
+import contextlib
+import json
+import os
+import select
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Callable
+
+from torchsan.rehearsal import audit
+from torchsan.rehearsal.changes import Change
+from torchsan.rehearsal.syscalls import Listener
+
+MESSAGE_SECONDS = 10
+
+
+class Service:
+    def __init__(self) -> None:
+        self.listener: Listener | None = None
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._stop_reader, self._stop_writer = os.pipe()
+        self._thread: threading.Thread | None = None
+        self.address = ""
+        """Empty if there is no place for a socket. Processes that need one then refuse to change the user's files."""
+        self.folder = None
+        with contextlib.suppress(OSError):
+            self.folder = tempfile.mkdtemp(prefix="torchsan-")
+            self._socket.bind(address := os.path.join(self.folder, "keeper"))
+            self._socket.listen(socket.SOMAXCONN)
+            self.address = address
+
+    def start(self, before: audit.Announce, pause: Callable[[], float | None]) -> None:
+        """`pause` is called between changes, and returns how many seconds may pass until its next call."""
+        self._thread = threading.Thread(target=self._serve, args=(before, pause), name="torchsan-files", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        os.write(self._stop_writer, b".")
+        if self._thread:
+            self._thread.join()
+        self._socket.close()
+        for descriptor in self._stop_reader, self._stop_writer, *([self.listener.descriptor] if self.listener else []):
+            os.close(descriptor)
+        if self.folder:
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _serve(self, before: audit.Announce, pause: Callable[[], float | None]) -> None:
+        audit.this_thread.is_exempt = True
+        poll = select.poll()
+        poll.register(self._stop_reader, select.POLLIN)
+        if self.address:
+            poll.register(self._socket, select.POLLIN)
+        if self.listener:
+            poll.register(self.listener.descriptor, select.POLLIN)
+        while True:
+            for descriptor, event in poll.poll(None if (seconds := pause()) is None else seconds * 1000):
+                if descriptor == self._stop_reader:
+                    return
+                if not event & select.POLLIN:  # The last process under the filter has ended.
+                    poll.unregister(descriptor)
+                elif self.listener and descriptor == self.listener.descriptor:
+                    self.listener.answer(before)
+                else:
+                    self._answer_socket(before)
+
+    def _answer_socket(self, before: audit.Announce) -> None:
+        with contextlib.suppress(OSError, TypeError, ValueError), self._socket.accept()[0] as connection:
+            connection.settimeout(MESSAGE_SECONDS)
+            change = Change(*json.loads(connection.makefile("rb").read()))
+            connection.sendall(str(before(change)).encode())

@@ -1,0 +1,26 @@
+"""Tell apart the runs that have used one directory in turn, as a requeued job's do."""
+
+import math
+
+from torchsan.events import EventReader, Kind, RunDirectory
+from torchsan.events.layout import node_of
+
+AFTERWARDS = (Kind.FILE_CHANGE,)
+"""`torchsan restore` adds these to a node's events at any later time."""
+
+
+def attempts_in(run: RunDirectory) -> list[set[str]]:
+    """The nodes of each attempt, the oldest first. Nodes that ran at the same time make one attempt."""
+    spans: dict[str, tuple[float, float]] = {}
+    for event in EventReader(run).read_new():
+        if event.kind not in AFTERWARDS:
+            node = node_of(event.process)
+            spans[node] = spans.get(node, (event.time,))[0], event.time
+    attempts: list[set[str]] = []
+    end = -math.inf
+    for node, (first, last) in spans.items():
+        if first > end or not attempts:
+            attempts.append(set())
+        attempts[-1].add(node)
+        end = max(end, last)
+    return attempts or [{run.node}]
