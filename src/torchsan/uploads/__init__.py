@@ -1,7 +1,21 @@
-"""Hold back what a rehearsal would send to model hubs and experiment trackers."""
+"""Hold back a rehearsal's uploads to the Hugging Face Hub and to experiment trackers. Standard library only.
 
+There are two defences. Each tracker is put in a mode that sends nothing, whatever the script asks for. Beneath that, an
+HTTP request that writes to a known service is answered in this process. For the Hub, that is the main one.
+"""
+
+import functools
+import importlib
+import sys
 from collections.abc import Callable
+from types import ModuleType
 
+from torchsan.imports import AfterImport
+from torchsan.uploads.hold import Hold, Tell
+
+__all__ = ["TRACKERS_OFF", "hold_uploads"]
+
+# For processes that the patches do not reach, such as `python -I`.
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
@@ -10,7 +24,48 @@ TRACKERS_OFF = {
     "CLEARML_OFFLINE_MODE": "1",
 }
 
+# For each library, the function of ours that patches it. Most processes import none, and then pay for none.
+PATCHERS = {
+    "httpx": "clients.patch_httpx",
+    "httpx2": "clients.patch_httpx",
+    "requests": "clients.patch_requests",
+    "urllib.request": "clients.patch_urllib",
+    "huggingface_hub._commit_api": "hub.patch_commits",
+    "huggingface_hub.hf_api": "hub.patch_api",
+    "huggingface_hub.repository": "hub.patch_git",
+    "hf_xet": "hub.patch_xet",
+    "wandb": "wandb.patch",
+    "wandb.apis.public.service_api": "wandb.patch_api",
+    "wandb.cli.cli": "wandb.patch_sync_command",
+    "wandb.cli.beta": "wandb.patch_sync_command",
+    "mlflow": "mlflow.patch",
+    "clearml": "trackers.patch_clearml",
+    "comet_ml": "trackers.patch_comet",
+    "neptune": "trackers.patch_neptune",
+    "neptune_scale": "trackers.patch_neptune_scale",
+    "swanlab": "trackers.patch_swanlab",
+    "trackio": "trackers.patch_trackio",
+}
 
-def hold_uploads(tell: Callable[[str, str], None]) -> Callable[[], None]:
-    """Hold back this process's uploads, and `tell` the service and a description of each. Returns the undoing."""
-    return lambda: None
+_hold = Hold()
+
+
+def hold_uploads(tell: Tell) -> Callable[[], None]:
+    """Hold back this process's uploads, and return the function that ends that. Calls may be nested.
+
+    `tell(service, what)` hears of each different upload once, from whichever thread made it.
+    """
+    release = _hold.add_listener(tell)
+    if len(_hold.listeners) == 1:
+        hook = AfterImport({name: functools.partial(_patch, patcher) for name, patcher in PATCHERS.items()})
+        hook.install()
+        _hold.on_undo(lambda: sys.meta_path.remove(hook) if hook in sys.meta_path else None)
+    return release
+
+
+def _patch(patcher: str, library: ModuleType) -> None:
+    module, function = patcher.split(".")
+    try:
+        getattr(importlib.import_module(f"{__name__}.{module}"), function)(_hold, library)
+    except Exception as error:  # The script's import must not fail.
+        print(f"torchsan: uploads through {library.__name__} may not be held back ({error!r})", file=sys.stderr)
