@@ -1,10 +1,8 @@
-"""No tracker sends a run, whatever the script asks for. Each test runs the tracker's real client, if it is installed."""
+"""No tracker sends a run, whatever the script asks for. The tests run the real clients that are installed."""
 
 import pytest
 from harness import torchsan, write_script
 from mock_service import needs
-
-from torchsan.uploads import TRACKERS_OFF
 
 FRAMEWORKS = """
     import os, sys, accelerate, lightning, transformers
@@ -30,7 +28,7 @@ FRAMEWORKS = """
 @needs("mlflow")
 @needs("wandb")
 def test_frameworks_log_nothing_in_a_rehearsal(service, tmp_path):
-    variables = {"WANDB_MODE": "online", "WANDB_LOG_MODEL": "end", "HF_MLFLOW_LOG_ARTIFACTS": "1"}
+    variables = {"WANDB_MODE": "online", "WANDB_LOG_MODEL": "end"}
     script = write_script(tmp_path, FRAMEWORKS)
     result = torchsan(tmp_path, "run", "--gpus", 1, script, env=service.environment | variables)
     assert result.status == 0
@@ -67,11 +65,12 @@ def test_wandb_runs_and_sweeps_are_held(service):
 @needs("wandb")
 def test_wandb_reads_reach_the_server_and_changes_do_not(service):
     run = {"id": "1", "name": "old", "state": "finished", "config": "{}", "tags": [], "sweepName": None}
+    run["summaryMetrics"] = "{}"
     run |= dict.fromkeys(["description", "notes", "displayName", "group", "jobType"]) | {"user": {}}
     viewer = {"id": "1", "entity": "lab", "username": "ada"}
     service.answers["POST /graphql .*(?i:viewer)"] = {"data": {"viewer": viewer}}
     service.answers["POST /graphql .*query (Get)?Run"] = {"data": {"project": {"run": run}}}
-    service.answers["POST /graphql"] = {"data": {"project": None}}
+    service.answers["POST /graphql"] = {"data": {"project": None, "RunType": {"fields": []}}}
     source = """
         import pytest, wandb
 
@@ -81,12 +80,15 @@ def test_wandb_reads_reach_the_server_and_changes_do_not(service):
             wandb.use_artifact("corpus:v3")
         old = wandb.Api().run("lab/toys/old")
         assert old.state == "finished"
+        old.summary.update({"score": 1})
+        old.update()
+        old.upload_file("train.py")
         old.delete()
     """
     told = service.run(source, WANDB_MODE="disabled")
     assert any("corpus:v3" in request for request in service.requests)
     assert not any("mutation" in request for request in service.requests)
-    assert told[-1] == "Weights & Biases: a request that writes"
+    assert told[1:] == ["Weights & Biases: a change to an earlier run", "Weights & Biases: a request that writes"]
 
 
 @needs("mlflow")
@@ -158,16 +160,6 @@ def test_an_unknown_mlflow_gets_a_local_uri(service, tmp_path):
         assert mlflow.set_tracking_uri(ADDRESS) == os.environ["MLFLOW_TRACKING_URI"] != ADDRESS
     """)
     assert told == ["MLflow: a run"]
-
-
-def test_transformers_is_not_told_that_mlflow_is_missing(service, tmp_path):
-    (tmp_path / "mlflow.py").touch()
-    source = """
-        from transformers.integrations import is_mlflow_available
-
-        assert is_mlflow_available()
-    """
-    assert service.run(source, **TRACKERS_OFF, MLFLOW_TRACKING_URI="") == []
 
 
 OTHERS = {

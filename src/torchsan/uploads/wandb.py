@@ -58,6 +58,7 @@ def patch(hold: Hold, wandb: Any) -> None:
     hold.wrap(wandb, "sweep", sweep)
     hold.wrap(wandb, "agent", agent)
     hold.wrap(wandb, "Artifact.wait", lambda call: call.args[0])
+    hold.skip(wandb, "Artifact.save Artifact.link", WANDB, "an artifact")
 
 
 def _first_values(sweep: dict[str, Any]) -> dict[str, Any]:
@@ -109,6 +110,11 @@ def patch_api(hold: Hold, module: Any) -> None:
         return response
 
     hold.wrap(module, "ServiceApi.send_api_request", send)
+
+
+def patch_earlier_runs(hold: Hold, module: Any) -> None:
+    """Skip the common edits through `wandb.Api`, which would raise on the empty answer to a held request."""
+    hold.skip(module, "Run.update Run.upload_file HTTPSummary._write", WANDB, "a change to an earlier run")
 
 
 def patch_sync_command(hold: Hold, cli: Any) -> None:
