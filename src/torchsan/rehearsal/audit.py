@@ -116,6 +116,8 @@ def over_socket(address: str, run: RunDirectory, log: EventWriter) -> Announce:
             is_over = not os.path.exists(run.manifest)  # A block has ended, and this process lives on.
             if is_over or change.path.startswith((run.path + os.sep, "/dev/")) or "__pycache__" in change.path:
                 return 0
+            if os.path.exists(address):  # The keeper was killed, and this process is about to be.
+                return errno.EIO
             complain()
             return errno.EPERM if os.path.isfile(change.path) or os.path.isfile(change.target) else 0
 
