@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable
 from os import rmdir  # Bound now: a test's mock must not hear of this.
+from os.path import realpath
 from typing import Any
 
 import torch
@@ -30,6 +31,14 @@ def tell_keeper(run: RunDirectory) -> None:
             tell()
         return original(*args, **kwargs)
 
+    def open_store(original: Callable[..., None], store: object, /, *args: Any, **kwargs: Any) -> None:
+        """The real job would hang on a rendezvous file that a rehearsal had left."""
+        with contextlib.suppress(OSError, TypeError):
+            rmdir(run.scratch_signal + realpath(args[0] if args else kwargs.get("file_name", "")))
+        original(store, *args, **kwargs)
+
+    if torch.distributed.is_available():
+        patches.wrap(torch.distributed.FileStore, "__init__", open_store)
     patches.wrap(dataloader._BaseDataLoaderIter, "__next__", first)
     patches.wrap(torch.nn.Module, "_call_impl", first)
     patches.wrap(torch.autograd, "backward", first)

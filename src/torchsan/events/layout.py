@@ -42,6 +42,8 @@ class RunDirectory:
         """Only in stored runs that have no undo log."""
         self.training_signal = os.path.join(self.events, "training")
         """Never exists. An attempt to remove it tells a rehearsal's keeper that the training begins."""
+        self.scratch_signal = os.path.join(self.events, "scratch")
+        """The same, followed by an absolute path, tells it that this file must not stay."""
         self.ending_flag = self._flag("ending")
         self.ended_flag = self._flag("ended")
         self.step_limit_flag = self._flag("step-limit")

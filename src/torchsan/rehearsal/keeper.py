@@ -32,6 +32,7 @@ class Keeper:
         self.lock = threading.RLock()
         self._registry = Registry()
         self._has_trained = False
+        self._scratch: set[str] = set()
         self._originals: dict[tuple[int, int], Attributes] = {}
         """The user's files by device and inode, whatever names they have by now."""
 
@@ -73,6 +74,9 @@ class Keeper:
         if change.path == self._scope.run.training_signal:
             self._begin_training()
             return 0
+        if change.path.startswith(self._scope.run.scratch_signal):
+            self._note_scratch(change.path.removeprefix(self._scope.run.scratch_signal))
+            return 0
         path, target = _paths_of(change)
         while self._in_progress.calls.wait_for_conflicts(change, path, target):
             path, target = _paths_of(change)
@@ -113,6 +117,11 @@ class Keeper:
             for entry in [entry for entry in self._log.entries.values() if entry.may_stay]:
                 entry.may_stay, entry.prepared = entry.stamp is not None, entry.stamp
                 self._log.save(entry)
+
+    def _note_scratch(self, path: str) -> None:
+        self._scratch.add(path)
+        if entry := self._log.entries.get(path):
+            self._log.save(replace(entry, may_stay=False))
 
     def _write(self, path: str, status: os.stat_result | None, change: Change) -> None:
         if status is None:
@@ -201,7 +210,7 @@ class Keeper:
                 return self._adopted(theirs, other, previous)
         earlier_copy = (self._set_aside(path) or previous.earlier_copy) if previous else None
         if status is None or (not self.sees_all and previous is None and self._came_unheard(path, status)):
-            return Entry(path, None, may_stay=not self._has_trained and "__pycache__" not in path)
+            return Entry(path, None, may_stay=not (self._has_trained or path in self._scratch or "__pycache__" in path))
         known = self._originals.get(_identity(status)) if _has_other_names(status) and previous is None else None
         before = self._originals[_identity(status)] = known or Attributes.of(status)
         return Entry(path, before, earlier_copy=earlier_copy)
