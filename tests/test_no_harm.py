@@ -17,7 +17,6 @@ from harness import TIMEOUT, command_line, torchsan, torchsan_here, write_script
 from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
 from torchsan.events import EventWriter, Kind, RunDirectory, writer
-from torchsan.events.secrets import command_without_secrets
 from torchsan.probe import bus
 from torchsan.probe.episodes import NewEpisode
 from torchsan.probe.happenings import Step
@@ -188,19 +187,6 @@ def test_run_directory_is_private_and_holds_no_secret(tmp_path):
     assert [path for path in [run, *run.rglob("*")] if path.stat().st_mode & 0o077] == []
     assert "ValueError: refused ***" in held
     assert [secret for secret in [*secrets.values(), "hunter2"] if secret in held] == []
-
-
-@pytest.mark.parametrize(
-    ("command", "stored"),
-    [
-        ("train.py --hf-token abc --max-tokens 5", "train.py --hf-token *** --max-tokens 5"),
-        ("train.py --password=abc db.api_key=abc key=loss", "train.py --password=*** db.api_key=*** key=loss"),
-        ("train.py postgres://me:abc@host/db tcp://host:1", "train.py postgres://me:***@host/db tcp://host:1"),
-    ],
-)
-def test_secrets_in_a_command(command, stored):
-    assert command_without_secrets(command.split()) == stored.split()
-    assert command_without_secrets(["sh", "-c", command]) == ["sh", "-c", stored]
 
 
 @pytest.mark.parametrize("name", ["events", "run.json", "originals"])

@@ -9,6 +9,8 @@ from types import TracebackType
 from torchsan.events import EventWriter, Kind
 
 MOST_CHARACTERS = 20_000
+NOT_THE_SCRIPTS = tuple(os.path.join(os.path.dirname(file), "") for file in (os.__file__, os.path.dirname(__file__)))
+"""The folders of the standard library and of torchsan."""
 
 
 class UncaughtErrors:
@@ -63,9 +65,15 @@ def chain_of(error: BaseException | None) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    from torchsan.events.secrets import without_secrets
+    """The error's type and text, less the secrets that stand in it or in the script's files on its traceback."""
+    from torchsan.events.secrets import lines_without_secrets, without_secrets
 
     try:
+        entry = error.__traceback__
+        while entry is not None:
+            file, entry = entry.tb_frame.f_code.co_filename, entry.tb_next
+            if not file.startswith(NOT_THE_SCRIPTS) and "-packages" not in file:
+                lines_without_secrets(file)
         text = without_secrets(str(error))
     except Exception:
         text = ""

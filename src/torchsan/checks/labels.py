@@ -37,6 +37,8 @@ def rewritten(site: Site | None, node: ast.expr | ast.stmt | None, template: str
     if site is None or node is None or not node.lineno == node.end_lineno == site.line:
         return None
     code = source.line_of(site.file, site.line)
+    if code != source.masked_line_of(site.file, site.line):
+        return None  # The edit would show a secret, or put a mask in its place.
     start, end = source.column_of(code, node.col_offset), source.column_of(code, node.end_col_offset or 0)
     return Edit(site.line, code, code[:start] + template.replace("{}", code[start:end], 1) + code[end:])
 

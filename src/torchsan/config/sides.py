@@ -5,7 +5,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torchsan.events.secrets import command_without_secrets
+from torchsan.events.commands import CommandFilter
+from torchsan.events.marks import marked
+from torchsan.events.secrets import handed_on
 
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 """glibc would hand each op's float64 copies back to the system, and fault them in again for the next."""
@@ -36,12 +38,25 @@ class Settings:
     words: tuple[str, ...]
 
     def __str__(self) -> str:
-        return " ".join(self.public_words)
+        return " ".join(self.shown_words)
+
+    @property
+    def shown_words(self) -> list[str]:
+        """Fit for a report."""
+        return self._masked(CommandFilter())
 
     @property
     def public_words(self) -> list[str]:
-        """Fit for a report, or for a recording that is passed on."""
-        return command_without_secrets(self.words)
+        """Fit for a recording that is passed on. Masked values that differ have different marks."""
+        return marked(self.words, self.shown_words)
+
+    def _masked(self, masks: CommandFilter) -> list[str]:
+        """Only a variable's value can be anything."""
+        parts = (word.partition("=") for word in self.words)
+        return [
+            name + sign + (masks.value(name[len("env.") :], value) if name.startswith("env.") else value)
+            for name, sign, value in parts
+        ]
 
     def __contains__(self, name: str) -> bool:
         return name in self._values
@@ -69,6 +84,8 @@ class Settings:
         if python := self.get("python"):  # So that `torchrun`, and `python` in a shell script, are that environment's.
             folder = os.path.dirname(os.path.abspath(python))
             variables["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
+        self._masked(masks := CommandFilter())
+        variables.update(handed_on(masks.hidden))
         return variables | {name[len("env.") :]: text for name, text in self._values.items() if name.startswith("env.")}
 
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import hashlib
-import linecache
 import os
 
 from torchsan.events.files import UnreadableRun, create_private, open_stored
 from torchsan.events.layout import RunDirectory
+from torchsan.events.secrets import lines_without_secrets
 
 MOST_BYTES = 1 << 20
 
@@ -15,7 +15,7 @@ def keep_source(run: RunDirectory, file: str) -> None:
     copy = _copy_of(run, file)
     if os.path.exists(copy):
         return
-    content = "".join(linecache.getlines(file)).encode(errors="replace")
+    content = "".join(lines_without_secrets(file)).encode(errors="replace")
     if 0 < len(content) <= MOST_BYTES:
         draft = f"{copy}.{os.urandom(4).hex()}"  # Other ranks are at it too.
         with contextlib.suppress(OSError):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
+from torchsan.events.secrets import lines_without_secrets
 from torchsan.probe.frames import Site
 
 N = TypeVar("N", bound=ast.AST)
@@ -17,7 +18,12 @@ _parsing = threading.RLock()
 
 
 def line_of(file: str, number: int) -> str:
+    """The line as it is written, which may hold a secret."""
     return linecache.getline(file, number).rstrip("\r\n")
+
+
+def masked_line_of(file: str, number: int) -> str:
+    return "".join(lines_without_secrets(file)[number - 1 : number]).rstrip("\r\n")
 
 
 def column_of(text: str, offset: int) -> int:
@@ -26,14 +32,14 @@ def column_of(text: str, offset: int) -> int:
 
 
 def span_of(site: Site, *, whole_statement: bool = False) -> tuple[str, int, str, int, int]:
-    """The file, the line, its text, and the columns of the instruction within that line."""
+    """The file, the line, its text without secrets, and the columns of the instruction within that line."""
     line, end_line, start, end = site.position
     if whole_statement and (statement := enclosing(site, ast.stmt)) and statement.lineno == line:
         end_line, start, end = statement.end_lineno, statement.col_offset, statement.end_col_offset
     code = line_of(site.file, site.line)
     first = len(code) - len(code.lstrip()) if start is None else column_of(code, start)
     last = column_of(code, end) if end is not None and end_line == line else len(code.rstrip())
-    return site.file, site.line, code, first, last
+    return site.file, site.line, masked_line_of(site.file, site.line), first, last
 
 
 @functools.cache

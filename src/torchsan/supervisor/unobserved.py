@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 
 from torchsan.config import OPTIONS_VARIABLE
+from torchsan.events.commands import ELSEWHERE
 from torchsan.findings import Outcome, Problem
 from torchsan.supervisor.environment import BOOTSTRAP
 
 PYTHON = re.compile(r"python[\d.]*t?$", re.IGNORECASE)
 ISOLATING_FLAG = re.compile(r"-[a-zA-Z]*?([IES])")
-ELSEWHERE = {"docker", "podman", "nerdctl", "apptainer", "singularity", "enroot", "ssh", "sbatch", "kubectl"}
 KEEP_PYTHONPATH = "add to PYTHONPATH instead of replacing it: PYTHONPATH=yours:$PYTHONPATH"
 
 

@@ -4,6 +4,7 @@ import weakref
 from typing import Any
 
 from torchsan.checks.labels import label
+from torchsan.events.secrets import without_secrets
 from torchsan.findings import Finding, Rule
 from torchsan.probe.parallel_call import ParallelCall, Replica
 from torchsan.probe.rerun import Rerun, rerun
@@ -21,7 +22,7 @@ def unsplit(call: ParallelCall) -> Rerun:
 
 
 def summary(error: BaseException) -> str:
-    return ": ".join([type(error).__name__, *str(error).strip().splitlines()[:1]])
+    return ": ".join([type(error).__name__, *without_secrets(str(error)).strip().splitlines()[:1]])
 
 
 def at_call(

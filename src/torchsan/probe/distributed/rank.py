@@ -4,15 +4,18 @@ import ast
 import functools
 import sys
 import threading
+import zlib
 from collections import deque
 from typing import Any
 
 from torchsan.compat.internals import is_in_backward
 from torchsan.events.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
+from torchsan.events.secrets import KnownValues, known_values
 from torchsan.probe import optimizers, source
 from torchsan.probe.frames import Owner, Site, Stack, outward, owner_of, user_stack
 
 MOST_LANDMARKS = 48
+MOST_KEY_CHARACTERS = 80
 
 
 class Rank:
@@ -29,6 +32,7 @@ class Rank:
         self._members: list[list[int] | None] = []
         self._landmarks: deque[tuple[str, Stack]] = deque(maxlen=MOST_LANDMARKS)
         self._issued = 0
+        self._secrets = known_values()
 
     def write(self, record: Record) -> None:
         with self.lock:
@@ -67,7 +71,7 @@ class Rank:
                 "step": optimizers.steps_done,
                 "progress": progress,
                 "path": self._take_path(),
-                "key": key,
+                "key": key and _masked_key(key, self._secrets),
                 **more,
             }
             self.write(Issued(group, operation, terms, stack, is_blocking and self.is_alone(), **details))
@@ -101,8 +105,16 @@ def _loop_variables() -> tuple[list[int], str]:
                 if type(value) is int:
                     counters.append(value)
                 elif type(value) is str and not key:
-                    key = value[:80]
+                    key = value[: 4 * MOST_KEY_CHARACTERS]  # A token that is cut short may not be recognised.
     return counters, key
+
+
+@functools.lru_cache(maxsize=4096)
+def _masked_key(key: str, secrets: KnownValues) -> str:
+    """Ranks are compared by their keys, so a masked one gets a checksum that is too short to give it away."""
+    if (masked := secrets.mask(key)) == key:
+        return key[:MOST_KEY_CHARACTERS]
+    return f"{masked[:MOST_KEY_CHARACTERS]}#{zlib.crc32(key.encode(errors='replace')) & 0xFF:02x}"
 
 
 @functools.cache

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from torchsan.events.literals import IN_CODE, IN_STRING
 from torchsan.findings import Label
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -36,7 +37,7 @@ def _parsed(source: str) -> tuple[list[str], ast.Module]:
 def branches_before(source: str, reached: Label, elsewhere: int | None, last_shared: int | None) -> Iterator[Branch]:
     """In the function of `reached`. The other rank went on at line `elsewhere`, after both passed `last_shared`."""
     lines, tree = _parsed(source)
-    if lines[reached.line - 1 : reached.line] != [reached.source]:
+    if not any(_is_same(line, reached.source) for line in lines[reached.line - 1 : reached.line]):
         return  # The file was not kept, or was edited while the job ran.
     nesting = _nesting(tree.body, reached.line)
     start = max((depth + 1 for depth, (_, node) in enumerate(nesting) if isinstance(node, FUNCTIONS)), default=0)
@@ -85,6 +86,12 @@ def branches_before(source: str, reached: Label, elsewhere: int | None, last_sha
                     inner is not node.finalbody and not isinstance(handler.body[-1], ast.Raise)
                 ):
                     yield branch(handler, "except", VARIABLE if inner is handler.body else VARIABLE - 3)
+
+
+def _is_same(line: str, other: str) -> bool:
+    """The rank that kept the file may have known of other secrets than this one."""
+    pairs = zip(line, other, strict=False)
+    return len(line) == len(other) and all(a == b or {a, b} & {IN_CODE, IN_STRING} for a, b in pairs)
 
 
 def _last(statement: ast.stmt) -> int:
