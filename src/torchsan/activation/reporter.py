@@ -154,7 +154,7 @@ class Reporter:
     def _say_if_unlogged(self, finding: Finding) -> None:
         if self._log.unwritten:
             place = f" at {finding.cause.file}:{finding.cause.line}" if finding.cause else ""
-            complain(f"{finding.severity}[{finding.rule.id}]{place}: {finding.message}")
+            complain(f"{finding.severity}[{finding.rule.id}]{place}: {without_secrets(finding.message)}")
 
     def _raised(self, finding: Finding, fault: Fault) -> None:
         """Whether it counts depends on how the command ends, and is for the supervisor to say."""

@@ -79,12 +79,17 @@ def _compare(program: "Program", a: "Settings", b: "Settings", folder: str, step
 
 
 def _how_to_record(a: "Settings", b: "Settings", command: list[str]) -> str:
+    from torchsan.events.secrets import command_without_secrets
+
+    command = ["--", *command_without_secrets(command[1:])] if command[0] == "--" else command_without_secrets(command)
+
     def record(name: str, settings: "Settings") -> str:
-        options = [part for word in settings.words for part in ("--with", word)]
+        options = [part for word in settings.shown_words for part in ("--with", word)]
         line = shlex.join(["torchsan", "record", "--out", name, *options, *command])
         return f"`{line}` {'on a machine with a GPU' if settings.needs_real_gpu else 'here'}"
 
-    return f"run {record('a', a)} and {record('b', b)}, then `torchsan compare a b`"
+    advice = f"run {record('a', a)} and {record('b', b)}, then `torchsan compare a b`"
+    return advice + "; put your own values in place of ***" * ("***" in advice)
 
 
 def _keep_only_capsules(folder: str) -> None:

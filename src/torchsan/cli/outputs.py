@@ -55,12 +55,13 @@ def deliver(verdict: "Verdict", options: argparse.Namespace) -> int:
     from dataclasses import replace
 
     from torchsan.config.settings import project_root
+    from torchsan.events.secrets import record_without_secrets
     from torchsan.findings import Severity
     from torchsan.findings.suppression import suppress
     from torchsan.report.terminal import print_verdict
     from torchsan.report.text import working_directory
 
-    verdict = suppress(verdict, options.ignore or ())
+    verdict = record_without_secrets(suppress(verdict, options.ignore or ()))  # An earlier release masked less.
     verdict = replace(verdict, root=verdict.root or str(project_root(Path(working_directory()))))
     failures = []
     for name, path in _reports(options).items():

@@ -17,6 +17,7 @@ from torchsan.cli.usage import UsageError
 from torchsan.config import ProbeOptions
 from torchsan.config.sides import Settings
 from torchsan.diff.compare import Side
+from torchsan.events.marks import marked
 from torchsan.events.secrets import command_without_secrets
 from torchsan.findings import FileChange
 from torchsan.recordings import Manifest, Order, Recording, Summary, Unreadable
@@ -59,7 +60,7 @@ class Program:
             file for file in ran.files if file.path not in known and not file.path.startswith(folder + os.sep)
         ]
         manifest = Manifest(
-            command_without_secrets(self.command),
+            marked(self.command, command_without_secrets(self.command)),
             self.scripts,
             settings.public_words,
             ran.command_status,

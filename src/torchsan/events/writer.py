@@ -11,6 +11,8 @@ from torchsan.events.layout import RunDirectory
 
 SEGMENT_BYTES = 4 << 20
 MOST_UNWRITTEN = 1000
+MAY_QUOTE = (Kind.FINDING, Kind.RAISED, Kind.DRIFT, Kind.PROBLEM)
+"""Kinds whose messages may quote the script or its values."""
 
 
 def complain(text: str) -> None:
@@ -73,6 +75,10 @@ class EventWriter:
         return self._segments.name
 
     def write(self, kind: Kind, **data: object) -> None:
+        if kind in MAY_QUOTE:
+            from torchsan.events.secrets import record_without_secrets  # Not at the start of every process.
+
+            data = record_without_secrets(data)
         if self._segments.written >= SEGMENT_BYTES:
             self._segments.begin_next()
         self._segments.append({"time": time.time(), "kind": kind, "data": data})

@@ -14,7 +14,7 @@ from torchsan.config import ProbeOptions
 from torchsan.config.settings import project_root
 from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.events.files import create_private
-from torchsan.events.secrets import command_without_secrets
+from torchsan.events.secrets import command_secrets, command_without_secrets, handed_on
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.supervisor.environment import command_environment
 from torchsan.supervisor.family import Family, adopting_orphans
@@ -41,7 +41,7 @@ def supervise(
     log = EventWriter(run)
     lookout = Lookout(run, log, tell, tells_faults=watch_only)
     with adopting_orphans() as outsiders, SignalRelay() as relay:
-        process = _start(command, command_environment(options, gpus))
+        process = _start(command, command_environment(options, gpus) | handed_on(command_secrets(command)))
         log.write(
             Kind.COMMAND_STARTED,
             command=command_without_secrets(command),
