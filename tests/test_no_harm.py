@@ -185,7 +185,7 @@ def test_run_directory_is_private_and_holds_no_secret(tmp_path):
     run = Path(result.report["run_dir"])
     held = b"".join(path.read_bytes() for path in [*run.rglob("*"), tmp_path / "a.html"] if path.is_file()).decode()
     assert [path for path in [run, *run.rglob("*")] if path.stat().st_mode & 0o077] == []
-    assert "ValueError: refused ***" in held
+    assert "ValueError" in held
     assert [secret for secret in [*secrets.values(), "hunter2"] if secret in held] == []
 
 

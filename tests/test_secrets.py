@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchsan.config.sides import Settings
-from torchsan.events import Event, Kind
+from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
 from torchsan.events.literals import mask_source
 from torchsan.events.marks import marked
 from torchsan.events.secrets import command_without_secrets, record_without_secrets, without_secrets
@@ -52,9 +52,10 @@ def held_in(*paths):
         ("env CUDA_VISIBLE_DEVICES=0 accelerate launch --mixed_precision fp16 src/t.py", None),
         ("python -uB -m torch.distributed.run --master-port 29511 t.py", None),
         ("bash scripts/run.sh 8", None),
+        ("python t.py --warmup 1500 --vocab 50257 --ema 0.9999 --lr 2.5e-05 --seed 20240101 -epochs 10", None),
         ("python t.py SECRET SECRET.py -m SECRET", "python t.py *** *** -m ***"),
         ("python t.py -pSECRET -SECRET --SECRET", "python t.py -p*** -M*** ***"),
-        ("python t.py --door 4821 48151623 -p4821 --pin 123", "python t.py --door *** *** -p*** --pin ***"),
+        ("python t.py --door 482115 48151623 -p4821 --pin 123", "python t.py --door *** *** -p*** --pin ***"),
         ("python t.py --db-pass a=b --password adam a.b=SECRET", "python t.py --db-pass *** --password *** a.b=***"),
         ("python t.py SECRET== SECRET=1 s3://SECRET/t.py", "python t.py *** *** ***"),
         ("python -c 'login(\"SECRET\")' SECRET", "python -c *** ***"),
@@ -177,8 +178,9 @@ def test_long_lines_take_linear_time(unit):
 
 def test_values_of_variables_and_arguments_are_masked_where_they_recur(monkeypatch):
     monkeypatch.setenv("PGPASSWORD", "swordfish")
+    monkeypatch.setenv("DATABASE", "postgres://me:" + "marlinfish@db.invalid/x")
     monkeypatch.setattr(sys, "argv", ["t.py", "--freeze", "encoder", "--x", json.dumps({"y": WORD}), "48151623"])
-    assert without_secrets(f"swordfish, encoder, {WORD}, 48151623") == "***, ***, ***, ***"
+    assert without_secrets(f"swordfish marlinfish encoder {WORD} 48151623") == "*** *** *** *** ***"
     assert record_without_secrets({"message": f"encoder: {WORD}"}) == {"message": "encoder: ***"}
 
 
@@ -197,18 +199,25 @@ def test_edit_with_a_secret_is_dropped_and_comments_still_suppress(check, tmp_pa
         assert (record_without_secrets(stored).edit is not None) == is_kept
 
 
-@pytest.mark.parametrize(
-    ("raised", "uncaught", "is_fatal"),
-    [
-        ("no *** on this device", "RuntimeError: no encoder on this device", True),
-        ("Expected one device here", "ValueError: token=*** one device here", True),
-        ("Expected one device here", "ValueError: *** *** *** *** ***", False),
-    ],
-)
-def test_errors_are_matched_across_masks(raised, uncaught, is_fatal):
-    data = {"error": raised, "finding": Finding(RULE, "", None, "").to_record()}
-    events = [Event("a", 0, Kind.RAISED, data), Event("b", 1, Kind.UNCAUGHT, {"error": uncaught})]
-    assert bool(fatal_errors(events)) == is_fatal
+@pytest.mark.parametrize(("text", "is_fatal"), [("f'failed({error!r})'", True), ("'another'", False)])
+def test_error_is_recognised_though_its_text_is_not_stored(check, tmp_path, text, is_fatal):
+    check(f"""
+        try:
+            torch.ones(2, device="cuda") + torch.ones(2)
+        except RuntimeError as error:
+            text = {text}
+        raise ValueError(text, "sword" + "fish")
+    """)
+    assert bool(fatal_errors(EventReader(RunDirectory(str(tmp_path / "run"))).read_new())) == is_fatal
+    assert "ValueError" in held_in(tmp_path / "run")
+    assert "swordfish" not in held_in(tmp_path / "run")
+
+
+def test_held_upload_is_logged_without_secrets(tmp_path):
+    run = RunDirectory(str(tmp_path))
+    run.create()
+    EventWriter(run).write(Kind.UPLOAD_HELD, service="Hub", what=f"a commit to me/model and {TOKEN}")
+    assert "a commit to me/model and ***" in held_in(tmp_path)
 
 
 def test_masked_settings_are_still_told_apart(tmp_path, monkeypatch):
@@ -224,6 +233,7 @@ def test_report_masks_what_an_earlier_release_stored(tmp_path):
     run = shutil.copytree(STORED_RUN, tmp_path / "run")
     for log in (run / "events").glob("*.jsonl"):
         text = log.read_text().replace('"source": "', f'"source": "load(\'{TOKEN}\'); ')
+        text = text.replace('"message": "', f'"message": "{WORD} ')
         log.write_text(text.replace('"], "virtual_gpus"', f'", "--x", "{WORD}"], "virtual_gpus"'))
     assert TOKEN in held_in(run) and WORD in held_in(run)
     result = torchsan_here(tmp_path, "report", "--html", "r.html", "--sarif", "r.sarif", run)

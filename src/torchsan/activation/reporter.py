@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torchsan.activation.uncaught import describe
 from torchsan.checks import Check, label
 from torchsan.events import EventWriter, Kind
+from torchsan.events.marks import outline
 from torchsan.events.secrets import without_secrets
 from torchsan.events.writer import complain
 from torchsan.findings import Finding, Outcome, Problem
@@ -109,7 +110,7 @@ class Reporter:
 
     def _repeats_refusal(self, failure: Fault) -> bool:
         """A refusal passes through `backward` or DataParallel on its way out."""
-        return any(known in without_secrets(str(failure.error)) for known in self._refusals)
+        return any(known in str(failure.error) for known in self._refusals)
 
     def _warning_at(self, fault: Fault) -> Finding | None:
         """A warning whose symptom is the line that now fails has turned out to be an error."""
@@ -158,12 +159,12 @@ class Reporter:
 
     def _raised(self, finding: Finding, fault: Fault) -> None:
         """Whether it counts depends on how the command ends, and is for the supervisor to say."""
-        text = (without_secrets(str(fault.error)).strip() or type(fault.error).__name__).splitlines()[0]
+        text = (str(fault.error).strip() or type(fault.error).__name__).splitlines()[0]
         scene = fault.scene
         in_optimizer = bool(scene.selves(torch.optim.Optimizer))
         record = {
             "finding": finding.to_record(),
-            "error": text,
+            "error": outline(text),
             "grad_enabled": torch.is_grad_enabled() or in_optimizer,
             "in_training": in_optimizer or any(module.training for module in scene.modules),
         }

@@ -9,8 +9,6 @@ from types import TracebackType
 from torchsan.events import EventWriter, Kind
 
 MOST_CHARACTERS = 20_000
-NOT_THE_SCRIPTS = tuple(os.path.join(os.path.dirname(file), "") for file in (os.__file__, os.path.dirname(__file__)))
-"""The folders of the standard library and of torchsan."""
 
 
 class UncaughtErrors:
@@ -52,7 +50,7 @@ class UncaughtErrors:
             except Exception as ours:  # The script's own error must still be shown.
                 message = f"explaining the script's error failed: {describe(ours)}"
                 self._log.write(Kind.PROBLEM, outcome="internal-error", message=message, fix="please report this")
-        self._log.write(Kind.UNCAUGHT, error="\n".join(map(describe, chain_of(error))))
+        self._log.write(Kind.UNCAUGHT, error="\n".join(map(_stored, chain_of(error))))
 
 
 def chain_of(error: BaseException | None) -> list[BaseException]:
@@ -65,18 +63,20 @@ def chain_of(error: BaseException | None) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    """The error's type and text, less the secrets that stand in it or in the script's files on its traceback."""
-    from torchsan.events.secrets import lines_without_secrets, without_secrets
-
+    """The error's type and text, which may hold a secret."""
     try:
-        entry = error.__traceback__
-        while entry is not None:
-            file, entry = entry.tb_frame.f_code.co_filename, entry.tb_next
-            if not file.startswith(NOT_THE_SCRIPTS) and "-packages" not in file:
-                lines_without_secrets(file)
-        text = without_secrets(str(error))
+        text = str(error)
     except Exception:
         text = ""
     if len(text) > MOST_CHARACTERS:
         text = f"{text[: MOST_CHARACTERS // 2]}\n{text[-MOST_CHARACTERS // 2 :]}"
     return f"{type(error).__name__}: {text}"
+
+
+def _stored(error: BaseException) -> str:
+    """The type and an outline. The text may quote anything, and is needed only to tell which error this was."""
+    from torchsan.events.marks import outline
+
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return "ModuleNotFoundError: No module named 'torch'"
+    return f"{type(error).__name__}: {outline(describe(error))}"

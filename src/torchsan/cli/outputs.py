@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,7 +62,8 @@ def deliver(verdict: "Verdict", options: argparse.Namespace) -> int:
     from torchsan.report.terminal import print_verdict
     from torchsan.report.text import working_directory
 
-    verdict = record_without_secrets(suppress(verdict, options.ignore or ()))  # An earlier release masked less.
+    verdict = suppress(verdict, options.ignore or ())
+    verdict = record_without_secrets(verdict, shlex.split(verdict.command or ""))  # An earlier release masked less.
     verdict = replace(verdict, root=verdict.root or str(project_root(Path(working_directory()))))
     failures = []
     for name, path in _reports(options).items():

@@ -25,10 +25,10 @@ VALUES = words(
     "linear cosine constant train eval test fit validate predict epoch steps online offline disabled "
     "{gpus} {batch} {checkpoint} $@ - --"
 )
-NUMBER = r"-?(?:\d{1,3}|[1-9]\d?0{2,9}|\d\.\d{1,3}|\d{0,2}\.0{0,9}\d{1,2}|\d(?:\.\d{1,2})?[eE][-+]?\d{1,2})|cuda:\d\d?"
-"""At most three digits of it are free, or it is round, so it cannot hold a password."""
-POWERS_OF_TWO = frozenset(str(1 << exponent) for exponent in range(10, 21))
-COUNT_NAMES = r"(?i)(?:^|[-_.])(?:seed|steps|iters|epochs|size|len|length|port)$"
+NUMBER = r"-?(?:\d{1,5}|\d{0,5}\.\d{1,12})(?:[eE][-+]?\d{1,2})?|\d{1,3}(?:_?000)+|cuda:\d\d?"
+"""A whole number of six digits or more could be a password, unless it is round."""
+POWERS_OF_TWO = frozenset(str(1 << exponent) for exponent in range(17, 33))
+COUNT_NAMES = r"(?i)(?:^|[-_.])(?:seed|steps|iters|size|len|length|samples|tokens)$"
 SWITCHES = words(
     "ATEN_CPU_CAPABILITY CUBLAS_WORKSPACE_CONFIG DNNL_MAX_CPU_ISA MKL_CBWR MKL_ENABLE_INSTRUCTIONS NCCL_ALGO "
     "NCCL_DEBUG NCCL_PROTO ONEDNN_MAX_CPU_ISA PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF TORCH_LOGS"
@@ -37,7 +37,7 @@ SWITCHES = words(
 
 
 def is_harmless(value: str) -> bool:
-    """Whether it is a common word, a small or round number, or a short list of those."""
+    """Whether it is a common word, an ordinary number, or a short list of those."""
     items = re.split(r"[, ]", value.strip("[]"))
     return len(items) <= 8 and all(
         item.lower() in VALUES or item in POWERS_OF_TWO or re.fullmatch(NUMBER, item, re.ASCII) for item in items
@@ -55,7 +55,7 @@ class CommandFilter:
         return self._words(command, depth=0)
 
     def value(self, name: str, value: str) -> str:
-        is_count = re.search(COUNT_NAMES, name) and re.fullmatch(r"\d{1,6}", value)
+        is_count = re.search(COUNT_NAMES, name) and re.fullmatch(r"\d{1,10}", value)
         is_switch = name in SWITCHES and re.fullmatch(r"[\w:,.+]{1,80}", value) and not any(secrets_in(value))
         if not value or (not secrecy_of(name) and (is_count or is_switch or is_harmless(value))):
             return value
@@ -67,14 +67,14 @@ class CommandFilter:
         """Until the script has been named, a word may be a program, a module or a shell's text."""
         kept: list[str] = []
         program, has_script = "", False
-        for before, word in zip(["", *command], command, strict=False):
+        for before, word, after in zip(["", *command], command, [*command[1:], ""], strict=False):
             option = before if before.startswith("-") and "=" not in before and kept[-1] == before else ""
             is_python, is_first = re.fullmatch(PYTHON, program), not kept and not depth
             base = _file_name(word, may_have_spaces=is_first or bool(is_python and not option))
             if depth and re.fullmatch(r"[;&|()<>\n]+", word):
                 program, has_script = "", False
             elif has_script or secrecy_of(option):
-                word = self._argument(word, option)
+                word = self._argument(word, option, after)
             elif is_python and re.fullmatch(r"-[A-Za-z]*c", option):
                 word, has_script = self._hide(word), True
             elif base and re.fullmatch(r"-[A-Z]*m|--module", option) and (is_python or program in RUN_MODULES):
@@ -87,16 +87,17 @@ class CommandFilter:
             elif _is_shell_text(word, option):
                 word = self._shell_text(word, depth + 1)
             elif not ((is_python or program in SHELLS) and re.fullmatch(r"-[BEIOPSbceilqsuvx]{1,5}", word)):
-                word = self._argument(word, option)
+                word = self._argument(word, option, after)
             kept.append(word)
         return kept
 
-    def _argument(self, word: str, option: str) -> str:
+    def _argument(self, word: str, option: str, after: str) -> str:
         name, sign, value = word.partition("=")
         is_option = word.startswith("--")
         if secrecy_of(option) and not (is_option and _is_name(name)):
             return self._hide(word, option)
-        if name.startswith("-") and not is_option and len(name) > 3 and name[1].isalpha():
+        takes_number = re.fullmatch(r"-[a-z_-]+", name) and re.fullmatch(NUMBER, value or after)  # `-epochs 10`
+        if re.match(r"-[A-Za-z]..", name) and not (takes_number and not secrecy_of(name)):
             self._hide(word)  # It is `-pVALUE`, or a token that starts with a dash.
             return word[:2] + self._hide(word[2:])
         if _is_name(name) and (value.strip("=") if sign else word.startswith("-")):

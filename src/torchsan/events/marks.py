@@ -1,27 +1,35 @@
-"""Mark masked words, so that two recordings can be told apart by values that neither holds.
+"""Stand-ins for texts that are compared and never shown, so that they need not be stored.
 
-A plain digest would let a reader try passwords against it. A mark is made with a key that stays on this machine.
+A plain digest would let a reader try passwords against it. So each kind here is either keyed, or too short for that.
 """
 
 import contextlib
 import functools
 import hmac
 import os
+import re
+import zlib
 from collections.abc import Sequence
 
 from torchsan.events.files import create_private
+from torchsan.events.layout import state_folder
 
 KEY_BYTES = 32
 
 
+def outline(text: str) -> str:
+    """One byte for each word. Where one text quotes another, its outline contains the other's."""
+    words = re.findall(r"\w+", text.replace("\\n", " "))  # A line break, as `repr` spells it.
+    return bytes(zlib.crc32(word.encode()) & 0xFF for word in words).hex(" ")
+
+
 def marked(words: Sequence[str], masked: Sequence[str]) -> list[str]:
-    """The masked words. Each that has lost something ends in `#` and its mark."""
+    """The masked words. Each that has lost something ends in `#` and a mark, made with a key that stays here."""
     return [kept if kept == word else f"{kept}#{_mark(word)}" for word, kept in zip(words, masked, strict=True)]
 
 
 def _mark(word: str) -> str:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return hmac.digest(_key(os.path.join(state, "torchsan", "key")), os.fsencode(word), "sha256").hex()[:12]
+    return hmac.digest(_key(os.path.join(state_folder(), "key")), os.fsencode(word), "sha256").hex()[:12]
 
 
 @functools.cache

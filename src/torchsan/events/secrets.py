@@ -21,7 +21,8 @@ HANDED_ON = "TORCHSAN_SECRET_VALUES"
 MOST_HANDED_ON_BYTES = 16 << 10
 MOST_FROM_SOURCE = 256
 SECRET_VARIABLE = r"(?i)(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|PASS|CREDENTIALS?|APIKEY|KEY|AUTH)(?:$|_)"
-TEXT_FIELDS = ("message", "fix", "text", "notes", "headline", "module")
+URL_PASSWORD = r"://[^\s/:@]{0,128}+:([^\s/@]{6,128}+)@"
+TEXT_FIELDS = ("message", "fix", "text", "notes", "headline", "module", "subject", "remedy", "remarks", "what")
 CLASS_NAME = r"(?:[A-Z]{1,5}+[a-z]++\d{0,3}+|[A-Z]{1,4}+\d{1,3}+)++[A-Z]{0,3}"
 
 _masked_files: dict[str, tuple[list[str], "KnownValues", list[str]]] = {}
@@ -80,10 +81,13 @@ def lines_without_secrets(file: str) -> list[str]:
     return cached[2]
 
 
-def record_without_secrets(record: T) -> T:
-    """For an event's data or a verdict, with the findings, problems and labels inside it."""
+def record_without_secrets(record: T, command: Sequence[str] = ()) -> T:
+    """For an event's data or a verdict, with all that is inside it. `command` is that of a stored run."""
     known = known_values()
-    recurring = [value for value in tuple(_from_source) if not _is_name(value) or value[-1].isdigit()]
+    given = _worth_masking(command_secrets(command).items())
+    recurring = [value for value, secrecy in given if secrecy is Secrecy.SURE or not _is_name(value)]
+    # A finding may need the word. As a literal, it can only be quoting the source.
+    recurring += [repr(value) if value.isalpha() and _is_name(value) else value for value in tuple(_from_source)]
 
     def masked(name: str, value: Any) -> Any:
         if isinstance(value, str):
@@ -130,6 +134,7 @@ def _known_values(variables: tuple[tuple[str, str], ...], arguments: tuple[str, 
     for name, value in variables:
         if name not in (HANDED_ON, "PWD", "OLDPWD") and (secrecy_of(name) or re.search(SECRET_VARIABLE, name)):
             given.append((value, secrecy_of(name)))
+        given += [(password, Secrecy.SURE) for password in re.findall(URL_PASSWORD, value) if name != HANDED_ON]
     values = [*_inherited(dict(variables)), *_worth_masking(given)]
     everywhere = frozenset(value for value, secrecy in values if secrecy is Secrecy.SURE or not _is_name(value))
     return KnownValues(everywhere, frozenset(value for value, _ in values) - everywhere)
@@ -155,6 +160,7 @@ def _worth_masking(given: Iterable[tuple[str, Secrecy]]) -> Iterator[tuple[str, 
         if len(value) >= (4 if secrecy is Secrecy.SURE else 7 if value.isalpha() else 6):
             yield from ((spelling, secrecy) for spelling in (value, repr(value)[1:-1]))
         yield from ((value[start:end], Secrecy.SURE) for start, end in secrets_in(value) if end - start >= 6)
+        yield from ((password, Secrecy.SURE) for password in re.findall(URL_PASSWORD, value))
         parts = re.findall(r"[\w+-]{6,}", value)
         yield from ((part, Secrecy.NONE) for part in parts if not is_plain(part) and not is_harmless(part))
 

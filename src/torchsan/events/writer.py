@@ -11,7 +11,7 @@ from torchsan.events.layout import RunDirectory
 
 SEGMENT_BYTES = 4 << 20
 MOST_UNWRITTEN = 1000
-MAY_QUOTE = (Kind.FINDING, Kind.RAISED, Kind.DRIFT, Kind.PROBLEM)
+MAY_QUOTE = (Kind.FINDING, Kind.RAISED, Kind.DRIFT, Kind.PROBLEM, Kind.UPLOAD_HELD)
 """Kinds whose messages may quote the script or its values."""
 
 

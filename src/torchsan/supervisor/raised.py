@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torchsan.events import Event, Kind
-from torchsan.events.commands import HIDDEN
 from torchsan.findings import Finding
 
 
@@ -18,7 +17,7 @@ def fatal_errors(events: Sequence[Event]) -> list[Finding]:
     latest: dict[str, Event] = {}
     for event in _raised(events):
         texts = [endings[event.process]] if event.process in endings else endings.values()
-        if any(_is_quoted(event.data["error"], text) for text in texts):
+        if any(event.data["error"] in text for text in texts):
             latest[event.process] = event
     return [_finding(event) for event in sorted(latest.values(), key=lambda event: event.time)]
 
@@ -44,18 +43,6 @@ def swallowed_errors(events: Sequence[Event]) -> list[Finding]:
         for event in in_training
         if event.data["in_training"] or repeats[event.process, _finding(event).identity] > 1
     ]
-
-
-def _is_quoted(error: str, text: str) -> bool:
-    """A word that is masked in either matches any, since what is masked depends on the process and on the context."""
-    if error in text or HIDDEN not in error + text:
-        return error in text
-    wanted, words = error.split(), text.split()
-    return any(
-        all(word in words[at] or HIDDEN in word + words[at] for at, word in enumerate(wanted, start))
-        and 2 * sum(word in words[at] for at, word in enumerate(wanted, start)) > len(wanted)
-        for start in range(len(words) - len(wanted) + 1)
-    )
 
 
 def _raised(events: Sequence[Event]) -> list[Event]:

@@ -4,11 +4,11 @@ import ast
 import functools
 import sys
 import threading
-import zlib
 from collections import deque
 from typing import Any
 
 from torchsan.compat.internals import is_in_backward
+from torchsan.events.marks import outline
 from torchsan.events.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
 from torchsan.events.secrets import KnownValues, known_values
 from torchsan.probe import optimizers, source
@@ -111,10 +111,10 @@ def _loop_variables() -> tuple[list[int], str]:
 
 @functools.lru_cache(maxsize=4096)
 def _masked_key(key: str, secrets: KnownValues) -> str:
-    """Ranks are compared by their keys, so a masked one gets a checksum that is too short to give it away."""
+    """Ranks are compared by their keys, so a masked one ends in its outline."""
     if (masked := secrets.mask(key)) == key:
         return key[:MOST_KEY_CHARACTERS]
-    return f"{masked[:MOST_KEY_CHARACTERS]}#{zlib.crc32(key.encode(errors='replace')) & 0xFF:02x}"
+    return f"{masked[:MOST_KEY_CHARACTERS]}#{outline(key).replace(' ', '')}"
 
 
 @functools.cache
