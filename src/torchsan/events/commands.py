@@ -80,7 +80,7 @@ class CommandFilter:
             elif base and re.fullmatch(r"-[A-Z]*m|--module", option) and (is_python or program in RUN_MODULES):
                 is_module = re.fullmatch(r"[\w.]+", word) and is_plain(word)
                 word = program = word if is_module or word.endswith(".py") else self._hide(word)
-            elif base in PROGRAMS or re.fullmatch(PYTHON, base):
+            elif (base in PROGRAMS and (word == base or is_first or "bin/" in word)) or re.fullmatch(PYTHON, base):
                 program, word = program if base == "launch" else base, word if is_first else base
             elif base.endswith((".py", ".sh")) or (base and is_first):
                 program, has_script = "", base.endswith(".py")
@@ -124,7 +124,8 @@ class CommandFilter:
 def _is_name(name: str) -> bool:
     """Whether it reads as an option, a variable or a key of Hydra's."""
     is_shaped = re.fullmatch(r"(?:--?|\+\+?|~)?[A-Za-z][\w./-]{0,80}", name, re.ASCII)
-    return bool(is_shaped) and is_plain(name.lstrip("+~")) and not any(secrets_in(name))
+    letters = re.sub(r"\d{1,3}", "_", name, count=3) if name.islower() or name.isupper() else name  # `--wav2vec2`
+    return bool(is_shaped) and is_plain(letters.lstrip("+~")) and not any(secrets_in(name))
 
 
 def _file_name(word: str, *, may_have_spaces: bool) -> str:

@@ -19,7 +19,7 @@ LEXEME = (
 )
 ESCAPE = r"(?s)\\(?:N\{[\w -]{1,99}\}|x\w\w|u\w{4}|U\w{8}|.)"
 IGNORE_COMMENT = r"#\s*+torchsan:\s*+ignore\b\s*+(?:\[[\w\s,/-]*+\])?"
-TAKE_A_NAME = words("get getenv pop putenv set setdefault setenv add_argument add_header option")
+TAKE_A_NAME = words("get getenv pop putenv set setattr setdefault setenv add_argument add_header option")
 """Calls such as `getenv("HF_TOKEN", "...")`, whose first argument names the second."""
 KEYWORDS = words("and else in not or return")
 
@@ -90,6 +90,8 @@ def _texts_and_numbers(source: str) -> Iterator[tuple[re.Match[str], str, Secrec
         elif sign != "\\\n" and (sign != "\n" or len(brackets) == 1):
             if sign in "([{":
                 brackets.append(_opened(sign, name if before == "name" else None, here.this_item))
+            elif sign == "," and len(brackets) == 1:  # `user, password = "a", "b"`
+                here.annotated = max(here.annotated, secrecy_of(name) if before == "name" else Secrecy.NONE)
             else:
                 _pass_sign(here, sign, name, is_quoted=before == "string")
             name = before = ""
@@ -108,7 +110,8 @@ def _opened(sign: str, callee: str | None, outside: Secrecy) -> _Bracket:
 def _pass_sign(here: _Bracket, sign: str, name: str, *, is_quoted: bool) -> None:
     if sign in ("=", ":=", "+=") or (sign == ":" and is_quoted):
         default = here.default if name == "default" else Secrecy.NONE
-        here.this_item = max(secrecy_of(name), here.annotated, default, min(here.this_item, Secrecy.MAYBE))
+        inherited = here.each_item if secrecy_of(name) else min(here.this_item, Secrecy.MAYBE)  # `login(key="a")`
+        here.this_item = max(secrecy_of(name), here.annotated, default, inherited)
     elif sign in ("==", "!="):  # Parsers compare their tokens with words.
         here.this_item = min(secrecy_of(name), Secrecy.MAYBE if "token" in name else Secrecy.SURE)
     elif sign == ":":

@@ -57,4 +57,6 @@ def is_secret(value: str, secrecy: Secrecy) -> bool:
     """Whether a value that is given to such a name should be masked."""
     if secrecy is Secrecy.SURE:
         return len(value) >= 3 and not re.fullmatch(STAND_IN, value)
-    return secrecy is Secrecy.MAYBE and bool(re.fullmatch(r"[\w!#$&+/@~-]{8,}+={0,2}", value)) and not is_plain(value)
+    if secrecy is Secrecy.NONE or not re.fullmatch(r"[\w!#$&+/@~-]{8,}+={0,2}", value):
+        return False
+    return not is_plain(value) or bool(re.fullmatch(r"[a-z]{10,}\d{2,}", value))

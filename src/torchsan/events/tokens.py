@@ -28,12 +28,13 @@ BY_POSITION = (
     r"|PRIVATE KEY-----((?:[A-Za-z0-9+/=\s]|\\n)++)"
     r"|hooks\.slack\.com/\w{1,20}/([\w/]++)|/api/webhooks/([\w/-]++)"
     r"|\b(?:curl|wget) [^\n]{0,200}?(?:-u|--user) ?([^\s:'\"]{1,128}+:[^\s'\"]++)"
+    r"|\bwandb login (?:--relogin )?(\w[\w-]{7,}+)"
     r"|\b(?:mysql\w{0,5}|sshpass|login) (?:[^\n]{0,200}? )??-p ?([^\s'\"]++)"
 )
 """Credentials in a URL or in a well-known command, and private keys."""
 QUERY = r"(?<![^\s'\"(<])(?=[^\s'\"?(<]*?/)[^\s'\"?(<]*+\?(?=[\w%])([^\s'\"<>#)`]++)"
 NAMED = (
-    r"(?<![\w.-])(?P<name>[\w.-]{2,80}+)(?P<sign>\\?['\"]?\]? ?[:=] ?| +)"
+    r"(?<![\w.-])(?P<name>[\w.-]{2,80}+)(?P<sign>\\?['\"]?\]? ?[:=] ?| (?:is )?+ *+)"
     r"(?=(?:\\?(?P<quote>['\"])(?![,) ])(?P<quoted>[^'\"\\\n]{1,512}+)|(?P<bare>[^\s'\"`,;&()\[\]\\]{1,512}+)))"
 )
 HINTS = r"pass|secret|key|token|auth|cred|bearer|basic|cookie|jwt|otp|pat\b|pin\b|pwd?\b|sig|webhook|login|session"
@@ -79,10 +80,10 @@ def _named_values(text: str) -> Iterator[Span]:
         secrecy = Secrecy.MAYBE if name == "Basic" else secrecy_of(name)
         if not secrecy:
             continue
-        is_prose = sign.isspace() and not name.startswith("--") and name not in ("Bearer", "Basic", "login")
+        is_prose = sign.strip() in ("", "is") and not name.startswith("--") and name not in ("Bearer", "Basic", "login")
         if is_prose:  # "wrong password 'abc'", but not "unknown token 'abc'".
             is_masked = "pass" in name.lower()[:-2] and (group == "quoted" or _is_odd(value))
-        elif group == "quoted" or sign == "=":
+        elif group == "quoted" or sign == "=" or name.startswith("--"):
             is_masked = is_secret(value, secrecy)
         else:
             is_masked = is_secret(value, secrecy) and _is_odd(value)
