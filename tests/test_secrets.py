@@ -270,6 +270,8 @@ def test_page_run_directory_and_recording_hold_no_secret(tmp_path):
     assert ran.status == 1
     assert "train.py --lr 0.1 --wandb-key" in held_in(tmp_path / "r.html")
     assert MARK not in held_in(*(tmp_path / name for name in ("r.html", "r.sarif", "report.json", "rd")))
+    shutil.rmtree(tmp_path / "rd" / "files")  # As docs/sharing.md advises.
+    assert torchsan_here(tmp_path, "report", "rd").status == 1
     options = "--out", "rec", "--with", "cpu", "--with", f"env.WANDB_KEY={MARK}env"
     recorded = torchsan(tmp_path, "record", *options, *arguments)
     assert recorded.status == 0
