@@ -50,7 +50,7 @@ class UncaughtErrors:
             except Exception as ours:  # The script's own error must still be shown.
                 message = f"explaining the script's error failed: {describe(ours)}"
                 self._log.write(Kind.PROBLEM, outcome="internal-error", message=message, fix="please report this")
-        self._log.write(Kind.UNCAUGHT, error="\n".join(map(describe, chain_of(error))))
+        self._log.write(Kind.UNCAUGHT, error="\n".join(map(_stored, chain_of(error))))
 
 
 def chain_of(error: BaseException | None) -> list[BaseException]:
@@ -63,12 +63,20 @@ def chain_of(error: BaseException | None) -> list[BaseException]:
 
 
 def describe(error: BaseException) -> str:
-    from torchsan.events.secrets import without_secrets
-
+    """The error's type and text, which may hold a secret."""
     try:
-        text = without_secrets(str(error))
+        text = str(error)
     except Exception:
         text = ""
     if len(text) > MOST_CHARACTERS:
         text = f"{text[: MOST_CHARACTERS // 2]}\n{text[-MOST_CHARACTERS // 2 :]}"
     return f"{type(error).__name__}: {text}"
+
+
+def _stored(error: BaseException) -> str:
+    """The type and an outline. The text may quote anything, and is needed only to tell which error this was."""
+    from torchsan.events.marks import outline
+
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return "ModuleNotFoundError: No module named 'torch'"
+    return f"{type(error).__name__}: {outline(describe(error))}"
