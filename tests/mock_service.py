@@ -18,7 +18,7 @@ from torchsan.uploads import hold_uploads
 def tell(service, what):
     with open("told", "a") as file:
         print(f"{service}: {what}", file=file)
-release = hold_uploads(tell)
+release = hold_uploads(tell, os.path.abspath("held"))
 ADDRESS = os.environ["MOCK"]
 """
 

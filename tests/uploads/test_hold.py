@@ -26,7 +26,7 @@ def test_release_undoes_all_for_libraries_imported_before(service):
         from huggingface_hub import create_repo, hf_api
 
         before = list(sys.meta_path), dict(os.environ), dict(vars(hf_api)), dict(vars(hf_api.HfApi))
-        outer, inner = hold_uploads(tell), hold_uploads(lambda *_: 1 / 0)
+        outer, inner = hold_uploads(tell, "held"), hold_uploads(lambda *_: 1 / 0, "held")
         create_repo("lab/first")
         inner()
         create_repo("lab/second")
@@ -73,6 +73,6 @@ def test_a_module_that_only_has_a_trackers_name_still_imports(service, tmp_path,
 
 
 def test_holding_imports_little():
-    source = "import sys, torchsan.uploads as uploads; uploads.hold_uploads(print); print(*sys.modules)"
+    source = "import sys, torchsan.uploads as uploads; uploads.hold_uploads(print, 'held'); print(*sys.modules)"
     imported = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
     assert {"torch", "inspect", "urllib.request", "torchsan.uploads.hub"}.isdisjoint(imported)

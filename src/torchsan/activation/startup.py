@@ -27,7 +27,7 @@ def start() -> None:
 
         audit.install(audit.over_socket(options.keeper, run, log))
     if options.holds_uploads:
-        hold_uploads(lambda service, what: log.write(Kind.UPLOAD_HELD, service=service, what=what))
+        hold_uploads(lambda service, what: log.write(Kind.UPLOAD_HELD, service=service, what=what), run.held_uploads)
 
     def on_torch(torch: ModuleType) -> None:
         if not hasattr(torch, "_C"):

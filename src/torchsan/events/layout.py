@@ -38,6 +38,7 @@ class RunDirectory:
         self.events = os.path.join(self.path, "events")
         self.ranks = os.path.join(self.path, "ranks")
         self.files = os.path.join(self.path, "files")
+        self.held_uploads = os.path.join(self.files, f"held-{node}")
         self.originals = os.path.join(self.path, "originals")
         """Only in stored runs that have no undo log."""
         self.training_signal = os.path.join(self.events, "training")

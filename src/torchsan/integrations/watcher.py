@@ -74,7 +74,7 @@ class Watcher:
             patches.on_undo(self._guard.close)
             options = options._replace(keeper=self._guard.address)
         if options.holds_uploads:
-            patches.on_undo(hold_uploads(lambda to, what: self._log.write(Kind.UPLOAD_HELD, service=to, what=what)))
+            patches.on_undo(hold_uploads(self._log_upload, self._run.held_uploads))
         if not gpus.virtual and not gpus.real and torch.cuda.is_available():  # The driver reads its variable only once.
             patches.replace(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
         inheritance.install(patches, options, gpus)
@@ -97,6 +97,9 @@ class Watcher:
             return Episode(Verdict(problems=[problem], has_failed=error is not None))
         finally:
             self._begin()
+
+    def _log_upload(self, service: str, what: str) -> None:
+        self._log.write(Kind.UPLOAD_HELD, service=service, what=what)
 
     def _begin(self) -> None:
         optimizers.steps_done = 0

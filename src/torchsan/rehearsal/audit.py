@@ -78,6 +78,8 @@ def install(announce: Announce) -> Callable[[], None]:
     def wrap_writers(writers: dict[str, NativeWriter], _: object) -> None:
         for dotted, writer in writers.items():
             package, *owners, name = dotted.split(".")
+            if owners and f"{package}.{owners[0]}" in sys.modules:  # Its package does not know of it yet.
+                package += f".{owners.pop(0)}"
             with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another version of the library.
                 owner = functools.reduce(getattr, owners, sys.modules[package])
                 replace(owner, name, functools.partial(_write_natively, writer))

@@ -41,7 +41,8 @@ class Scope:
         """Whether the run's logs or the kept originals would go with it."""
         run = self.run
         is_log = is_within(path, run.events) and path != run.spare_flag
-        return bool(path) and (is_log or is_within(path, run.files) or is_within(run.manifest, path))
+        is_kept = is_within(path, run.files) and not is_within(path, run.held_uploads)
+        return bool(path) and (is_log or is_kept or is_within(run.manifest, path))
 
     def is_new_temporary(self, path: str, status: os.stat_result) -> bool:
         is_temporary = is_within(path, self._temporary) and not is_within(path, self._working_directory)

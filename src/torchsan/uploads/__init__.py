@@ -1,7 +1,8 @@
-"""Hold back a rehearsal's uploads to the Hugging Face Hub and to experiment trackers. Standard library only.
+"""Hold back a rehearsal's uploads to the Hugging Face Hub, experiment trackers and cloud storage.
 
 There are two defences. Each tracker is put in a mode that sends nothing, whatever the script asks for. Beneath that, an
 HTTP request that writes to a known service is answered in this process. For the Hub, that is the main one.
+Only the standard library is imported, until the script imports a client.
 """
 
 import functools
@@ -42,6 +43,10 @@ PATCHERS = {
     "wandb.cli.cli": "wandb.patch_sync_command",
     "wandb.cli.beta": "wandb.patch_sync_command",
     "mlflow": "mlflow.patch",
+    "botocore.client": "storage.patch_botocore",
+    "aiobotocore.client": "storage.patch_aiobotocore",
+    "boto3.s3.transfer": "storage.patch_transfers",
+    "fsspec": "storage.patch_fsspec",
     "clearml": "trackers.patch_clearml",
     "comet_ml": "trackers.patch_comet",
     "neptune": "trackers.patch_neptune",
@@ -53,13 +58,15 @@ PATCHERS = {
 _hold = Hold()
 
 
-def hold_uploads(tell: Tell) -> Callable[[], None]:
+def hold_uploads(tell: Tell, folder: str) -> Callable[[], None]:
     """Hold back this process's uploads, and return the function that ends that. Calls may be nested.
 
-    `tell(service, what)` hears of each different upload once, from whichever thread made it.
+    `tell(service, what)` hears of each different upload once, from whichever thread made it. What the script may read
+    back is kept in `folder`.
     """
     release = _hold.add_listener(tell)
     if len(_hold.listeners) == 1:
+        _hold.folder = folder
         hook = AfterImport({name: functools.partial(_patch, patcher) for name, patcher in PATCHERS.items()})
         hook.install()
         _hold.on_undo(lambda: sys.meta_path.remove(hook) if hook in sys.meta_path else None)

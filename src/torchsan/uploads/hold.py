@@ -17,9 +17,13 @@ class Call:
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
 
-    def __getitem__(self, name: str) -> Any:
-        """Return the argument, or None if it was left out."""
+    def __getitem__(self, key: str | int) -> Any:
+        """Return the argument of that name or position, or None if it was left out."""
+        name = self.name_at(key) if isinstance(key, int) else key
         return (dict(zip(self._parameters()[0], self.args, strict=False)) | self.kwargs).get(name)
+
+    def name_at(self, position: int) -> str:
+        return self._parameters()[0][position]
 
     def proceed(self, **changes: Any) -> Any:
         """Call the original function with these arguments changed, as far as this version of it takes them."""
@@ -43,6 +47,7 @@ class Call:
 class Hold:
     def __init__(self) -> None:
         self.listeners: dict[object, tuple[Tell, dict[str, set[str]]]] = {}
+        self.folder = ""
         self.written_repos: set[str] = set()
         self._undo: list[Callable[[], object]] = []
 

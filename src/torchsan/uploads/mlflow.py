@@ -53,7 +53,8 @@ def _redirect(hold: Hold, mlflow: Any) -> None:
 
 def _folder(hold: Hold) -> str:
     if FOLDER_VARIABLE not in os.environ:
-        hold.set_variable(FOLDER_VARIABLE, tempfile.mkdtemp(prefix="torchsan-mlflow-"))
+        os.makedirs(hold.folder, exist_ok=True)
+        hold.set_variable(FOLDER_VARIABLE, tempfile.mkdtemp(prefix="mlflow-", dir=hold.folder))
     return os.environ[FOLDER_VARIABLE]
 
 
