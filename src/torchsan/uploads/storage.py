@@ -84,7 +84,7 @@ class _Layer:
 
     def _held(self, path: Any) -> str:
         inside = os.path.normpath(os.sep + self._system._strip_protocol(path).lstrip(os.sep))
-        return os.path.join(self._hold.folder, self._protocol) + inside
+        return f"{os.path.join(self._hold.folder, self._protocol)}{inside}"
 
     def _all_held(self, paths: Any) -> str | list[str]:
         if isinstance(paths, list):
