@@ -1,6 +1,7 @@
 """The remedies under Lightning and Accelerate. Each function runs on every rank."""
 
 import contextlib
+import functools
 import io
 import itertools
 import re
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import group
 import lightning as L
+import pytest
+import recipes
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator, DataLoaderConfiguration
@@ -21,9 +24,9 @@ LABELS = torch.arange(96) % 2
 BATCH, KEPT = 4, 72
 
 
-def make_trainer(world, **options):
+def make_trainer(world, strategy="ddp", **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    return L.Trainer(devices=world, strategy="ddp", enable_checkpointing="callbacks" in options, **quiet, **options)
+    return L.Trainer(devices=world, strategy=strategy, enable_checkpointing="callbacks" in options, **quiet, **options)
 
 
 def make_loader(**options):
@@ -55,6 +58,18 @@ class Skipping(L.LightningModule):
 
     def on_before_optimizer_step(self, optimizer):
         self.skipper.finish()
+
+
+class Following(Skipping):
+    """A recipe, with the terms that Lightning's loop has room for."""
+
+    def __init__(self, net, recipe):
+        super().__init__(net, recipe.make_optimizer)
+        self.recipe = recipe
+
+    def training_step(self, batch, index):
+        losses, activity, where = recipes.terms(self.recipe, self.net, *self.skipper.select(batch[:2], batch[2]))
+        return self.skipper.mean(losses, where=where) + activity.mean() + recipes.penalty_of(self.net)
 
 
 class Recording(L.LightningModule):
@@ -96,6 +111,49 @@ def lightning_skips(rank, world):
         assert_same_state(net, expected, tolerance)
 
 
+def lightning_weighs_added_terms(rank, world):
+    """With this strategy, DDP passes the loss through a function of its own."""
+    recipe = recipes.Recipe(1, [("linear", False)], 3, 2, False, "each", "added", False, False, "sgd")
+    net, steps = recipes.draw_data(recipe, world)
+    expected = recipes.one_process(recipe, net, steps)
+    own = DataLoader([batches[rank] for step in steps for batches in step], batch_size=None)
+    options = {"max_epochs": 1, "accumulate_grad_batches": 3, "precision": "64-true", "use_distributed_sampler": False}
+    make_trainer(world, "ddp_find_unused_parameters_true", **options).fit(Following(net, recipe), own)
+    recipes.assert_as_one_process(recipe, net, expected)
+
+
+def lightning_draws_afresh_after_a_look(rank, world):
+    module = Recording()
+    next(iter(module.loader))
+    make_trainer(world, max_epochs=3).fit(module, module.loader)
+    assert_dealt_out(module.epochs)
+
+
+def follow_recipes(rank, world, seeds, wrap, backward, no_sync):
+    for seed in seeds:
+        recipe = recipes.draw_recipe(seed, ("each", "last"), on_ranks=True)
+        net, steps = recipes.draw_data(recipe, world)
+        expected = recipes.one_process(recipe, net, steps)
+        model, optimizer = wrap(net, recipe.make_optimizer(net.parameters()))
+        recipes.train(recipe, net, model, optimizer, steps, rank, backward, functools.partial(no_sync, model))
+        recipes.assert_as_one_process(recipe, net, expected)
+
+
+def fabric_skips_samples_and_resumes(rank, world):
+    fabric = L.Fabric(devices=world, strategy="ddp")
+    fabric.launch()
+    follow_recipes(rank, world, range(4), fabric.setup, fabric.backward, fabric.no_backward_sync)
+    sampler, loader = make_loader()
+    loader, epochs = fabric.setup_dataloaders(loader), []
+    for _ in range(3):
+        state = sampler.state_dict()
+        epochs.append(torch.cat(list(loader)).tolist())
+    assert_dealt_out(epochs)
+    sampler, loader = make_loader()
+    sampler.load_state_dict(state)
+    assert torch.cat(list(fabric.setup_dataloaders(loader))).tolist() == epochs[2]
+
+
 def lightning_samples_and_resumes(rank, world):
     whole, per_epoch = Recording(), KEPT // world // BATCH
     saver = L.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=3, save_top_k=-1)
@@ -133,6 +191,8 @@ def accelerate_skips_and_constrains(rank, world):
         net.first.weight.grad = torch.ones_like(net.first.weight)
         optimizer.step()
     assert net.first.weight.min() == 0
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    follow_recipes(rank, world, range(4, 8), accelerator.prepare, accelerator.backward, accelerator.no_sync)
 
 
 def accelerate_samples_and_resumes(rank, world):
@@ -140,13 +200,18 @@ def accelerate_samples_and_resumes(rank, world):
         configuration = DataLoaderConfiguration(dispatch_batches=dispatch)
         accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=configuration)
         sampler, loader = make_loader()
+        assert len(loader) == KEPT // BATCH
+        next(iter(loader))
         loader, epochs = accelerator.prepare(loader), [[], [], []]
+        assert len(sampler) == KEPT
         assert len(loader) == KEPT // world // BATCH
         for epoch in epochs:
             for batch in loader:
                 epoch += batch.tolist()
-                if epoch is epochs[1] and len(epoch) == 2 * BATCH and not (dispatch and rank):
+                if epoch is epochs[1] and len(epoch) == 2 * BATCH:
                     state = sampler.state_dict(len(epoch))
+                    assert group.gathered(state) == [state] * world
+                    assert (dispatch and rank) or sampler.state_dict() == state
         assert_dealt_out(epochs)
         sampler, loader = make_loader()
         sampler.load_state_dict(state)
@@ -154,13 +219,29 @@ def accelerate_samples_and_resumes(rank, world):
         assert [torch.cat(list(loader)).tolist() for _ in range(2)] == [epochs[1][2 * BATCH :], epochs[2]]
 
 
+def accelerate_never_gives_a_wrong_length(rank, world):
+    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    _, unprepared = make_loader()
+    assert_dealt_out([[index for batch in unprepared for index in batch.tolist()]])
+    with pytest.raises(ValueError, match=r"pass it to `accelerator\.prepare`"):
+        list(unprepared)
+    sampler = RebalancedSampler(LABELS, keep_rates={0: 0.5}, num_replicas=world, rank=rank)
+    assert_dealt_out([list(sampler)])
+    with pytest.raises(ValueError, match="leave out `num_replicas` and `rank`"):
+        list(accelerator.prepare(DataLoader(range(len(LABELS)), BATCH, sampler=sampler)))
+
+
 if __name__ == "__main__":
     group.run(
         [
             lightning_skips,
+            lightning_weighs_added_terms,
+            lightning_draws_afresh_after_a_look,
             lightning_samples_and_resumes,
             lightning_example_keeps_the_shares_asked_for,
+            fabric_skips_samples_and_resumes,
             accelerate_skips_and_constrains,
             accelerate_samples_and_resumes,
+            accelerate_never_gives_a_wrong_length,
         ]
     )

@@ -1,6 +1,7 @@
 """The remedies under plain torch.distributed. Each function runs on every rank."""
 
 import contextlib
+import functools
 import itertools
 import math
 import runpy
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import group
 import pytest
+import recipes
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -24,9 +26,9 @@ LABELS = torch.arange(101) % 3
 SNIPPETS = runpy.run_path(Path(__file__).parents[1] / "manual.py")["snippets_of"]("remedies.md", "python")
 
 
-def sharded(net):
+def sharded(net, parts=None):
     mesh = init_device_mesh(group.device().type, (dist.get_world_size(),))
-    for module in *net.children(), net:
+    for module in *(parts or net.children()), net:
         fully_shard(module, mesh=mesh)
     return net
 
@@ -49,7 +51,9 @@ def train(model, make_optimizer, batches, accumulation=1, clip=None, half=False)
     own = (tensor[:, dist.get_rank()].to(device) for tensor in batches)
     for count, (x, y, keep) in enumerate(zip(*own, strict=True), 1):
         with unsynchronised(model) if count % accumulation else contextlib.nullcontext():
+            model.eval()  # As after deciding from the loss.
             x, y = skipper.select((x, y), keep)
+            model.train()
             with torch.autocast(device.type, torch.float16, enabled=half):
                 loss = skipper.mean(F.cross_entropy(model(x), y, reduction="none"))
             scaler.scale(loss / accumulation).backward()
@@ -68,6 +72,20 @@ def skipping_equals_one_process(rank, world):
         expected = reference(net, OPTIMIZERS[name], batches, accumulation, clip=0.5)
         train(wrap(net.to(group.device())), OPTIMIZERS[name], batches, accumulation, clip=0.5)
         assert_same_state(net, expected)
+
+
+def random_recipes_equal_one_process(rank, world):
+    for seed in range(10 * world, 10 * world + 10):
+        # DDP takes one backward pass for each forward pass, and a shard's gradient one weight on all ranks.
+        is_sharded = seed % 2
+        recipe = recipes.draw_recipe(seed, ("each", "last"), () if is_sharded else ("added",), on_ranks=True)
+        net, steps = recipes.draw_data(recipe, world)
+        expected = recipes.one_process(recipe, net, steps)
+        net.to(group.device())
+        model = sharded(net, [*net.blocks, net.stem, net.head]) if is_sharded else DDP(net)
+        optimizer = recipe.make_optimizer(model.parameters())
+        recipes.train(recipe, net, model, optimizer, steps, rank, no_sync=functools.partial(unsynchronised, model))
+        recipes.assert_as_one_process(recipe, net, expected)
 
 
 def skipping_with_a_scaler(rank, world):
@@ -197,6 +215,7 @@ if __name__ == "__main__":
     group.run(
         [
             skipping_equals_one_process,
+            random_recipes_equal_one_process,
             skipping_with_a_scaler,
             skipping_with_batchnorm,
             skipper_returns_the_mean_of_all_ranks,

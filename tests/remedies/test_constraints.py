@@ -2,6 +2,8 @@ import itertools
 
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 from torchsan.remedies import InRange, MaxNorm, NonNegative
@@ -38,6 +40,65 @@ def test_keeps_the_scale_and_holds_after_every_step(net, make, holds):
             parameter.grad = torch.randn_like(parameter)
         optimizer.step()
         assert all(map(holds, weights)) == (step < 3)
+
+
+class ChannelNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = nn.Parameter(torch.full((1, 4, 1), 3.0)), nn.Parameter(torch.full((4, 1, 1), -3.0))
+
+    def forward(self, x):
+        return nn.functional.normalize(x) * self.weight + self.shift.transpose(0, 1)
+
+
+FREE = [lambda: nn.LayerNorm([4, 6]), lambda: nn.RMSNorm([4, 6]), lambda: nn.GroupNorm(2, 4), ChannelNorm]
+FREE += [lambda: nn.Linear(6, 6).requires_grad_(False)]
+BOUND = [lambda: nn.Linear(6, 6), lambda: nn.Conv1d(4, 4, 3, padding=1), lambda: nn.Conv1d(4, 4, 1, groups=4)]
+
+
+@pytest.mark.parametrize("framework", [None, "accelerator", "fabric"])
+@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(kinds=st.lists(st.sampled_from(FREE + BOUND), max_size=4), name=st.sampled_from(list(CONSTRAINTS)))
+def test_bounds_the_trained_weights_and_nothing_else(request, framework, kinds, name):
+    torch.manual_seed(0)
+    (make, holds), kinds = CONSTRAINTS[name], [*kinds, BOUND[0]]
+    model = net = nn.Sequential(*(kind() for kind in kinds))
+    optimizer = torch.optim.SGD(net.parameters(), lr=1)
+    if framework:
+        wrapper = request.getfixturevalue(framework)
+        model, optimizer = (wrapper.setup if framework == "fabric" else wrapper.prepare)(net, optimizer)
+    bound = [layer.weight for layer, kind in zip(net, kinds, strict=True) if kind in BOUND]
+    layers = [layer for layer, kind in zip(net, kinds, strict=True) if kind in FREE]
+    free = {parameter: parameter.clone() for parameter in nn.ModuleList(layers).parameters()}
+    constraint = make(model)
+    constraint.initialize(torch.randn(8, 4, 6))
+    constraint.enforce(optimizer)
+    for parameter in filter(lambda parameter: parameter.requires_grad, net.parameters()):
+        parameter.grad = 5 * torch.randn_like(parameter)
+        if parameter in free:
+            free[parameter] -= parameter.grad
+    optimizer.step()
+    assert all(map(holds, bound)) and all(parameter.equal(value) for parameter, value in free.items())
+
+
+def test_a_weight_is_bounded_once_it_thaws(net):
+    optimizer = torch.optim.SGD(net.parameters())
+    net[0].requires_grad_(False)
+    NonNegative(net).enforce(optimizer)
+    assert net[0].weight.min() < 0
+    net[0].requires_grad_(True)
+    optimizer.step()
+    assert net[0].weight.min() == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_max_norm_holds_despite_rounding(dtype):
+    torch.manual_seed(0)
+    layer = nn.Linear(64, 200, dtype=dtype)
+    nn.init.normal_(layer.weight, std=9000)
+    MaxNorm(layer, 3).enforce(torch.optim.SGD(layer.parameters()))
+    norms = layer.weight.double().norm(dim=1)
+    assert 2.9 < norms.min() <= norms.max() <= 3 + 1e-6
 
 
 def test_range_away_from_zero_starts_with_distinct_weights():
@@ -91,6 +152,9 @@ def test_before_or_after_data_parallel(two_gpus, is_wrapped_first):
         (lambda net: NonNegative(net.parameters()), "expected the model"),
         (lambda net: NonNegative(net, layers=[nn.Linear(1, 1)]), "modules of the model"),
         (lambda net: NonNegative(net[1]), "no weight"),
+        (lambda net: MaxNorm(nn.utils.parametrizations.spectral_norm(net[2]), 1), "computes its weight"),
+        (lambda net: NonNegative(net.requires_grad_(False)).initialize(torch.rand(2, 3, 6, 6)), "are frozen"),
+        (lambda net: NonNegative(net.append(nn.LazyLinear(1))).initialize(torch.rand(2, 3, 6, 6)), "lazy layer"),
         (lambda net: NonNegative(net[0]).enforce(torch.optim.SGD(net[2].parameters())), "trains none"),
         (lambda net: NonNegative(net).enforce(net), "expected a torch optimizer"),
         (lambda net: NonNegative(net).initialize(torch.rand(2, 3, 5, 5)), "cannot be multiplied"),

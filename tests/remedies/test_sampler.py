@@ -61,7 +61,7 @@ def test_ranks_get_equal_disjoint_parts(world):
 
 def test_each_epoch_and_seed_draws_afresh():
     sampler = make()
-    next(iter(sampler))
+    iter(sampler)  # A DataLoader with workers makes such an iterator, and never reads it.
     first, second = list(sampler), list(sampler)
     assert first == list(make()) and set(first) != set(second)
     assert list(make(seed=1)) not in (first, second)
@@ -128,6 +128,9 @@ def test_bad_states():
         ({"keep_rates": RATES, "rank": 0}, "both"),
         ({"keep_rates": RATES, "labels": []}, "no labels"),
         ({"keep_rates": RATES, "labels": torch.eye(3)}, "use predicates"),
+        ({"keep_rates": RATES, "labels": [{"label": 0}, {"label": 1}]}, "use predicates"),
+        ({"keep_rates": RATES, "labels": {0: 1, 1: 0, 2: 0}}, "of a dict, pass the column"),
+        ({"keep_rates": RATES, "labels": {0, 1}}, "is a `set`"),
     ],
 )
 def test_bad_arguments(options, text):

@@ -87,6 +87,7 @@ def test_stand_in_has_valid_lengths_and_indices():
         (torch.zeros(3), [0, 2, 1], "must hold bools"),
         (torch.zeros(3), [True], r"shape \[1\], but the batch has 3"),
         ((torch.zeros(3), torch.zeros(2)), True, r"lengths are \[2, 3\]"),
+        ((torch.zeros(3), [224, 224]), True, "belongs to the whole batch"),
         ((torch.zeros(3), object()), True, "has a `object`"),
     ],
 )

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
-LINEAR_IN_WEIGHT = nn.Linear, nn.Bilinear, nn.Embedding, *CONVOLUTIONS
+from torchsan.remedies._weights import CONVOLUTIONS, LINEAR_IN_WEIGHT
 
 
 def calibrate(
@@ -33,7 +32,7 @@ def calibrate(
         bias = getattr(layer, "bias", None)
         channels = _by_channel(layer, layer.forward(*args, **kwargs))
         # A single value per channel has no mean to take off: nothing would be left.
-        can_centre = bias is not None and channels.shape[1] > 1
+        can_centre = bias is not None and bias.requires_grad and channels.shape[1] > 1
         size = float((channels - channels.mean(1, keepdim=True) if can_centre else channels).square().mean().sqrt())
         if not math.isfinite(size):
             raise ValueError(f"the output of `{names[layer] or type(layer).__name__}` is not finite for this batch")

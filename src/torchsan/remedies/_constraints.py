@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from torchsan.remedies._calibration import calibrate, restored_on_error
 from torchsan.remedies._optimizers import parameters_of, unwrapped
 from torchsan.remedies._ranks import Exchange, Ranks
+from torchsan.remedies._weights import weights_of
 
 Layers = Iterable[nn.Module] | None
 
@@ -26,19 +27,22 @@ class _Constraint(ABC):
         self._layers = [model] if layers is None else [layers] if isinstance(layers, nn.Module) else list(layers)
         if not set(self._layers) <= set(model.modules()):
             raise ValueError("`layers` must be modules of the model")
-        if not self._weights():
-            raise ValueError("there is no weight to constrain: no parameter has two or more dimensions")
+        if not weights_of(self._layers):
+            raise ValueError("there is no weight to constrain: each parameter is a bias or a normalisation scale")
 
     @torch.no_grad()
     def initialize(self, *args: Any, **kwargs: Any) -> None:
         """Overwrite fresh weights and biases with ones that meet the constraint and keep the activations' scale.
 
-        The arguments are the model's, for one real batch. Every rank must call it, and gets the result of rank 0.
+        The arguments are the model's, for one real batch. Frozen parameters stay as they are. Every rank must call it,
+        and gets the result of rank 0.
         """
-        weights = self._weights()
-        ranks = Ranks(self._group, weights[0].device)
-        parameters = list(nn.ModuleList(self._layers).parameters())
+        weights = [weight for weight in self._weights() if weight.requires_grad]
+        ranks = Ranks(self._group, next(self._model.parameters()).device)
+        parameters = [parameter for parameter in nn.ModuleList(self._layers).parameters() if parameter.requires_grad]
         with restored_on_error(parameters), Exchange(ranks):
+            if not weights:
+                raise ValueError("there is no weight to initialise: all of them are frozen")
             if any(hasattr(weight, "device_mesh") for weight in weights):
                 raise ValueError("call `initialize` before the model is sharded")
             for weight in weights:
@@ -48,7 +52,10 @@ class _Constraint(ABC):
             parameter.copy_(ranks.copy_from(0, parameter))
 
     def enforce(self, optimizer: Optimizer) -> RemovableHandle:
-        """Apply the constraint now, and after each of the optimizer's steps until the handle's `remove()`."""
+        """Apply the constraint now, and after each of the optimizer's steps until the handle's `remove()`.
+
+        A weight is left alone for as long as it is frozen.
+        """
         optimizer, weights = unwrapped(optimizer), self._weights()
         if parameters_of(optimizer).isdisjoint(weights):
             raise ValueError("the optimizer trains none of the constrained weights")
@@ -56,15 +63,17 @@ class _Constraint(ABC):
         @torch.no_grad()
         def project(*_: object) -> None:
             for weight in weights:
-                self._project(weight)
+                if weight.requires_grad or weight.grad is not None:
+                    self._project(weight)
 
         project()
         return optimizer.register_step_post_hook(project)
 
     def _weights(self) -> list[torch.Tensor]:
         """Looked up anew, because FSDP replaces parameters."""
-        named = nn.ModuleList(self._layers).named_parameters()
-        return [weight for name, weight in named if weight.dim() > 1 and "bias" not in name.rpartition(".")[2]]
+        if any(map(nn.parameter.is_lazy, nn.ModuleList(self._layers).parameters())):
+            raise ValueError("a lazy layer has no weights yet; run one batch through the model first")
+        return weights_of(self._layers)
 
     @abstractmethod
     def _project(self, weight: torch.Tensor) -> None:
@@ -132,9 +141,14 @@ class MaxNorm(_Constraint):
         self._limit = limit
 
     def _project(self, weight: torch.Tensor) -> None:
-        weight.div_((_row_norms(weight, 2) / self._limit).clamp(min=1))
+        norms = _row_norms(weight, 2)
+        # A little below the limit, so that rounding does not leave a row above it.
+        factors = (self._limit * (1 - torch.finfo(weight.dtype).eps)) / norms
+        weight.mul_(factors.masked_fill(norms <= self._limit, 1))
 
 
 def _row_norms(weight: torch.Tensor, order: int) -> torch.Tensor:
-    norms: torch.Tensor = torch.linalg.vector_norm(weight, order, dim=tuple(range(1, weight.dim())), keepdim=True)
+    """In float32 at least, because a sum in float16 overflows."""
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    norms: torch.Tensor = torch.linalg.vector_norm(wide, order, dim=tuple(range(1, weight.dim())), keepdim=True)
     return norms

@@ -4,28 +4,19 @@ import operator
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
 
 from torchsan.remedies import _accelerate
+from torchsan.remedies._epochs import Epochs
 from torchsan.remedies._ranks import Exchange, Ranks, is_distributed
 from torchsan.remedies._strata import Shares, stratify
 
 STATE_VERSION = 1
 CHUNK = 65536
 """So many indices at a time become Python ints."""
-
-
-@dataclass
-class _Pass:
-    """Positions count the samples of all ranks, so a job can resume on another number of them."""
-
-    epoch: int
-    start: int
-    position: int
 
 
 class RebalancedSampler(DistributedSampler[int]):
@@ -36,6 +27,7 @@ class RebalancedSampler(DistributedSampler[int]):
     returns one bool per sample. A sample belongs to the first key that it matches.
 
     Every rank must build the sampler, with the same arguments. With `num_replicas` and `rank` it does not communicate.
+    Without them, and once there is an `Accelerator`, it has the length of the whole draw, which `prepare` deals out.
     """
 
     shuffle = drop_last = True
@@ -58,11 +50,14 @@ class RebalancedSampler(DistributedSampler[int]):
                 raise ValueError("pass both `num_replicas` and `rank`, or neither")
             if not 0 <= self.rank < self.num_replicas:
                 raise ValueError(f"there is no rank {rank} among {num_replicas}")
-            self.seed, self.epoch = operator.index(seed), 0
+            self.seed = operator.index(seed)
             self._strata = stratify(labels, keep_rates, proportions)
         self._digest, self._drawn = self._strata.digest(), sum(self._strata.quotas)
-        self._pass = _Pass(0, 0, 0)
-        self._resumed: _Pass | None = None
+        self._epochs = Epochs()
+        self._finished_passes = 0
+        """By Accelerate's count."""
+        self._lengths_given: set[bool] = set()
+        """For each call of `len`, whether it counted the samples of all ranks."""
         self._check_ranks()
 
     @property
@@ -73,65 +68,95 @@ class RebalancedSampler(DistributedSampler[int]):
     def rank(self) -> int:  # type: ignore[override]
         return Ranks().own if self._rank is None else self._rank
 
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass draws."""
+        return self._epochs.upcoming
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._epochs.choose(operator.index(epoch))
+
     def __len__(self) -> int:
-        """That of a whole epoch, also when resuming within one."""
+        """The length of a whole epoch, also when resuming within one."""
         self._check_size()
-        return self._drawn // self.num_replicas * (self.num_replicas if _accelerate.is_sharding() else 1)
+        is_whole = self._num_replicas is None and _accelerate.is_in_use()
+        if self.num_replicas > 1:
+            self._lengths_given.add(is_whole)
+        return self._drawn // self.num_replicas * (self.num_replicas if is_whole else 1)
 
     def __iter__(self) -> Iterator[int]:
-        self._check_ranks()
-        if self._resumed is not None and self._resumed.epoch != self.epoch:
-            self._resumed = None
-        start = self._resumed.position if self._resumed else 0
-        current = self._pass = _Pass(self.epoch, start, start)
-        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {self.epoch}".encode()))
-        remaining = self._strata.draw(generator)[start:]
+        # A generator, so a pass begins with its first sample. A DataLoader makes iterators that it never reads.
+        prepared = _accelerate.loader_reading(self)
+        if not (prepared and prepared.is_dispatching):
+            self._check_ranks()
+        if prepared and False in self._lengths_given:
+            raise ValueError(
+                "Accelerate deals out this loader, but its length was taken for one rank's part; leave out "
+                "`num_replicas` and `rank`, and make the `Accelerator` before you call `len`"
+            )
+        current = self._epochs.begin()
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {current.epoch}".encode()))
+        remaining = self._strata.draw(generator)[current.start :]
         remaining = remaining[: len(remaining) - len(remaining) % self.num_replicas]
-        first, stride = (0, 1) if _accelerate.is_sharding() else (self.rank, self.num_replicas)
+        first, stride = (0, 1) if prepared else (self.rank, self.num_replicas)
         for chunk in remaining[first::stride].split(CHUNK):
             for index in chunk.tolist():
                 current.position += stride
                 yield index
-        self.epoch, self._resumed = current.epoch + 1, None
+        self._epochs.end()
+        # Only now, so that a look at the first batch before `prepare` works.
+        if not prepared and True in self._lengths_given:
+            raise ValueError(
+                "this loader's length was taken for all ranks, because there is an `Accelerator`, but it gave one "
+                "rank's part; pass it to `accelerator.prepare`, or give the sampler `num_replicas` and `rank`"
+            )
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's draw. Without this call, each pass that runs to its end moves on by one epoch."""
-        if _accelerate.is_starting_a_pass():
+        """Choose the next pass's draw. Without this call, each pass that begins moves on by one epoch."""
+        prepared = _accelerate.loader_reading(self)
+        if not prepared or epoch != prepared.finished_passes:
+            self.epoch = epoch
             return
-        self.epoch = operator.index(epoch)
-        if epoch != self._pass.epoch:
-            self._pass = _Pass(self.epoch, 0, 0)
+        # Accelerate's count misses the passes that were left early. It names an epoch only if the script has set it.
+        if epoch not in (0, self._finished_passes, self._finished_passes + 1):
+            self.epoch = epoch
+        self._finished_passes = epoch
+        if prepared.is_dispatching and Ranks().own:
+            self._epochs.begin().position = self._drawn  # This rank reads nothing, and follows rank 0.
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
-        """Where to resume. It is the same on every rank.
+        """Return where to resume, which is the same for every rank.
 
-        DataLoader workers and Accelerate read ahead of the training loop. With those, pass as `consumed` the number of
-        samples that this rank has trained on since its loop over the loader began.
+        DataLoader workers read ahead of the training loop. With those, pass as `consumed` the number of samples that
+        this rank has trained on since its loop over the loader began.
         """
-        position = self._pass.position
+        current = self._epochs.last if consumed else self._epochs.point_to_resume()
+        read = current.position - current.start
         if consumed is not None:
-            most = (position - self._pass.start) // self.num_replicas
+            most = read // self.num_replicas
             # The last batch may be short, so a count of batches times their size may overshoot there.
-            if consumed < 0 or (consumed > most and not self._is_at_end(position)):
+            if consumed < 0 or (consumed > most and not self._is_at_end(current.position)):
                 raise ValueError(f"`consumed` is {consumed}, but this pass has given the rank {most} samples")
-            position = self._pass.start + min(consumed, most) * self.num_replicas
+            read = min(consumed, most) * self.num_replicas
+        elif prepared := _accelerate.loader_reading(self):
+            read = prepared.trained_on(read, self.num_replicas)
         return {
             "version": STATE_VERSION,
             "digest": self._digest,
             "seed": self.seed,
-            "epoch": self._pass.epoch,
-            "position": position,
+            "epoch": current.epoch,
+            "position": current.start + read,
         }
 
     def load_state_dict(self, state_dict: Mapping[str, int]) -> None:
-        """The next pass gives the rest of the saved epoch, or the next epoch if nothing was left."""
+        """Make the next pass give the rest of the saved epoch, or the next epoch if nothing was left."""
         if state_dict.get("version") != STATE_VERSION:
             raise ValueError(f"this is not the state of a `RebalancedSampler` in version {STATE_VERSION}")
         if state_dict["digest"] != self._digest:
             raise ValueError("this state was saved with other labels, `keep_rates` or `proportions`")
         self.seed, epoch, position = state_dict["seed"], state_dict["epoch"], state_dict["position"]
-        self._pass = self._resumed = _Pass(epoch, position, position)
-        self.epoch = epoch + self._is_at_end(position)
+        self._epochs.resume(epoch, position, self._is_at_end(position))
 
     def _is_at_end(self, position: int) -> bool:
         return self._drawn - position < self.num_replicas
@@ -141,7 +166,7 @@ class RebalancedSampler(DistributedSampler[int]):
 
     def _check_ranks(self) -> None:
         """As soon as there is a process group. Lightning starts it only after the loader is built."""
-        if self._must_compare() and not _accelerate.is_dispatching():
+        if self._must_compare():
             with Exchange(Ranks(), "digest") as exchange:
                 exchange.share(digest=self._digest ^ zlib.crc32(str(self.seed).encode()))
             if len(set(exchange["digest"])) > 1:

@@ -1,6 +1,7 @@
 """Skip samples on each rank alone, and still train as one process would on the rest."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,30 +10,23 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from torchsan.remedies import _batches
+from torchsan.remedies import _batches, _statistics
 from torchsan.remedies._optimizers import parameters_of, unwrapped
 from torchsan.remedies._ranks import Exchange, Ranks
-from torchsan.remedies._silence import silenced
+from torchsan.remedies._step import Step
 
 Batch = TypeVar("Batch")
 StepArguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Selection:
     rows: int
     """What the model is given, which may be a stand-in."""
     kept_here: int
     kept_anywhere: int
-
-
-@dataclass
-class _Step:
-    batches: int = 0
-    kept: int = 0
-    """On all ranks."""
-    divisor: int = 0
-    """Stands for `kept` until `finish`. It weighs a sample as if none were skipped, so fp16 overflows no sooner."""
+    offered_anywhere: int
+    has_mean: bool = False
 
 
 class SampleSkipper:
@@ -67,9 +61,12 @@ class SampleSkipper:
         if len(set(exchange["steps"])) > 1:
             raise ValueError("`accumulation_steps` differs between the ranks")
         self._selection: _Selection | None = None
-        self._step = _Step()
+        self._step: Step | None = None
+        self._kept = 0
+        self._had_penalty_once = False
         self._standing_still: set[Optimizer] = set()
-        self._paused: list[nn.Module] = []
+        # Closed by the next `select` or `finish`, because activation checkpointing runs layers again in `backward`.
+        self._statistics = ExitStack()
         for optimizer in self._optimizers:
             optimizer.register_step_pre_hook(self._before_step)
 
@@ -79,54 +76,55 @@ class SampleSkipper:
         A rank that keeps nothing gets a stand-in to run the model on, which adds nothing to the gradients.
         """
         with Exchange(self._ranks, "offered", "kept") as exchange:
-            if self._step.batches == self._accumulation_steps:
+            if self._step and len(self._step.batches) == self._accumulation_steps:
                 raise ValueError(
-                    f"this is batch {self._step.batches + 1} since `finish()`; call it before each optimizer step, "
-                    f"or raise `accumulation_steps` from {self._accumulation_steps}"
+                    f"this is batch {self._accumulation_steps + 1} since `finish()`; call it before each optimizer "
+                    f"step, or raise `accumulation_steps` from {self._accumulation_steps}"
                 )
             mask = _batches.mask_for(batch, keep)
             offered, kept = len(mask), int(mask.sum())
             exchange.share(offered=offered, kept=kept)
         offered_anywhere, kept_anywhere = int(sum(exchange["offered"])), int(sum(exchange["kept"]))
-        self._step.divisor = self._step.divisor or offered_anywhere
-        self._resume_statistics()
+        self._statistics.close()
         shares_statistics = False
-        for layer in self._model.modules():
-            if layer.training and hasattr(layer, "track_running_stats"):
-                is_shared = isinstance(layer, nn.SyncBatchNorm)
-                before, after = (offered_anywhere, kept_anywhere) if is_shared else (offered, kept)
-                if after < min(before, 2):  # Too few for batch statistics.
-                    self._paused.append(layer.eval())
-                shares_statistics |= is_shared and layer.training
+        for layer in _statistics.batch_norms(self._model):
+            is_shared = isinstance(layer, nn.SyncBatchNorm)
+            before, after = (offered_anywhere, kept_anywhere) if is_shared else (offered, kept)
+            if after < min(before, 2):  # Too few for batch statistics.
+                _statistics.hold_in_eval(layer, self._model, self._statistics)
+            elif is_shared and (layer.training or not self._model.training):  # `train()` may be yet to come.
+                shares_statistics = True
         # SyncBatchNorm would mix a stand-in into the other ranks' statistics, and is made for empty batches.
         needs_stand_in = not kept and not shares_statistics
         rows = min(offered, _batches.STAND_IN_ROWS) if needs_stand_in else kept
-        self._selection = _Selection(rows, kept, kept_anywhere)
+        if needs_stand_in:
+            _statistics.keep_buffers(self._model, self._statistics)
+        self._selection = _Selection(rows, kept, kept_anywhere, offered_anywhere)
         selected: Batch = _batches.stand_in(batch) if needs_stand_in else _batches.kept_rows(batch, mask)
         return selected
 
-    def mean(self, losses: torch.Tensor) -> torch.Tensor:
+    def mean(self, losses: torch.Tensor, *, where: torch.Tensor | None = None) -> torch.Tensor:
         """Turn the selected rows' losses, one per row, into the loss to call `backward` on.
 
-        Its value is the mean over the samples that all ranks kept of this batch, or 0 if they kept none.
+        Its value is the mean over the samples that all ranks kept of this batch, or 0 if they kept none. For a loss
+        per token or pixel, `where` has the shape of `losses` and marks those that count. Other terms may be added to
+        the result, and keep their size.
         """
-        selection, ranks, step = self._selection, self._ranks, self._step
-        with Exchange(ranks, "sum") as exchange:
+        selection, ranks = self._selection, self._ranks
+        with Exchange(ranks, "sum", "count") as exchange:
             if selection is None:
-                raise ValueError("call `select` before each `mean`")
-            if losses.shape[:1] != (selection.rows,):
-                raise ValueError(
-                    f"expected a loss for each of the {selection.rows} selected rows, but the shape is "
-                    f'{list(losses.shape)}; compute it from what `select` returned, with `reduction="none"`'
-                )
-            own = losses.mean() if selection.kept_here else silenced(losses)
-            exchange.share(sum=own.item() * selection.kept_here)
-        self._selection = None
-        step.batches += 1
-        step.kept += selection.kept_anywhere
-        weight = selection.kept_here * ranks.count / max(step.divisor, 1)  # DDP will divide by the number of ranks.
-        # The gradient is this rank's part, and the value is that of all ranks.
-        return (own - own.detach()) * weight + sum(exchange["sum"]) / max(selection.kept_anywhere, 1)
+                raise ValueError("call `select` before `mean`")
+            counted = _counted(losses, where, selection.rows)[: None if selection.kept_here else 0]
+            own = counted.mean() if len(counted) else counted.sum()
+            exchange.share(sum=own.item() * len(counted), count=len(counted))
+        counts = tuple(map(int, exchange["count"]))
+        if self._step is None:
+            self._step = Step(parameters_of(*self._optimizers), self._accumulation_steps)
+        if not selection.has_mean:
+            selection.has_mean = True
+            self._kept += selection.kept_anywhere
+            self._step.add_batch(sum(counts), selection.kept_anywhere / max(selection.offered_anywhere, 1))
+        return self._step.add_mean(own, sum(exchange["sum"]) / max(sum(counts), 1), counts, ranks.own)
 
     def finish(self) -> int:
         """Make the gradients the mean over all kept samples, and return how many those are.
@@ -134,25 +132,26 @@ class SampleSkipper:
         Call it after the step's last `backward`, and before clipping. If it returns 0, the optimizer's next step
         changes nothing.
         """
-        step, self._step = self._step, _Step()
-        self._resume_statistics()
-        if not step.batches:
-            raise ValueError("there is no batch to finish; call `finish()` once per step, after `select` and `mean`")
-        self._standing_still = set() if step.kept else set(self._optimizers)
-        if step.kept and (factor := self._accumulation_steps * step.divisor / step.kept) != 1:
+        step, kept = self._step, self._kept
+        self._step, self._kept, self._selection = None, 0, None
+        self._statistics.close()
+        with Exchange(self._ranks):
+            if step is None:
+                raise ValueError(
+                    "there is no batch to finish; call `finish()` once per step, after `select` and `mean`"
+                )
+            factor = step.end(self._had_penalty_once)
+        self._had_penalty_once |= step.has_penalty_once
+        self._standing_still = set() if kept else set(self._optimizers)
+        if factor != 1:
             for parameter in parameters_of(*self._optimizers):
                 if parameter.grad is not None:
                     parameter.grad.mul_(factor)
-        return step.kept
+        return kept
 
     @property
     def _ranks(self) -> Ranks:
         return Ranks(self._group, next((parameter.device for parameter in self._model.parameters()), None))
-
-    def _resume_statistics(self) -> None:
-        """Not before `backward`, in which activation checkpointing runs the layers again."""
-        while self._paused:
-            self._paused.pop().train()
 
     def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments:
         closure: Callable[[], object] | None = args[1] if len(args) > 1 else kwargs.get("closure")
@@ -169,7 +168,7 @@ class SampleSkipper:
         return ((args[0], settled, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": settled})
 
     def _settle(self, optimizer: Optimizer) -> None:
-        if self._step.batches:
+        if self._step:
             raise ValueError(
                 "call `finish()` between `backward` and the optimizer's step; "
                 "under Lightning, that is in `on_before_optimizer_step`"
@@ -178,3 +177,20 @@ class SampleSkipper:
             self._standing_still.remove(optimizer)
             # Zeros would leave momentum and weight decay running. Any earlier, GradScaler would miss its gradients.
             optimizer.zero_grad(set_to_none=True)
+
+
+def _counted(losses: torch.Tensor, where: torch.Tensor | None, rows: int) -> torch.Tensor:
+    """The losses that count, in one dimension."""
+    if not isinstance(losses, torch.Tensor) or not losses.is_floating_point():
+        raise ValueError("the losses must be one floating-point tensor; add up several, or call `mean` for each")
+    if where is not None:
+        if not isinstance(where, torch.Tensor) or where.dtype != torch.bool or where.shape != losses.shape:
+            raise ValueError(f"`where` must be a tensor of bools with the shape of the losses, {list(losses.shape)}")
+        return losses[where]
+    if losses.shape[:1] != (rows,) or losses.numel() != rows:
+        raise ValueError(
+            f"expected a loss for each of the {rows} selected rows, but the shape is {list(losses.shape)}; compute "
+            'it from what `select` returned, with `reduction="none"`. For several per row, say which count, as in '
+            "`mean(losses, where=labels != -100)`, or average each row: `mean(losses.flatten(1).mean(1))`"
+        )
+    return losses.flatten()

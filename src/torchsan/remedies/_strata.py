@@ -1,7 +1,7 @@
 """Divide the samples by the keys of `keep_rates` or `proportions`, and work out how many of each to draw."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, SupportsFloat
 
@@ -40,6 +40,11 @@ def stratify(labels: Any, keep_rates: Shares | None, proportions: Shares | None)
     for key, share in shares.items():
         if not (isinstance(share, SupportsFloat) and 0 <= float(share) <= 1):
             raise ValueError(f"`{name}` must lie between 0 and 1, but that of {_named(key)} is {share!r}")
+    if isinstance(labels, Mapping | Set | str) or not hasattr(labels, "__len__"):
+        raise ValueError(
+            f"`labels` must list one label per sample, in the dataset's order, but is a `{type(labels).__name__}`; "
+            "of a dict, pass the column of labels, or `[labels[index] for index in range(len(dataset))]`"
+        )
     if not len(labels):
         raise ValueError("there are no labels, and so no samples")
     strata = _first_match(labels, list(shares))
@@ -69,6 +74,8 @@ def _rates_for(proportions: list[float], sizes: list[int]) -> list[float]:
 
 def _first_match(labels: Any, keys: list[Any]) -> torch.Tensor:
     """For each sample, the position of the first key that it matches, or else the number of keys."""
+    if hasattr(labels, "__array__") and not isinstance(labels, torch.Tensor):
+        labels = labels.__array__().copy()  # By position: torch would read a pandas column by its index.
     try:
         labels = torch.as_tensor(labels, device="cpu")
     except (TypeError, ValueError, RuntimeError):
@@ -83,7 +90,10 @@ def _first_match(labels: Any, keys: list[Any]) -> torch.Tensor:
 
 def _look_up(labels: torch.Tensor | Sequence[Any], classes: dict[Hashable, int], default: int) -> torch.Tensor:
     if not isinstance(labels, torch.Tensor):
-        return torch.tensor([classes.get(label, default) for label in labels], device="cpu")
+        try:
+            return torch.tensor([classes.get(_plain(label), default) for label in labels], device="cpu")
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"the labels are not one class per sample ({error}); use predicates as keys") from error
     if labels.numel() != len(labels):
         raise ValueError(f"labels of shape {list(labels.shape)} are not one class per sample; use predicates as keys")
     distinct, inverse = labels.flatten().unique(return_inverse=True)
