@@ -45,7 +45,7 @@ class Loss(torch.Tensor):
                 if type(operand) is torch.Tensor and operand.grad_fn and operand.numel() == 1:
                     operand.data.nan_to_num_(0, 0, 0)
         result = torch.Tensor.__torch_function__(func, (), args, kwargs)
-        if type(result) is not torch.Tensor:
+        if type(result) is not torch.Tensor or func in torch.overrides.get_default_nowrap_functions():
             return result
         # An `autograd.Function`, such as the one that DDP puts on its output, computes without gradients.
         may_get_gradient = not torch.is_grad_enabled() and args and isinstance(args[0], Loss) and args[0].requires_grad

@@ -80,8 +80,7 @@ class Step:
         batch = self.batches[-1]
         if self._length > 1 and sum(counts) != batch.count:
             raise ValueError("with `accumulation_steps`, each `mean` of a batch must get the same `where`")
-        loss = own.clone()
-        loss.detach().fill_(value)
+        loss = own - own.detach() + value
         if (node := loss.grad_fn) is not None:
             # DDP will divide by the number of ranks.
             mean = _Mean(batch, counts, batch.share * counts[rank] * len(counts) / max(sum(counts), 1))
