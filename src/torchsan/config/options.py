@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from torchsan.events import RunDirectory
+
 OPTIONS_VARIABLE = "TORCHSAN_OPTIONS"
 
 
@@ -21,11 +23,24 @@ class ProbeOptions(NamedTuple):
     """In bytes, for each virtual GPU."""
     user_code: Sequence[str] = ()
     """Installed code that counts as the user's: absolute paths, and the names of packages."""
+    allow_uploads: bool = False
+    node: str = ""
+    """Tells this command's logs from those of others in the run directory."""
+    keeper: str | None = None
+    """In a rehearsal, the socket on which changes to files are announced where the kernel does not do it."""
+
+    @property
+    def run(self) -> RunDirectory:
+        return RunDirectory(self.run_dir, self.node)
 
     @property
     def is_rehearsal(self) -> bool:
         """Whether the script reaches its checkpoint code with weights that are worth nothing."""
-        return self.virtual_gpus > 0 or self.batches is not None or self.recording is not None
+        return bool(self.virtual_gpus or self.steps or self.batches or self.recording)
+
+    @property
+    def holds_uploads(self) -> bool:
+        return self.is_rehearsal and not self.allow_uploads
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
