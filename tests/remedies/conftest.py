@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 
@@ -16,4 +18,6 @@ def accelerator():
 def fabric():
     from lightning import Fabric
 
-    return Fabric(accelerator="cpu")
+    gc.freeze()  # The sampler searches all objects for Fabric's loaders, and a test session has millions.
+    yield Fabric(accelerator="cpu")
+    gc.unfreeze()

@@ -77,21 +77,17 @@ class Recording(L.LightningModule):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(1))
         self.sampler, self.loader = make_loader(num_workers=1)
-        self.epochs, self.consumed = [[], [], []], 0
+        self.epochs = [[], [], []]
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
-    def on_train_epoch_start(self):
-        self.consumed = 0
-
     def training_step(self, batch, index):
-        self.consumed += len(batch)
         self.epochs[self.current_epoch] += batch.tolist()
         return self.weight.sum()
 
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["sampler"] = self.sampler.state_dict(self.consumed)
+        checkpoint["sampler"] = self.sampler.state_dict()
 
     def on_load_checkpoint(self, checkpoint):
         self.sampler.load_state_dict(checkpoint["sampler"])
@@ -196,10 +192,10 @@ def accelerate_skips_and_constrains(rank, world):
 
 
 def accelerate_samples_and_resumes(rank, world):
-    for dispatch in False, True:
+    for dispatch, workers in itertools.product([False, True], [0, 1]):
         configuration = DataLoaderConfiguration(dispatch_batches=dispatch)
         accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=configuration)
-        sampler, loader = make_loader()
+        sampler, loader = make_loader(num_workers=workers)
         assert len(loader) == KEPT // BATCH
         next(iter(loader))
         loader, epochs = accelerator.prepare(loader), [[], [], []]

@@ -81,7 +81,7 @@ def draw_recipe(seed, penalties=("each", "last", "apart", "apart once", "after")
     if one_backward := one_backward and not on_ranks:
         penalty = penalty and choose(["each", "last", "after"])
     last_step = accumulation if penalty in ("last", "apart once") else choose(range(accumulation)) + 1
-    if penalty == "last" and row_term == "added":
+    if (penalty == "last" or per_token) and row_term == "added":
         row_term = "inside"
     options = one_backward, choose([False, True]), choose(["adam", "sgd"])
     return Recipe(seed, layers, accumulation, last_step, per_token, penalty, row_term, *options)
@@ -151,7 +151,7 @@ def train(recipe, net, model, optimizer, steps, rank=0, backward=torch.Tensor.ba
                 if recipe.row_term == "own mean":
                     loss += skipper.mean(activity, where=where)
                 if recipe.row_term == "added":
-                    loss = (activity if where is None else activity[where]).mean() + loss
+                    loss = activity.mean() + loss
                 if recipe.penalty == "each":
                     loss = torch.stack([loss, penalty_of(net)]).sum()
                 total += loss / length + (penalty_of(net) if recipe.penalty == "last" and is_last else 0)

@@ -51,8 +51,17 @@ class ChannelNorm(nn.Module):
         return nn.functional.normalize(x) * self.weight + self.shift.transpose(0, 1)
 
 
+class OwnLayerNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.full((4, 6), 3.0))
+
+    def forward(self, x):
+        return nn.functional.layer_norm(x, [4, 6], self.gain)
+
+
 FREE = [lambda: nn.LayerNorm([4, 6]), lambda: nn.RMSNorm([4, 6]), lambda: nn.GroupNorm(2, 4), ChannelNorm]
-FREE += [lambda: nn.Linear(6, 6).requires_grad_(False)]
+FREE += [OwnLayerNorm, lambda: nn.Linear(6, 6).requires_grad_(False)]
 BOUND = [lambda: nn.Linear(6, 6), lambda: nn.Conv1d(4, 4, 3, padding=1), lambda: nn.Conv1d(4, 4, 1, groups=4)]
 
 

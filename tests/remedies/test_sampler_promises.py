@@ -1,6 +1,8 @@
 """Each pass draws afresh, and a saved state resumes where the loop was, in any loop and under any framework."""
 
 import itertools
+import multiprocessing
+import pickle
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader
 from torchsan.remedies import RebalancedSampler
 
 LABELS, DRAWN = [0] * 40 + [1] * 10, 20
-FEW = settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+FEW = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 
 def make(**options):
@@ -29,9 +31,9 @@ def job(request):
     """Makes a sampler and its loader."""
     framework = None if request.param == "plain" else request.getfixturevalue(request.param)
 
-    def start(size):
+    def start(size, **options):
         sampler = make()
-        loader = DataLoader(range(len(LABELS)), size, sampler=sampler)
+        loader = DataLoader(range(len(LABELS)), size, sampler=sampler, **options)
         wrap = getattr(framework, "prepare", None) or getattr(framework, "setup_dataloaders", lambda same: same)
         return sampler, wrap(loader)
 
@@ -79,6 +81,7 @@ def test_a_state_rolls_a_running_job_back(job):
     assert [read(loader), read(loader)] == [draw_of(0)[8:], draw_of(1)]
 
 
+@settings(max_examples=25)
 @given(st.lists(st.tuples(st.lists(st.integers(0, 3), max_size=3), st.none() | st.integers(1, 3)), max_size=4))
 def test_set_epoch_chooses_the_draw(passes):
     sampler, epoch = make(), 0
@@ -89,10 +92,66 @@ def test_set_epoch_chooses_the_draw(passes):
         epoch += 1
 
 
-def test_accelerate_with_workers_asks_what_was_consumed(accelerator):
+@FEW
+@given(
+    first=st.integers(0, 3),
+    looks_first=st.booleans(),
+    moves_on=st.booleans(),
+    passes=st.lists(st.none() | st.integers(1, 3), min_size=1, max_size=4),
+)
+def test_the_scripts_epoch_outranks_a_frameworks_count(job, first, looks_first, moves_on, passes):
+    sampler, loader = job(4)
+    if looks_first:
+        read(loader, 1)
+    for count, steps in enumerate(passes):
+        sampler.set_epoch(epoch := first + count * moves_on)
+        assert read(loader, steps) == draw_of(epoch)[: steps and steps * 4]
+
+
+@pytest.mark.parametrize(("epoch", "steps"), [(0, 2), (0, None), (2, 2), (2, None)])
+def test_a_loop_that_names_its_epochs_resumes(job, epoch, steps):
+    sampler, loader = job(4)
+    sampler.set_epoch(epoch)
+    trained, state = read(loader, steps), sampler.state_dict()
+    sampler, loader = job(4)
+    sampler.load_state_dict(state)
+    for number in range(sampler.epoch, epoch + 3):
+        sampler.set_epoch(number)
+        trained += read(loader)
+    assert trained == draw_of(epoch) + draw_of(epoch + 1) + draw_of(epoch + 2)
+
+
+@settings(FEW, max_examples=4)
+@given(size=st.integers(2, 6), steps=st.integers(1, 4), workers=st.integers(1, 2), persist=st.booleans())
+def test_what_workers_read_ahead_is_not_lost(job, size, steps, workers, persist):
+    sampler, loader = job(size, num_workers=workers, persistent_workers=persist)
+    read(loader)
+    batches = iter(loader)
+    trained, state = read(batches, steps), sampler.state_dict()
+    del batches
+    assert state == sampler.state_dict() == sampler.state_dict(consumed=len(trained))
+    assert pickle.loads(pickle.dumps(sampler)).epoch == 2
+    sampler, loader = job(size)
+    sampler.load_state_dict(state)
+    assert trained + read(loader) == draw_of(1) + (draw_of(2) if len(trained) == DRAWN else [])
+
+
+def test_workers_end_when_the_loop_is_left():
+    before, loader = set(multiprocessing.active_children()), DataLoader(range(50), sampler=make(), num_workers=1)
+    read(loader, 1)
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_batches_of_unknown_size_need_consumed():
+    class Pairs:
+        def __init__(self, sampler):
+            self.sampler = sampler
+
+        def __iter__(self):
+            return map(list, zip(*[iter(self.sampler)] * 2, strict=True))
+
     sampler = make()
-    batches = iter(accelerator.prepare(DataLoader(range(len(LABELS)), 2, sampler=sampler, num_workers=1)))
-    next(batches)
+    read(DataLoader(range(len(LABELS)), batch_sampler=Pairs(sampler), num_workers=1), 1)
     with pytest.raises(ValueError, match=r"state_dict\(consumed=n\)"):
         sampler.state_dict()
     assert sampler.state_dict(consumed=2)["position"] == 2

@@ -172,7 +172,7 @@ def test_several_losses_per_row_need_where(uneven):
     x, y = skipper.select((torch.randn(2, 4, 3), torch.tensor([[0, 0, 0, 0], [0, -100, -100, -100]])), True)
     scores = (x * net.weight).transpose(1, 2)
     losses = F.cross_entropy(scores, y, reduction="none")
-    for misread in losses, losses.flatten():
+    for misread in losses, losses.flatten(), scores[:, 0] * (y >= 0):
         with pytest.raises(ValueError, match="where=labels != -100"):
             skipper.mean(misread)
     with pytest.raises(ValueError, match="tensor of bools"):
@@ -180,6 +180,31 @@ def test_several_losses_per_row_need_where(uneven):
     assert skipper.mean(losses, where=y != -100).item() == pytest.approx(F.cross_entropy(scores, y).item())
     with pytest.raises(ValueError, match="the same `where`"):
         skipper.mean(losses, where=y < 1)
+
+
+@pytest.mark.parametrize(
+    "loss", [F.mse_loss, F.l1_loss, F.huber_loss, F.binary_cross_entropy_with_logits, F.cross_entropy]
+)
+def test_several_losses_per_row_are_averaged_if_none_is_padding(loss):
+    torch.manual_seed(0)
+    net, x = nn.Linear(3, 3), torch.randn(2, 4, 2, 3)
+    y = torch.randint(2, (2, 4, 3)) if loss is F.cross_entropy else torch.rand_like(x)
+    keep = torch.tensor([[True, False, False, False], [True, True, False, True]])
+    (expected,) = torch.autograd.grad(loss(net(x[keep]), y[keep]), net.weight)
+    skipper = SampleSkipper(net, torch.optim.SGD(net.parameters()), accumulation_steps=2)
+    for *batch, mask in zip(x, y, keep, strict=True):
+        rows, targets = skipper.select(batch, mask)
+        (skipper.mean(loss(net(rows), targets, reduction="none")) / 2).backward()
+    skipper.finish()
+    torch.testing.assert_close(net.weight.grad, expected)
+
+
+def test_a_term_of_the_rows_beside_where_is_refused(uneven):
+    _, skipper, losses = uneven
+    rows = losses(3)
+    (skipper.mean(rows, where=torch.tensor([[True], [False], [True]])) + rows.square().mean()).backward()
+    with pytest.raises(ValueError, match=r"skipper.mean\(losses \+ term\)"):
+        skipper.finish()
 
 
 ENTRIES = {

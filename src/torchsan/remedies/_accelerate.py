@@ -1,9 +1,12 @@
 """Ask Accelerate's state whether it shards a sampler. It shards each loader that it prepares, and does not say so."""
 
 import sys
-from collections.abc import Iterable
+import weakref
 from dataclasses import dataclass
 from typing import Any
+
+from torchsan.remedies._loaders import parts_of
+from torchsan.remedies._ranks import Ranks
 
 
 def is_in_use() -> bool:
@@ -15,8 +18,24 @@ def is_in_use() -> bool:
 @dataclass(frozen=True)
 class PreparedLoader:
     loader: Any
-    batcher: Any
-    """What holds the sampler and makes batches of it."""
+    finished_passes: int
+    """The number that Accelerate gives to `set_epoch` when a pass begins."""
+    open_passes: int
+    """A pass that was left early stays open."""
+
+    @property
+    def progress(self) -> object:
+        """Changes whenever a pass begins or ends. It does not keep the loader, and so its workers, alive."""
+        return weakref.ref(self.loader), self.finished_passes, self.open_passes
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether another rank reads the sampler for this one."""
+        return self.is_dispatching and Ranks().own != 0
+
+    @property
+    def parts(self) -> list[Any]:
+        return parts_of(getattr(self.loader, "sampler", None), getattr(self.loader, "batch_sampler", None))
 
     @property
     def is_dispatching(self) -> bool:
@@ -24,43 +43,22 @@ class PreparedLoader:
         return isinstance(self.loader, sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
 
     @property
-    def finished_passes(self) -> int:
-        """The number that Accelerate gives to `set_epoch` when a pass begins."""
-        return int(self.loader.iteration)
+    def splits_batches(self) -> bool:
+        """Whether the ranks share one batch in a step."""
+        return any(getattr(part, "split_batches", False) for part in (self.loader, *self.parts))
 
-    def trained_on(self, read: int, ranks: int) -> int:
-        """How many of the samples that were read have reached the training loop. Accelerate reads one step ahead."""
-        if self.loader.end_of_dataloader or self.loader.use_stateful_dataloader or not read:
-            return read
-        size: int | None = getattr(self.batcher, "batch_size", None)
-        if self.loader.num_workers or not size:
-            raise ValueError(
-                "this loader has read ahead by an unknown amount; call `state_dict(consumed=n)`, where `n` counts the "
-                "samples that this rank has trained on in this pass"
-            )
-        if not any(getattr(part, "split_batches", False) for part in (self.loader, *_parts_of(self.loader))):
-            size *= ranks
-        return (read - 1) // size * size
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it holds a step that the training loop has yet to get."""
+        return not (self.loader.end_of_dataloader or self.loader.use_stateful_dataloader)
 
 
 def loader_reading(sampler: object) -> PreparedLoader | None:
-    """The prepared loader that has begun a pass over the sampler, and has not come to its end."""
+    """The prepared loader that last began a pass over the sampler, and has not come to its end."""
     state = sys.modules.get("accelerate.state")
-    for loader in filter(lambda each: each is not None, state.GradientState().dataloader_references if state else ()):
-        for part in _parts_of(loader):
-            if any(value is sampler for value in vars(part).values()):
-                return PreparedLoader(loader, part)
+    loaders = [each for each in state.GradientState().dataloader_references if each is not None] if state else []
+    for loader in reversed(loaders):
+        prepared = PreparedLoader(loader, loader.iteration, loaders.count(loader))
+        if any(part is sampler for part in prepared.parts):
+            return prepared
     return None
-
-
-def _parts_of(loader: Any) -> list[Any]:
-    """The samplers and batch samplers of a loader, however they are nested."""
-    parts: list[Any] = []
-    pending = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
-    while pending:
-        part = pending.pop()
-        is_new = not any(part is known for known in (getattr(loader, "dataset", None), *parts))
-        if is_new and isinstance(part, Iterable) and hasattr(part, "__dict__"):
-            parts.append(part)
-            pending += vars(part).values()
-    return parts

@@ -1,6 +1,5 @@
 """Decide which epoch each pass over a sampler draws, and where in it the pass starts."""
 
-import sys
 from dataclasses import dataclass
 
 
@@ -51,9 +50,8 @@ class Epochs:
         """Take a number from `set_epoch`, which is an epoch or only a count of the passes in this process."""
         counts_on = number == self._number + 1
         if self._rest is not None and not self._has_begun:
-            # Fabric passes its own count, and a count must not undo a loaded state.
-            is_count = number < self._rest.epoch or (counts_on and _may_use_fabric())
-            self._offset = self.upcoming - number if is_count else 0
+            # A loop that counts from 0 again must not undo a loaded state.
+            self._offset = self.upcoming - number if number < self._rest.epoch else 0
         elif (
             counts_on and self._chosen_at not in (None, self.last.position) and number + self._offset == self.last.epoch
         ):
@@ -65,7 +63,3 @@ class Epochs:
         """The last pass, or the start of the epoch that was chosen since."""
         has_moved_on = self._chosen_at == self.last.position and self.upcoming != self.last.epoch
         return Pass(self.upcoming, 0, 0) if has_moved_on else self.last
-
-
-def _may_use_fabric() -> bool:
-    return "lightning.fabric" in sys.modules or "lightning_fabric" in sys.modules

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from torchsan.remedies import _accelerate
+from torchsan.remedies import _accelerate, _loaders
 from torchsan.remedies._epochs import Epochs
 from torchsan.remedies._ranks import Exchange, Ranks, is_distributed
 from torchsan.remedies._strata import Shares, stratify
@@ -56,6 +56,10 @@ class RebalancedSampler(DistributedSampler[int]):
         self._epochs = Epochs()
         self._finished_passes = 0
         """By Accelerate's count."""
+        self._progress: object = None
+        """That of Accelerate's loader when the last pass began."""
+        self._fabric = _loaders.FabricCounts()
+        self._workers: dict[str, Any] | None = None
         self._lengths_given: set[bool] = set()
         """For each call of `len`, whether it counted the samples of all ranks."""
         self._check_ranks()
@@ -77,6 +81,9 @@ class RebalancedSampler(DistributedSampler[int]):
     def epoch(self, epoch: int) -> None:
         self._epochs.choose(operator.index(epoch))
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_progress": None, "_workers": None}
+
     def __len__(self) -> int:
         """The length of a whole epoch, also when resuming within one."""
         self._check_size()
@@ -88,6 +95,8 @@ class RebalancedSampler(DistributedSampler[int]):
     def __iter__(self) -> Iterator[int]:
         # A generator, so a pass begins with its first sample. A DataLoader makes iterators that it never reads.
         prepared = _accelerate.loader_reading(self)
+        if prepared and prepared.is_idle:  # Accelerate starts its workers all the same.
+            return
         if not (prepared and prepared.is_dispatching):
             self._check_ranks()
         if prepared and False in self._lengths_given:
@@ -96,6 +105,7 @@ class RebalancedSampler(DistributedSampler[int]):
                 "`num_replicas` and `rank`, and make the `Accelerator` before you call `len`"
             )
         current = self._epochs.begin()
+        self._progress, self._workers = prepared and prepared.progress, _loaders.workers_starting(self, self._workers)
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {current.epoch}".encode()))
         remaining = self._strata.draw(generator)[current.start :]
         remaining = remaining[: len(remaining) - len(remaining) % self.num_replicas]
@@ -115,21 +125,22 @@ class RebalancedSampler(DistributedSampler[int]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's draw. Without this call, each pass that begins moves on by one epoch."""
         prepared = _accelerate.loader_reading(self)
-        if not prepared or epoch != prepared.finished_passes:
+        if prepared and prepared.progress != self._progress and epoch == prepared.finished_passes:
+            # Accelerate's count misses the passes that were left early. It names an epoch only if the script set it.
+            if epoch not in (0, self._finished_passes, self._finished_passes + 1):
+                self.epoch = epoch
+            self._finished_passes = epoch
+            if prepared.is_idle:  # It follows rank 0.
+                self._epochs.begin().position = self._drawn
+                self._progress = prepared.progress
+        elif not self._fabric.claims(self, epoch):
             self.epoch = epoch
-            return
-        # Accelerate's count misses the passes that were left early. It names an epoch only if the script has set it.
-        if epoch not in (0, self._finished_passes, self._finished_passes + 1):
-            self.epoch = epoch
-        self._finished_passes = epoch
-        if prepared.is_dispatching and Ranks().own:
-            self._epochs.begin().position = self._drawn  # This rank reads nothing, and follows rank 0.
 
     def state_dict(self, consumed: int | None = None) -> dict[str, int]:
         """Return where to resume, which is the same for every rank.
 
-        DataLoader workers read ahead of the training loop. With those, pass as `consumed` the number of samples that
-        this rank has trained on since its loop over the loader began.
+        What DataLoader workers and Accelerate have read ahead does not count. If your own code reads ahead, pass as
+        `consumed` the number of samples that this rank has trained on since its loop over the loader began.
         """
         current = self._epochs.last if consumed else self._epochs.point_to_resume()
         read = current.position - current.start
@@ -139,8 +150,8 @@ class RebalancedSampler(DistributedSampler[int]):
             if consumed < 0 or (consumed > most and not self._is_at_end(current.position)):
                 raise ValueError(f"`consumed` is {consumed}, but this pass has given the rank {most} samples")
             read = min(consumed, most) * self.num_replicas
-        elif prepared := _accelerate.loader_reading(self):
-            read = prepared.trained_on(read, self.num_replicas)
+        elif read:
+            read = self._trained_on(read)
         return {
             "version": STATE_VERSION,
             "digest": self._digest,
@@ -157,6 +168,18 @@ class RebalancedSampler(DistributedSampler[int]):
             raise ValueError("this state was saved with other labels, `keep_rates` or `proportions`")
         self.seed, epoch, position = state_dict["seed"], state_dict["epoch"], state_dict["position"]
         self._epochs.resume(epoch, position, self._is_at_end(position))
+
+    def _trained_on(self, read: int) -> int:
+        """How many of the samples that were read, for all ranks, have reached the training loop."""
+        prepared, workers = _accelerate.loader_reading(self), self._workers
+        ranks = 1 if prepared and prepared.splits_batches else self.num_replicas
+        if workers and (batches := _loaders.batches_handed_over(workers)) is not None:
+            size = _loaders.batch_size_around(self, _loaders.parts_of(workers["_index_sampler"]))
+            read = min(read, batches * size * (1 if prepared and prepared.is_dispatching else ranks))
+        if prepared and prepared.is_ahead:
+            step = _loaders.batch_size_around(self, prepared.parts) * ranks
+            read = max(read - 1, 0) // step * step
+        return read
 
     def _is_at_end(self, position: int) -> bool:
         return self._drawn - position < self.num_replicas

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchsan.remedies import _batches, _statistics
+from torchsan.remedies._counting import counted_losses
 from torchsan.remedies._optimizers import parameters_of, unwrapped
 from torchsan.remedies._ranks import Exchange, Ranks
 from torchsan.remedies._step import Step
@@ -114,7 +115,7 @@ class SampleSkipper:
         with Exchange(ranks, "sum", "count") as exchange:
             if selection is None:
                 raise ValueError("call `select` before `mean`")
-            counted = _counted(losses, where, selection.rows)[: None if selection.kept_here else 0]
+            counted = counted_losses(losses, where, selection.rows)[: None if selection.kept_here else 0]
             own = counted.mean() if len(counted) else counted.sum()
             exchange.share(sum=own.item() * len(counted), count=len(counted))
         counts = tuple(map(int, exchange["count"]))
@@ -124,7 +125,8 @@ class SampleSkipper:
             selection.has_mean = True
             self._kept += selection.kept_anywhere
             self._step.add_batch(sum(counts), selection.kept_anywhere / max(selection.offered_anywhere, 1))
-        return self._step.add_mean(own, sum(exchange["sum"]) / max(sum(counts), 1), counts, ranks.own)
+        value = sum(exchange["sum"]) / max(sum(counts), 1)
+        return self._step.add_mean(own, value, counts, ranks.own, is_masked=where is not None)
 
     def finish(self) -> int:
         """Make the gradients the mean over all kept samples, and return how many those are.
@@ -177,20 +179,3 @@ class SampleSkipper:
             self._standing_still.remove(optimizer)
             # Zeros would leave momentum and weight decay running. Any earlier, GradScaler would miss its gradients.
             optimizer.zero_grad(set_to_none=True)
-
-
-def _counted(losses: torch.Tensor, where: torch.Tensor | None, rows: int) -> torch.Tensor:
-    """The losses that count, in one dimension."""
-    if not isinstance(losses, torch.Tensor) or not losses.is_floating_point():
-        raise ValueError("the losses must be one floating-point tensor; add up several, or call `mean` for each")
-    if where is not None:
-        if not isinstance(where, torch.Tensor) or where.dtype != torch.bool or where.shape != losses.shape:
-            raise ValueError(f"`where` must be a tensor of bools with the shape of the losses, {list(losses.shape)}")
-        return losses[where]
-    if losses.shape[:1] != (rows,) or losses.numel() != rows:
-        raise ValueError(
-            f"expected a loss for each of the {rows} selected rows, but the shape is {list(losses.shape)}; compute "
-            'it from what `select` returned, with `reduction="none"`. For several per row, say which count, as in '
-            "`mean(losses, where=labels != -100)`, or average each row: `mean(losses.flatten(1).mean(1))`"
-        )
-    return losses.flatten()

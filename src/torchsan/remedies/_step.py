@@ -23,7 +23,7 @@ UNEVEN_PENALTY = (
     "weighed; add it to the loss of every batch, or call its own `backward()` after `finish()`"
 )
 TERM_OF_ROWS = (
-    "a term that is computed from the rows cannot be weighed here; compute it for each row, and pass it through "
+    "a term that is computed from the rows cannot be weighed here; compute it for each loss, and pass it through "
     "`mean`: `skipper.mean(losses + term) + penalty`"
 )
 
@@ -46,6 +46,7 @@ class _Mean:
     counts: tuple[int, ...]
     """By rank."""
     weight: float
+    is_masked: bool
 
 
 class Step:
@@ -75,7 +76,9 @@ class Step:
         self.batches.append(_Batch(count, share=count and count / self._full_count))
         self._in_own_pass = False
 
-    def add_mean(self, own: torch.Tensor, value: float, counts: tuple[int, ...], rank: int) -> torch.Tensor:
+    def add_mean(
+        self, own: torch.Tensor, value: float, counts: tuple[int, ...], rank: int, is_masked: bool
+    ) -> torch.Tensor:
         """Return a loss with the given value, and with the gradient of `own` as this rank's part of the last batch."""
         batch = self.batches[-1]
         if self._length > 1 and sum(counts) != batch.count:
@@ -83,7 +86,7 @@ class Step:
         loss = own - own.detach() + value
         if (node := loss.grad_fn) is not None:
             # DDP will divide by the number of ranks.
-            mean = _Mean(batch, counts, batch.share * counts[rank] * len(counts) / max(sum(counts), 1))
+            mean = _Mean(batch, counts, batch.share * counts[rank] * len(counts) / max(sum(counts), 1), is_masked)
             self._means[node] = mean
             node.register_prehook(partial(self._weigh_mean, mean))
             if counts[rank]:
@@ -155,15 +158,18 @@ class Step:
         batches = {mean.batch for mean in means.values()}
         for batch in batches:
             batch.joined += len(leaves)
+        has_term_of_rows = any(node in of_rows and node not in means for node in outside)
+        # Beside `where`, nothing tells whether such a term is a mean over rows or over tokens.
+        if any(mean.is_masked and len(mean.counts) * self._length > 1 for mean in means.values()):
+            self._has_misweighed_rows |= has_term_of_rows
         # A shard's gradient is not averaged over the ranks, so it needs one weight on all of them.
         reaches_shards = any(hasattr(leaf, "device_mesh") for leaf in leaves)
         if len(set(means.values())) == 1 and not reaches_shards and not self._is_once("joined"):
             weight = next(iter(means.values())).weight
         else:
             weight = self._average_share(batches, "joined")
-            is_even = all(abs(mean.weight - weight) < 1e-12 for mean in means.values())
-            if not is_even and any(node in of_rows and node not in means for node in outside):
-                self._has_misweighed_rows = True
+            if any(abs(mean.weight - weight) > 1e-12 for mean in means.values()):
+                self._has_misweighed_rows |= has_term_of_rows
         if not weight:
             self._silence.mute(roots)
         return weight

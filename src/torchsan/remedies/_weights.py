@@ -8,8 +8,8 @@ from torch import nn
 
 CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
 LINEAR_IN_WEIGHT = nn.Linear, nn.Bilinear, nn.Embedding, *CONVOLUTIONS
-NORMS = nn.LayerNorm, nn.RMSNorm
-"""The ones whose scale can have several dimensions."""
+NORM = re.compile(r"(Layer|RMS|Group|Instance|Batch)Norm(\dd)?$", re.IGNORECASE)
+"""By the name of a class or of its base, because many models bring their own."""
 
 
 def weights_of(layers: Iterable[nn.Module]) -> list[torch.Tensor]:
@@ -36,7 +36,8 @@ def _is_weight(layer: nn.Module, name: str) -> bool:
     value: torch.Tensor = getattr(layer, name)
     if isinstance(layer, LINEAR_IN_WEIGHT) and name == "weight":
         return True
-    if isinstance(layer, NORMS) or re.search(r"(?<![a-z])bias", name) or value.dim() < 2:
+    is_norm = any(NORM.search(kind.__name__) for kind in type(layer).__mro__)
+    if is_norm or re.search(r"(?<![a-z])bias", name) or value.dim() < 2:
         return False
     # One number per channel, shaped to broadcast as in [1, C, 1, 1], scales or shifts. It mixes nothing.
     return value.dim() == 2 or value.numel() != max(value.shape)
