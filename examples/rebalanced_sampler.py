@@ -17,8 +17,9 @@ KEEP_RATES = {0: 1 / 4, 1: 1 / 10}
 
 
 class Classifier(L.LightningModule):
-    def __init__(self):
+    def __init__(self, sampler):
         super().__init__()
+        self.sampler = sampler
         self.net = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 3))
         self.trained_on = []
 
@@ -30,6 +31,12 @@ class Classifier(L.LightningModule):
         self.trained_on.append(y)
         return F.cross_entropy(self.net(x), y)
 
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["sampler"] = self.sampler.state_dict()
+
+    def on_load_checkpoint(self, checkpoint):
+        self.sampler.load_state_dict(checkpoint["sampler"])
+
     def on_train_end(self):
         kept = self.all_gather(torch.cat(self.trained_on)).flatten().bincount().tolist()
         for label, offered in enumerate((LABELS.bincount() * self.trainer.max_epochs).tolist()):
@@ -39,6 +46,7 @@ class Classifier(L.LightningModule):
 if __name__ == "__main__":
     L.seed_everything(0)
     data = TensorDataset(torch.randn(len(LABELS), 8) + LABELS[:, None], LABELS)
-    loader = DataLoader(data, batch_size=15, sampler=RebalancedSampler(LABELS, keep_rates=KEEP_RATES))
+    sampler = RebalancedSampler(LABELS, keep_rates=KEEP_RATES)
+    loader = DataLoader(data, batch_size=15, sampler=sampler)
     trainer = L.Trainer(devices=2, strategy="ddp", max_epochs=2, barebones=True)
-    trainer.fit(Classifier(), loader)
+    trainer.fit(Classifier(sampler), loader)

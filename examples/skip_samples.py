@@ -35,7 +35,8 @@ class Classifier(L.LightningModule):
     def training_step(self, batch, batch_index):
         keep = [self.wants(label) for label in batch[1].tolist()]
         x, y = self.skipper.select(batch, keep)
-        return self.skipper.mean(F.cross_entropy(self.net(x), y, reduction="none"))
+        penalty = 1e-3 * self.net[0].weight.abs().sum()  # It keeps its size, however many samples are skipped.
+        return self.skipper.mean(F.cross_entropy(self.net(x), y, reduction="none")) + penalty
 
     def on_before_optimizer_step(self, optimizer):
         self.skipper.finish()

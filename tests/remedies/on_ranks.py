@@ -208,7 +208,7 @@ def snippets_of_the_manual(rank, world):
         weight = model.module.first.weight
         assert weight.isfinite().all() and weight.equal(before) != ("optimizer.step()" in snippet)
         assert group.gathered(weight.tolist()) == [weight.tolist()] * world
-    assert len(SNIPPETS) == 7
+    assert len(SNIPPETS) == 8
 
 
 if __name__ == "__main__":

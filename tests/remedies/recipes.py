@@ -118,6 +118,21 @@ def penalty_of(net):
     return 0.1 * sum(getattr(weight, "full_tensor", weight.clone)().square().sum() for weight in weights)
 
 
+def through_a_table(*terms):
+    table = terms[0].new_zeros(len(terms))
+    for index, term in enumerate(terms):
+        table[index] = term
+    return table.sum()
+
+
+def in_place(loss, penalty):
+    penalty.add_(loss)
+    return penalty
+
+
+JOINS = [lambda *terms: torch.stack(terms).sum(), through_a_table, in_place]
+
+
 def one_process(recipe, net, steps):
     net = copy.deepcopy(net)
     optimizer = recipe.make_optimizer(net.parameters())
@@ -153,7 +168,7 @@ def train(recipe, net, model, optimizer, steps, rank=0, backward=torch.Tensor.ba
                 if recipe.row_term == "added":
                     loss = activity.mean() + loss
                 if recipe.penalty == "each":
-                    loss = torch.stack([loss, penalty_of(net)]).sum()
+                    loss = JOINS[recipe.seed % len(JOINS)](loss, penalty_of(net))
                 total += loss / length + (penalty_of(net) if recipe.penalty == "last" and is_last else 0)
                 if recipe.zeroes_late and (is_last if recipe.one_backward else not index):
                     optimizer.zero_grad()

@@ -72,6 +72,33 @@ def test_jobs_that_resume_each_other_train_on_what_one_job_would(job, size, stop
     assert trained == [index for epoch in range(len(trained) // DRAWN) for index in draw_of(epoch)]
 
 
+@given(
+    sizes=st.lists(st.integers(8, 30), min_size=2, max_size=4),
+    rate=st.floats(0, 1),
+    worlds=st.tuples(st.integers(1, 4), st.integers(1, 4)),
+    taken=st.integers(0, 1),
+    seed=st.integers(0, 2**31),
+)
+def test_any_ranks_share_one_draw_and_any_others_resume_it(sizes, rate, worlds, taken, seed):
+    labels = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+
+    def ranks(world):
+        options = {"keep_rates": {0: rate}, "seed": seed, "num_replicas": world}
+        return [RebalancedSampler(labels, rank=rank, **options) for rank in range(world)]
+
+    def dealt(parts):
+        return [index for step in zip(*parts, strict=True) for index in step]
+
+    (draw,), (before, after) = map(list, ranks(1)), map(ranks, worlds)
+    assert len(set(draw)) == len(draw) and labels[draw].bincount().tolist() == [round(rate * sizes[0]), *sizes[1:]]
+    assert dealt(ranks(worlds[0])) == draw[: len(before[0]) * worlds[0]]
+    trained = dealt(itertools.islice(sampler, taken) for sampler in before)
+    for sampler in after:
+        sampler.load_state_dict(before[-1].state_dict())
+    trained += dealt(after)
+    assert trained == draw[: len(trained)] and len(draw) - len(trained) < worlds[1]
+
+
 def test_a_state_rolls_a_running_job_back(job):
     sampler, loader = job(4)
     read(loader, 2)

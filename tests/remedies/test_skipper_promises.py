@@ -147,6 +147,23 @@ def test_a_term_of_the_rows_that_cannot_be_weighed_is_refused(uneven):
         skipper.finish()
 
 
+def test_autograd_grad_weighs_a_penalty(uneven):
+    net, skipper, losses = uneven
+    parts = [torch.autograd.grad((skipper.mean(losses(kept)) + net.weight.sum()) / 2, net.weight) for kept in (1, 3)]
+    net.weight.grad = parts[0][0] + parts[1][0]
+    skipper.finish()
+    assert net.weight.grad.flatten().tolist() == pytest.approx([2, 2, 2])
+
+
+def test_a_compiled_step_weighs_a_penalty(uneven):
+    net, skipper, losses = uneven
+    step = torch.compile(lambda kept: (skipper.mean(losses(kept)) + net.weight.sum()) / 2, backend="aot_eager")
+    for kept in 0, 3:
+        step(kept).backward()
+    skipper.finish()
+    assert net.weight.grad.flatten().tolist() == pytest.approx([2, 2, 2])
+
+
 def test_a_batch_without_a_backward_pass_does_not_count(uneven):
     net, skipper, losses = uneven
     dropped = skipper.mean(losses(1))

@@ -1,8 +1,17 @@
-"""Walk an autograd graph."""
+"""Walk an autograd graph, and keep `torch.compile` from fusing the nodes that we hook."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
+from typing import TypeVar, cast
 
+import torch
 from torch.autograd.graph import Node
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+def uncompiled(function: Function) -> Function:
+    """`torch.compiler.disable`, which has no types."""
+    return cast(Function, torch.compiler.disable(function))
 
 
 def inputs_of(node: Node) -> list[Node]:

@@ -57,7 +57,7 @@ def workers_starting(sampler: object, last: dict[str, Any] | None) -> dict[str, 
     if last and is_starting(last):  # They persist.
         return last
     iterators = _instances_of(_MultiProcessingDataLoaderIter) if multiprocessing.active_children() else []
-    return next(filter(is_starting, map(vars, iterators)), None)
+    return next((vars(each) for each in iterators if is_starting(vars(each))), None)
 
 
 def batches_handed_over(workers: dict[str, Any]) -> int | None:

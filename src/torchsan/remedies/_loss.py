@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.autograd.graph import Node
 
-from torchsan.remedies._graph import inputs_of
+from torchsan.remedies._graph import inputs_of, uncompiled
 
 Watcher = Callable[[list[torch.Tensor]], AbstractContextManager[None]]
 """Takes the tensors that a backward pass starts from, and encloses that pass."""
@@ -28,16 +28,17 @@ class Loss(torch.Tensor):
     """A tensor that passes its class on to what is computed from it. It prints, and is saved, as a plain one."""
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in AS_PLAIN_TENSOR:
             return func(args[0].as_subclass(torch.Tensor), *args[1:], **kwargs or {})
-        if func in (torch.Tensor.backward, torch.autograd.backward):
+        if func in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             roots = [args[0]] if isinstance(args[0], torch.Tensor) else list(args[0])
             roots = [root.as_subclass(torch.Tensor) for root in roots]
             with ExitStack() as stack:
                 for watcher in _watchers_of(roots):
                     stack.enter_context(watcher(roots))
-                return func(roots[0] if func is torch.Tensor.backward else roots, *args[1:], **kwargs or {})
+                return func(roots[0] if func is torch.Tensor.backward else tuple(roots), *args[1:], **kwargs or {})
         operands = [each for arg in args for each in (arg if isinstance(arg, list | tuple) else [arg])]
         kind = Loss if any(type(operand) is Loss for operand in operands) else cls
         if kind is StandInLoss:
@@ -45,6 +46,10 @@ class Loss(torch.Tensor):
                 if type(operand) is torch.Tensor and operand.grad_fn and operand.numel() == 1:
                     operand.data.nan_to_num_(0, 0, 0)
         result = torch.Tensor.__torch_function__(func, (), args, kwargs)
+        if func is torch.Tensor.__setitem__ or (args and result is args[0]):
+            if type(args[0]) is torch.Tensor and args[0].grad_fn:  # The loss was written into it.
+                args[0].__class__ = kind
+            return result
         if type(result) is not torch.Tensor or func in torch.overrides.get_default_nowrap_functions():
             return result
         # An `autograd.Function`, such as the one that DDP puts on its output, computes without gradients.

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from torchsan.remedies import _batches, _statistics
 from torchsan.remedies._counting import counted_losses
+from torchsan.remedies._graph import uncompiled
 from torchsan.remedies._optimizers import parameters_of, unwrapped
 from torchsan.remedies._ranks import Exchange, Ranks
 from torchsan.remedies._step import Step
@@ -71,6 +72,7 @@ class SampleSkipper:
         for optimizer in self._optimizers:
             optimizer.register_step_pre_hook(self._before_step)
 
+    @uncompiled
     def select(self, batch: Batch, keep: bool | Sequence[bool] | torch.Tensor) -> Batch:
         """Return the batch with only the kept rows. `keep` is one bool per sample, or one for the whole batch.
 
@@ -104,6 +106,7 @@ class SampleSkipper:
         selected: Batch = _batches.stand_in(batch) if needs_stand_in else _batches.kept_rows(batch, mask)
         return selected
 
+    @uncompiled
     def mean(self, losses: torch.Tensor, *, where: torch.Tensor | None = None) -> torch.Tensor:
         """Turn the selected rows' losses, one per row, into the loss to call `backward` on.
 
@@ -128,11 +131,12 @@ class SampleSkipper:
         value = sum(exchange["sum"]) / max(sum(counts), 1)
         return self._step.add_mean(own, value, counts, ranks.own, is_masked=where is not None)
 
+    @uncompiled
     def finish(self) -> int:
         """Make the gradients the mean over all kept samples, and return how many those are.
 
-        Call it after the step's last `backward`, and before clipping. If it returns 0, the optimizer's next step
-        changes nothing.
+        Call it after the step's last `backward`, and before clipping or any other change to the gradients. If it
+        returns 0, the optimizer's next step changes nothing.
         """
         step, kept = self._step, self._kept
         self._step, self._kept, self._selection = None, 0, None

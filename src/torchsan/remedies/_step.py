@@ -183,7 +183,7 @@ class Step:
     def _weigh_mean(self, mean: _Mean, gradients: Gradients) -> Gradients:
         if self._has_ended and not mean.batch.has_gradients:
             raise ValueError("call `backward` before `finish()`")
-        self._begin_own_pass()  # `torch.autograd.grad` comes here without `_backward`.
+        self._begin_own_pass()  # A pass from a plain tensor comes here without `_backward`.
         mean.batch.has_gradients = True
         return times(gradients, mean.weight and mean.weight / self._root_weight)
 
