@@ -163,6 +163,19 @@ def test_what_workers_read_ahead_is_not_lost(job, size, steps, workers, persist)
     assert trained + read(loader) == draw_of(1) + (draw_of(2) if len(trained) == DRAWN else [])
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_accelerate_may_skip_batches_but_not_twice(accelerator, workers):
+    def skipping(sampler):
+        loader = DataLoader(range(len(LABELS)), 2, sampler=sampler, num_workers=workers)
+        return accelerator.skip_first_batches(accelerator.prepare(loader), 2)
+
+    loader = skipping(sampler := make())
+    assert read(loader, 1) == draw_of(0)[4:6] and sampler.state_dict()["position"] == 6
+    sampler.load_state_dict(sampler.state_dict())
+    with pytest.raises(ValueError, match="drop `skip_first_batches`"):
+        read(skipping(sampler))
+
+
 def test_workers_end_when_the_loop_is_left():
     before, loader = set(multiprocessing.active_children()), DataLoader(range(50), sampler=make(), num_workers=1)
     read(loader, 1)

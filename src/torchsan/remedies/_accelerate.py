@@ -48,6 +48,11 @@ class PreparedLoader:
         return any(getattr(part, "split_batches", False) for part in (self.loader, *self.parts))
 
     @property
+    def skips_batches(self) -> bool:
+        """Whether it comes from `skip_first_batches`."""
+        return any(getattr(part, "skip_batches", 0) for part in (self.loader, *self.parts))
+
+    @property
     def is_ahead(self) -> bool:
         """Whether it holds a step that the training loop has yet to get."""
         return not (self.loader.end_of_dataloader or self.loader.use_stateful_dataloader)

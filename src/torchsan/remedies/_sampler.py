@@ -106,6 +106,8 @@ class RebalancedSampler(DistributedSampler[int]):
             )
         current = self._epochs.begin()
         self._progress, self._workers = prepared and prepared.progress, _loaders.workers_starting(self, self._workers)
+        if prepared and current.start and prepared.skips_batches:
+            raise ValueError("the loaded state already leaves out what was trained on; drop `skip_first_batches`")
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self.seed} {current.epoch}".encode()))
         remaining = self._strata.draw(generator)[current.start :]
         remaining = remaining[: len(remaining) - len(remaining) % self.num_replicas]
@@ -174,7 +176,9 @@ class RebalancedSampler(DistributedSampler[int]):
         prepared, workers = _accelerate.loader_reading(self), self._workers
         ranks = 1 if prepared and prepared.splits_batches else self.num_replicas
         if workers and (batches := _loaders.batches_handed_over(workers)) is not None:
-            size = _loaders.batch_size_around(self, _loaders.parts_of(workers["_index_sampler"]))
+            parts = _loaders.parts_of(workers["_index_sampler"])
+            batches += sum(getattr(part, "skip_batches", 0) for part in parts)
+            size = _loaders.batch_size_around(self, parts)
             read = min(read, batches * size * (1 if prepared and prepared.is_dispatching else ranks))
         if prepared and prepared.is_ahead:
             step = _loaders.batch_size_around(self, prepared.parts) * ranks
