@@ -1,26 +1,69 @@
-"""Notice when Accelerate drives a sampler. It shards every loader that it prepares, and tells the sampler nothing."""
+"""Ask Accelerate's state whether it shards a sampler. It shards each loader that it prepares, and does not say so."""
 
-import inspect
+import sys
+import weakref
+from dataclasses import dataclass
+from typing import Any
 
-
-def is_sharding() -> bool:
-    return _is_called_by("BatchSamplerShard.") or is_dispatching()
-
-
-def is_dispatching() -> bool:
-    """Rank 0 alone then reads the loader, for all."""
-    return _is_called_by("DataLoaderDispatcher.")
+from torchsan.remedies._loaders import parts_of
+from torchsan.remedies._ranks import Ranks
 
 
-def is_starting_a_pass() -> bool:
-    """It then sets the epoch to its own count of passes, which starts from 0 again in a resumed job."""
-    return _is_called_by("DataLoaderShard.__iter__", "DataLoaderDispatcher.__iter__")
+def is_in_use() -> bool:
+    """Whether this process has made an `Accelerator`."""
+    state = sys.modules.get("accelerate.state")
+    return state is not None and state.is_initialized()
 
 
-def _is_called_by(*methods: str) -> bool:
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__") == "accelerate.data_loader" and frame.f_code.co_qualname.startswith(methods):
-            return True
-        frame = frame.f_back
-    return False
+@dataclass(frozen=True)
+class PreparedLoader:
+    loader: Any
+    finished_passes: int
+    """The number that Accelerate gives to `set_epoch` when a pass begins."""
+    open_passes: int
+    """A pass that was left early stays open."""
+
+    @property
+    def progress(self) -> object:
+        """Changes whenever a pass begins or ends. It does not keep the loader, and so its workers, alive."""
+        return weakref.ref(self.loader), self.finished_passes, self.open_passes
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether another rank reads the sampler for this one."""
+        return self.is_dispatching and Ranks().own != 0
+
+    @property
+    def parts(self) -> list[Any]:
+        return parts_of(getattr(self.loader, "sampler", None), getattr(self.loader, "batch_sampler", None))
+
+    @property
+    def is_dispatching(self) -> bool:
+        """Whether rank 0 alone reads the sampler, for all ranks."""
+        return isinstance(self.loader, sys.modules["accelerate.data_loader"].DataLoaderDispatcher)
+
+    @property
+    def splits_batches(self) -> bool:
+        """Whether the ranks share one batch in a step."""
+        return any(getattr(part, "split_batches", False) for part in (self.loader, *self.parts))
+
+    @property
+    def skips_batches(self) -> bool:
+        """Whether it comes from `skip_first_batches`."""
+        return any(getattr(part, "skip_batches", 0) for part in (self.loader, *self.parts))
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it holds a step that the training loop has yet to get."""
+        return not (self.loader.end_of_dataloader or self.loader.use_stateful_dataloader)
+
+
+def loader_reading(sampler: object) -> PreparedLoader | None:
+    """The prepared loader that last began a pass over the sampler, and has not come to its end."""
+    state = sys.modules.get("accelerate.state")
+    loaders = [each for each in state.GradientState().dataloader_references if each is not None] if state else []
+    for loader in reversed(loaders):
+        prepared = PreparedLoader(loader, loader.iteration, loaders.count(loader))
+        if any(part is sampler for part in prepared.parts):
+            return prepared
+    return None
