@@ -8,11 +8,13 @@ from torchsan.findings import (
     Divergence,
     Edit,
     FileChange,
+    FileState,
     Finding,
     Label,
     Outcome,
     Problem,
     Series,
+    Upload,
     Verdict,
 )
 from torchsan.findings.rules.device import MIXED_OPERANDS
@@ -43,10 +45,12 @@ def verdict_with(text):
     return Verdict(
         [finding, replace(finding, cause=None, symptom=None)],
         [Problem(Outcome.UNSUPPORTED, text, text, label)],
-        [FileChange(text, True, text)],
+        [FileChange(text, True, text, text, state, text, text) for state in FileState],
+        [Upload(text, text)],
         charts=[chart],
         suppressed=[finding],
         coverage=Coverage(virtual_gpus=2, families=["device"]),
+        remarks=[text],
         command=text,
         root="/code",
     )

@@ -80,6 +80,7 @@ def test_alert_outlives_edits_above_it():
     causes = finding.cause, replace(finding.cause, line=99), replace(finding.cause, source="other()")
     same, moved, other = (first_result(Verdict([replace(finding, cause=c)]))["partialFingerprints"] for c in causes)
     assert same == moved != other
+    assert same["primaryLocationLineHash"] != other["primaryLocationLineHash"]  # The one that GitHub reads.
 
 
 def test_recipe_fails_the_job_and_leaves_what_it_uploads(tmp_path, schema):

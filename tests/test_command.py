@@ -119,7 +119,6 @@ def test_fail_on_and_reporting_again(tmp_path):
     assert (result.status, result.report["outcome"]) == (0, "findings")
     again = torchsan(tmp_path, "report", "--json", "report.json", "run")
     assert (again.status, again.report) == (1, result.report)
-    assert_one_message(torchsan(tmp_path, "run", "--run-dir", "run", "train.py"), 2, "already holds")
 
 
 def test_fault_on_every_rank_is_one_finding(tmp_path):

@@ -52,7 +52,7 @@ def test_ranks_and_collectives(tmp_path):
         log.write(Left(has_failed=False, stack=0))
     events = EventWriter(run)
     events.write(Kind.TORCH_IMPORTED)
-    events.write(Kind.STEP, count=5)
+    events.write(Kind.STEP, count=5, at_exit=True)
     events.write(Kind.COMMAND_ENDED, status=0, interrupted_by=None)
     covered, checked, _ = lines_of(judge([run]))
     assert covered == "covered: no GPU, 3 ranks, 5 optimizer steps, 5 collectives"

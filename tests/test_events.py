@@ -44,7 +44,7 @@ def test_long_log_is_split_into_segments(tmp_path, monkeypatch):
     run = new_run(tmp_path)
     log = EventWriter(run)
     for count in range(20):
-        log.write(Kind.STEP, count=count)
+        log.write(Kind.COVERED, count=count)
     assert len(list(Path(run.events).glob("*.jsonl"))) > 1
     assert [event.data["count"] for event in EventReader(run).read_new()] == list(range(20))
 

@@ -101,7 +101,7 @@ def test_accelerate_launch_is_clean(tmp_path):
 @needs("hydra")
 def test_hydra_sweep_reports_the_job_that_fails(tmp_path):
     script, sweep = FRAMEWORKS / "hydra_sweep.py", ["--multirun", "hydra.job.chdir=True", "hydra.sweep.dir=sweep"]
-    result = torchsan(tmp_path, "run", "--gpus", 1, script, *sweep, "device=cuda,cpu,cuda:0")
+    result = torchsan(tmp_path, "run", "--gpus", 1, "--keep-files", script, *sweep, "device=cuda,cpu,cuda:0")
     (finding,) = result.report["findings"]
     assert (finding["family"], finding["cause"]["file"]) == ("device", str(script))
     assert {finding["cause"]["line"]} == marked_lines(script)

@@ -77,7 +77,7 @@ def test_disk_that_fills_up_during_training(tmp_path):
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))"""
     write_script(tmp_path, limit + TRAIN)
-    result = torchsan(tmp_path, "run", "--gpus", 1, "--keep-going", "train.py")
+    result = torchsan(tmp_path, "run", "--gpus", 1, "--keep-going", "--keep-files", "train.py")
     assert (result.status, result.report["outcome"], result.report["command_status"]) == (4, "internal-error", 0)
     assert (tmp_path / "trained").exists()
     assert result.stderr.count("cannot write its log, and goes on without it") == 1
@@ -189,7 +189,7 @@ def test_run_directory_is_private_and_holds_no_secret(tmp_path):
     assert [secret for secret in [*secrets.values(), "hunter2"] if secret in held] == []
 
 
-@pytest.mark.parametrize("name", ["events", "run.json", "originals"])
+@pytest.mark.parametrize("name", ["events", "run.json", "files"])
 def test_run_directory_takes_over_nobodys_files(tmp_path, name):
     (tmp_path / name).write_text("precious")
     result = torchsan_here(tmp_path, "run", "--run-dir", ".", "--", "true")
@@ -209,8 +209,8 @@ def test_killed_run_is_not_taken_for_another_node(tmp_path):
         "until grep -qrs command-started run; do :; done; kill -9 $PPID",
     )
     again = torchsan_here(tmp_path, "run", "--run-dir", "run", "--", "true")
-    assert (killed.status, again.status) == (-signal.SIGKILL, 2)
-    assert "already holds a finished run" in again.stderr
+    assert (killed.status, again.report["outcome"]) == (-signal.SIGKILL, "nothing-observed")
+    assert torchsan_here(tmp_path, "report", "--attempt", 1, "run").report["outcome"] == "interrupted"
 
 
 def test_old_automatic_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch):
@@ -219,6 +219,7 @@ def test_old_automatic_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch):
         log = EventWriter(run)
         log.write(Kind.COMMAND_STARTED)
         if holding:
+            Path(run.path, holding).parent.mkdir(parents=True, exist_ok=True)
             Path(run.path, holding).write_text("precious")
             log.write(Kind.FILE, path="/last.pt", kept=holding.startswith("originals"))
         if is_over:
@@ -230,7 +231,8 @@ def test_old_automatic_runs_are_pruned_and_nothing_else(tmp_path, monkeypatch):
     live, abandoned = past_run(is_over=False), past_run(is_over=False)
     for file in (abandoned / "events").iterdir():
         os.utime(file, (0, time.time() - run_dirs.ABANDONED_SECONDS - 1))
-    kept = {past_run(holding=name): name for name in ("originals/last.pt", "notes.txt")}
+    kept = {past_run(holding=name): name for name in ("originals/last.pt", "files/1/originals/last.pt", "notes.txt")}
+    past_run(holding="files/1/written/last.pt")
     newest = [past_run() for _ in range(5)][-3:]
     assert set(tmp_path.iterdir()) == {tmp_path / "chosen", live, *kept, *newest}
     for run, name in kept.items():

@@ -378,7 +378,7 @@ def test_watch_only_tells_at_once_and_ends_nothing(tmp_path):
 def test_report_after_torchsan_is_killed(tmp_path):
     waiting = 'open(f"ready{rank}", "w").close()\nwhile not os.path.exists("go"):\n    time.sleep(0.05)'
     script = write_job(tmp_path, waiting + textwrap.dedent(SKIP_BEFORE_FORWARD))
-    with subprocess.Popen(command_line("run", "--gpus", 2, "--run-dir", "run", script), cwd=tmp_path) as process:
+    with subprocess.Popen(command_line("run", "--gpus", 0, "--run-dir", "run", script), cwd=tmp_path) as process:
         wait_until(lambda: len(list(tmp_path.glob("ready?"))) == 2)
         family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
@@ -427,7 +427,7 @@ def test_elastic_restart_begins_a_new_generation(tmp_path):
     result = torchsan(
         tmp_path, "run", "--gpus", 2, *agent(free_port(), "--max-restarts=1"), write_script(tmp_path, source)
     )
-    assert (result.status, result.rules) == (0, [])
+    assert (result.status, result.rules) == (0, ["collective/restarted"])
 
 
 @pytest.mark.parametrize("folders", [("shared", "shared"), ("first", "second")], ids=["live", "merged"])

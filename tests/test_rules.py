@@ -392,6 +392,7 @@ def test_every_rule_has_a_failing_program():
     shown |= {rule for rule in CATALOGUE if rule.startswith("divergence/")}  # They take two runs: see tests/diff.
     assert set(CATALOGUE) - shown == {
         "collective/rank-status",  # In test_replay.
+        "collective/restarted",  # In test_evidence.
         "device/out-of-memory",  # In test_memory.
         "portability/library-stood-in",  # In test_gpu_libraries, as is the next.
         "portability/no-attention-backend",

@@ -84,7 +84,7 @@ def test_bad_setting_names_the_file_and_the_cause(project, line, text):
     [
         ([], (3, True, 7)),
         (["--gpus", 1, "--no-keep-going", "--steps", 2], (1, False, 2)),
-        (["--watch-only"], (3, True, None)),
+        (["--watch-only"], (0, False, None)),
     ],
 )
 def test_settings_are_defaults_and_flags_win(project, flags, expected):
@@ -139,12 +139,12 @@ def test_suppressed_findings_are_counted_in_every_report(project):
     shutil.copytree(STORED_RUN, project / "run")
     (project / "torchsan.toml").write_text("ignore = ['device/output-left-gpu']\nsarif = 'a.sarif'\nhtml = 'a.html'")
     result = torchsan_here(project, "report", "run")
-    (in_sarif,) = json.loads((project / "a.sarif").read_text())["runs"][0]["results"]
+    (in_sarif,) = json.loads((project / "a.sarif").read_text())["runs"]
     assert (result.status, result.rules) == (3, [])
     assert [finding["rule"] for finding in result.report["suppressed"]] == ["device/output-left-gpu"]
     assert "suppressed: error[device/output-left-gpu] at /project/train.py:13" in result.stderr
     assert result.stderr.endswith("with an error that is suppressed; 1 suppressed\n")
-    assert in_sarif["suppressions"] == [{"kind": "external"}]
+    assert (in_sarif["results"], len(in_sarif["properties"]["suppressed"])) == ([], 1)
     assert "1 suppressed" in (project / "a.html").read_text()
 
 

@@ -5,7 +5,9 @@ import functools
 import math
 import os
 import shutil
+import signal
 import subprocess
+import sys
 import sysconfig
 import time
 from collections.abc import Callable, Sequence
@@ -81,10 +83,11 @@ def supervise(
                         family.end()
                 relay.pass_on(process)
                 was_cut_short = bool(relay.interrupted_by or process.returncode or os.path.exists(run.step_limit_flag))
-                if guard:  # Nothing may write any more when the files are put back.
-                    family.wait(math.inf if watch_only else 0 if was_cut_short else LINGER_SECONDS, relay.has_pending)
-                    if not watch_only:
-                        family.end()
+                if guard and watch_only:
+                    _outwait(family, relay)
+                elif guard:  # Nothing may write any more when the files are put back.
+                    family.wait(0 if was_cut_short else LINGER_SECONDS, relay.has_pending)
+                    family.end()
                 elif was_cut_short and not watch_only:  # A launcher may leave its ranks behind.
                     family.ask_to_end(spare_group=relay.has_reached_group and relay.interrupted_by is not None)
                 lookout.conclude()
@@ -119,6 +122,16 @@ def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Po
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:
     time.sleep(POLL_SECONDS)  # `wait` with a time limit would wake ten times as often.
     return process.poll() is not None
+
+
+def _outwait(family: Family, relay: SignalRelay) -> None:
+    """Wait out a rehearsal that is only watched. What its command leaves behind gets no signal but the user's."""
+    if relay.interrupted_by == signal.SIGTERM:
+        family.ask_to_end(spare_group=relay.has_reached_group)
+    if not family.wait(LINGER_SECONDS, relay.has_pending):
+        with contextlib.suppress(OSError):
+            print("torchsan: waiting for the command's last processes, to put the files back", file=sys.stderr)
+        family.wait(math.inf, relay.has_pending)
 
 
 def _is_overdue(run: RunDirectory, nodes: set[str]) -> bool:

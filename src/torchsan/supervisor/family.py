@@ -70,10 +70,12 @@ class Family:
                 if member.ppid() not in pids and not (spare_group and os.getpgid(member.pid) == os.getpgrp()):
                     member.terminate()
 
-    def wait(self, seconds: float, is_interrupted: Callable[[], bool] = bool) -> None:
+    def wait(self, seconds: float, is_interrupted: Callable[[], bool] = bool) -> bool:
+        """Returns whether all have ended."""
         deadline = time.monotonic() + seconds
-        while self._living() and time.monotonic() < deadline and not is_interrupted():
+        while (living := self._living()) and time.monotonic() < deadline and not is_interrupted():
             time.sleep(POLL_SECONDS)
+        return not living
 
     def _living(self) -> set[psutil.Process]:
         outsiders = self._outsiders()
