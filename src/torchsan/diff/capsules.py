@@ -12,8 +12,8 @@ from torch import Tensor
 from torchsan.compat import dispatcher
 from torchsan.compat.interception import is_on_real_gpu
 from torchsan.diff.cases import Case, on_cpu, tensors_of
+from torchsan.diff.made_up import Packed
 from torchsan.diff.ops import Op, computes
-from torchsan.diff.referee import Fault
 from torchsan.diff.script import script_for
 from torchsan.recordings import Capsule, Phase, TensorLayout, Unreadable
 from torchsan.recordings.capsule import ALLOWED, DESCRIPTION, EXPECTED, MOST_TENSOR_BYTES, SCRIPT, SETTING, TENSORS
@@ -26,7 +26,8 @@ class NoCapsule(Exception):
     pass
 
 
-def write_capsule(folder: str, fault: Fault, phase: Phase, step: int, settings: list[str], room: float) -> None:
+def write_capsule(folder: str, contents: Packed, phase: Phase, step: int, settings: list[str], room: float) -> None:
+    fault, own_values = contents
     outcome = fault.outcome
     case = outcome.case.as_it_was(outcome.wide)
     stored = {EXPECTED: outcome.expected.contiguous().clone(), ALLOWED: fault.ruling.allowed.contiguous()}
@@ -61,7 +62,7 @@ def write_capsule(folder: str, fault: Fault, phase: Phase, step: int, settings: 
     words = list(dict.fromkeys([device, *(word for word in filter(SETTING.fullmatch, settings) if word != "cuda")]))
     words = [word for word in words if device == "cuda" or not word.startswith("tf32")]
     call = op, arguments, layouts, outcome.number, outcome.rounding
-    capsule = Capsule(*call, phase, step, str(torch.__version__), words, digest)
+    capsule = Capsule(*call, phase, step, str(torch.__version__), words, digest, own_values)
     script = script_for(capsule, _result_expression(case, outcome.number))
     os.mkdir(folder)
     for name, data in (TENSORS, content), (SCRIPT, script.encode()), (DESCRIPTION, encode_record(capsule)):

@@ -12,12 +12,13 @@ from torch import Tensor
 from torchsan.compat.interception import Unobserved, is_on_real_gpu, observed_again
 from torchsan.diff import referee, taps
 from torchsan.diff.capsules import NoCapsule, write_capsule
-from torchsan.diff.cases import Case, tensors_of, widened
+from torchsan.diff.cases import Case, is_inexact, tensors_of, widened
 from torchsan.diff.conditioning import distance
 from torchsan.diff.distributions import implausibility
 from torchsan.diff.journal import Journal
+from torchsan.diff.made_up import packed
 from torchsan.diff.referee import Fault, Outcome
-from torchsan.diff.shrinking import repeated, shrunk
+from torchsan.diff.shrinking import repeated
 from torchsan.probe.scene import Scene
 from torchsan.recordings import Miss, Moment
 
@@ -57,7 +58,7 @@ class Misses:
         if miss := self._record(fault, moment):
             miss.is_repeatable = again is not None
             self._known[key] = Known(miss, math.inf if math.isnan(glanced) else glanced)
-            self._add_capsule(miss, shrunk(fault) if again else fault)
+            self._add_capsule(miss, fault)
             self._journal.save()
         return min(ruling.share, LARGEST_SHARE)
 
@@ -68,11 +69,16 @@ class Misses:
         summary.worst[key[0]] = max(summary.worst.get(key[0], 0.0), found.share)
         if known := self._known.get(key):
             known.miss.repeats += 1
-        elif len(summary.misses) < MOST_MISSES:
+        elif self._has_room_for(key[0]):
             miss = Miss(moment, "", list(drawn[0].shape), found.share, 0, [], found.got, found.expected, _module())
             miss.why_no_capsule = "the op is random"
             summary.misses.append(miss)
             self._known[key] = Known(miss, math.inf)
+
+    def _has_room_for(self, op: str) -> bool:
+        """An op's first miss is always kept, so that one inaccurate kernel cannot crowd out a wrong one."""
+        summary = self._journal.summary
+        return len(summary.misses) < MOST_MISSES or all(summary.places[m.moment.place].op != op for m in summary.misses)
 
     def _may_have_raced(self, outcome: Outcome) -> bool:
         """Whether something else may have written to an argument or the result while we were not looking."""
@@ -88,12 +94,13 @@ class Misses:
 
     def _record(self, fault: Fault, moment: Moment) -> Miss | None:
         summary, op = self._journal.summary, fault.outcome.case.op.packet
-        if len(summary.misses) >= MOST_MISSES:
+        if not self._has_room_for(op):
             return None
         place = summary.places[moment.place]
         miss = described(fault.outcome.result, fault.outcome.expected, fault.ruling.allowed)
         miss.moment = moment._replace(place=self._journal.number_of(place._replace(op=op)))
         miss.module = _module()
+        miss.got = miss.expected = ""  # An element of the result may give the user's data away.
         summary.misses.append(miss)
         summary.worst[op] = max(summary.worst.get(op, 0.0), miss.share)
         self._journal.save()  # Before any further call of a kernel that is known to be faulty.
@@ -105,11 +112,12 @@ class Misses:
             if number >= MOST_CAPSULES:
                 raise NoCapsule(f"a process writes at most {MOST_CAPSULES}")
             folder, phase = self._journal.capsule_folder(number), self._journal.summary.places[miss.moment.place].phase
-            write_capsule(folder, fault, phase, miss.moment.step, self._settings, self._journal.room())
+            contents = packed(fault, is_repeatable=miss.is_repeatable)
+            write_capsule(folder, contents, phase, miss.moment.step, self._settings, self._journal.room())
         except NoCapsule as refusal:
             miss.why_no_capsule = str(refusal)
         else:
-            miss.capsule = number
+            miss.capsule, miss.own_values = number, contents.own_values
 
 
 def described(result: Tensor, expected: Tensor, allowed: Tensor) -> Miss:
@@ -126,7 +134,19 @@ def described(result: Tensor, expected: Tensor, allowed: Tensor) -> Miss:
         list(index),
         _shown(got[index]),
         _shown(expected[index]),
+        error=_error(got[index], expected[index]),
     )
+
+
+def _error(got: Tensor, expected: Tensor) -> str:
+    """How an element is wrong, in words that hold neither its value nor the right one."""
+    if not is_inexact(got.dtype):
+        return "not what the CPU's reference gives"
+    if not got.isfinite() or got == 0:
+        return f"{_shown(got.abs())}, unlike what float64 gives"
+    if expected == 0:
+        return "not the 0 that float64 gives"
+    return f"{float(f'{100 * float((got - expected).abs() / expected.abs()):.2g}'):g}% off what float64 gives"
 
 
 def _shown(element: Tensor) -> str:

@@ -16,6 +16,7 @@ TEMPLATE = '''\
 """aten::{op} gave a wrong result for these inputs in torch {version}. Needs only torch and safetensors.
 
 The expected result is the op's own in float64 on the CPU. The allowed error is what rounding explains.
+{origin}
 """
 
 import time
@@ -65,10 +66,12 @@ def script_for(capsule: Capsule, result: str) -> str:
                 return f"float('{value}')"
         return repr(value)
 
+    own = capsule.own_values
     words = (word.partition("=") for word in capsule.settings)
     setup = [SETUP[name].format(text if text.isdecimal() else text == "on") for name, _, text in words if name in SETUP]
     return TEMPLATE.format(
         op=capsule.op,
+        origin=f"Values from a real run are in: {', '.join(own)}." if own else "The inputs are made up.",
         version=capsule.torch,
         setup="".join(f"{line}\n" for line in setup),
         tensors=TENSORS,

@@ -32,20 +32,27 @@ def repeated(fault: Fault) -> Fault | None:
 
 
 def shrunk(fault: Fault) -> Fault:
-    least = max(1.0, min(fault.ruling.share / 2, CLEAR))
-    deadline, number = time.monotonic() + SECONDS, fault.outcome.number
+    deadline, first = time.monotonic() + SECONDS, fault
     while True:
         for case in _smaller(fault.outcome.case.as_it_was(fault.outcome.wide)):
             if time.monotonic() > deadline:
                 return fault
-            # Most of the candidates are no valid call, and a faulty kernel may raise anything.
-            with _spared_generator(), contextlib.suppress(Exception):
-                outcome = referee.tried(case, number)
-                if outcome and (smaller := referee.fault_in(outcome)) and smaller.ruling.share > least:
-                    fault = smaller
-                    break
+            if smaller := if_still_faulty(case, first):
+                fault = smaller
+                break
         else:
             return fault
+
+
+def if_still_faulty(case: Case, original: Fault) -> Fault | None:
+    """The fault in a changed call, if it has one that is about as clear as the original's."""
+    least = max(1.0, min(original.ruling.share / 2, CLEAR))
+    # Most of the candidates are no valid call, and a faulty kernel may raise anything.
+    with _spared_generator(), contextlib.suppress(Exception):
+        outcome = referee.tried(case, original.outcome.number)
+        if outcome and (fault := referee.fault_in(outcome)) and fault.ruling.share > least:
+            return fault
+    return None
 
 
 @contextlib.contextmanager

@@ -48,6 +48,8 @@ class Capsule:
     settings: list[str]
     """Those that the call ran under, without `env.` and `python=`, which could run code."""
     tensors_sha256: str
+    own_values: list[str] | None = None
+    """The arguments that hold values of the user's, and not only made-up ones. In older capsules, None: all do."""
     format: int = FORMAT
 
     @classmethod

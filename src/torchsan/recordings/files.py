@@ -56,7 +56,10 @@ def encode_record(record: Any) -> bytes:
 
 @functools.cache
 def _decoder(kind: Any) -> Callable[[Any], Any]:
-    """A function from JSON to the type, which raises on whatever does not fit."""
+    """A function from JSON to the type, which raises on whatever does not fit.
+
+    A field with a default may be missing, as it is in what an earlier release wrote.
+    """
     origin, parts = typing.get_origin(kind), [_decoder(part) for part in typing.get_args(kind)]
     if kind is Any:
         return lambda value: value
@@ -69,14 +72,16 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
     if origin is tuple:
         return lambda value: tuple(part(item) for part, item in zip(parts, _exactly(list, value), strict=True))
     if issubclass(kind, tuple):
-        items = _decoder(tuple[*typing.get_type_hints(kind).values()])  # type: ignore[misc]
-        return lambda value: kind(*items(value))
+        items = list(map(_decoder, typing.get_type_hints(kind).values()))
+        return lambda value: kind(*(items[number](item) for number, item in enumerate(_exactly(list, value))))
     if issubclass(kind, StrEnum):
         return kind  # type: ignore[no-any-return]
     if dataclasses.is_dataclass(kind):
         fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
         make: Any = kind
-        return lambda value: make(**{name: part(_exactly(dict, value)[name]) for name, part in fields.items()})
+        return lambda value: make(
+            **{name: part(value[name]) for name, part in fields.items() if name in _exactly(dict, value)}
+        )
     return functools.partial(_exactly, kind)
 
 

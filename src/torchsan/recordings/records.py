@@ -105,6 +105,10 @@ class Miss:
     capsule: int | None = None
     why_no_capsule: str | None = None
     is_repeatable: bool = False
+    error: str = ""
+    """How the element is wrong. A recording has this in place of `got` and `expected`, unless the op is random."""
+    own_values: list[str] | None = None
+    """As in its capsule."""
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The verdict on a replayed capsule."""
 
 from torchsan.config.sides import Settings
-from torchsan.diff.compare.wrong_results import evidence, times
+from torchsan.diff.compare.wrong_results import evidence, times, whose_values
 from torchsan.findings import Divergence, Finding, Verdict
 from torchsan.findings.rules import divergence
 from torchsan.recordings import Capsule, Replayed
@@ -17,12 +17,13 @@ def add_outcome(verdict: Verdict, folder: str, capsule: Capsule, settings: Setti
         verdict.headline = "; ".join([outcome, *caveats])
         return
     attempt = [f"it was right in the {replayed.attempts - 1:,} attempts before"] * (replayed.attempts > 1)
+    values = whose_values(capsule.own_values)
     verdict.findings = [
         Finding(
             divergence.WRONG_RESULT,
             f"`{op}` is wrong under {settings}, by {times(replayed.miss.share)} what rounding explains",
             None,
-            "attach the capsule to a bug report; its reproduce.py needs no torchsan",
+            f"attach the capsule, whose reproduce.py needs no torchsan, to a bug report; {values}",
             notes=[evidence(replayed.miss), *attempt, *caveats],
             step=capsule.step,
             divergence=Divergence(op, capsule.phase.value, None, folder),

@@ -59,11 +59,13 @@ def findings(wrongs: list[Wrong]) -> list[Finding]:
 def _finding(group: list[Wrong]) -> Finding:
     first = group[0]
     side, miss, place = first.side, first.miss, first.place
-    capsule = next(filter(None, (wrong.process.capsule(wrong.miss.capsule) for wrong in group)), None)
+    capsules = [(path, wrong.miss.own_values) for wrong in group if (path := wrong.process.capsule(wrong.miss.capsule))]
+    capsule, own_values = min(capsules, key=lambda pair: pair[1] != [], default=(None, None))
     marked = f"{'its backward calls' if place.phase is Phase.BACKWARD else 'calls'} `{place.op}`"
     fix = f"avoid `{place.op}` under these settings, and report it to its makers"
     if capsule:
         fix += f" with the capsule, which `torchsan replay {shlex.quote(capsule)}` runs under any setting"
+        fix += f"; {whose_values(own_values)}"
     return Finding(
         divergence.WRONG_RESULT,
         f"`{place.op}` is wrong on side {side}, by {times(miss.share)} what rounding explains",
@@ -100,10 +102,19 @@ def _notes(group: list[Wrong], capsule: str | None) -> Iterator[str]:
         yield f"there is no capsule: {miss.why_no_capsule}"
 
 
+def whose_values(own_values: list[str] | None) -> str:
+    """What someone who is about to send a capsule needs to know."""
+    if own_values == []:
+        return "its values are made up"
+    where = f" in {', '.join(f'`{name}`' for name in own_values)}, which the fault needs" if own_values else ""
+    return f"it holds real values of your data or weights{where}, so look before you send it"
+
+
 def evidence(miss: Miss) -> str:
     if not miss.dtype:
         return f"a draw of shape {miss.shape} has {miss.got}, where {miss.expected} is due"
-    values = f"{miss.got}, and float64 gives {miss.expected} for the same inputs"
+    values = f"{miss.got}, and float64 gives {miss.expected}" if miss.got else miss.error
+    values += " for the same inputs"
     if not miss.shape:
         return f"the {miss.dtype} result is {values}"
     count = "1 element" if miss.wrong == 1 else f"{miss.wrong:,} elements"

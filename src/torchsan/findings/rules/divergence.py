@@ -8,7 +8,9 @@ WRONG_RESULT = Rule(
     "An op's result is wrong on one side",
     "The op was evaluated again on the same inputs, in float64 on the CPU. One side's result lies further from that "
     "than its dtype, the length of its sums and its conditioning explain, and the other side's does not. The fault "
-    "is in the kernel, not in the script. The finding's capsule repeats the call without the script.",
+    "is in the kernel, not in the script. The finding's capsule repeats the call without the script. It holds "
+    "made-up values wherever those repeat the fault. Where they do not, it holds real values of your data or weights: "
+    "the finding and `own_values` in its capsule.json then name them, so look before you send it.",
     wrong="loss = F.multilabel_margin_loss(scores, targets)",
     right="loss = F.multilabel_margin_loss(scores.cpu(), targets.cpu())",
 )
