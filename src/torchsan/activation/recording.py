@@ -39,7 +39,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         beneath = _add_virtual_gpus(patches, options) if options.virtual_gpus else None
         settings.apply(patches, Settings(tuple(order.settings)))
         if order.folder is not None:
-            _record(patches, Journal(order.folder, order.cap), order.settings, beneath)
+            _record(patches, Journal(order.folder, order.cap), order.settings, beneath, options.steps)
         if options.steps is not None:
             StepLimit(options.steps, options.run_dir, log).install(patches)
     except BaseException:
@@ -64,12 +64,22 @@ def _add_virtual_gpus(patches: Patches, options: ProbeOptions) -> Callable[[str]
     return kernels.kernel_for
 
 
-def _record(patches: Patches, journal: Journal, words: list[str], beneath: Callable[[str], Kernel] | None) -> None:
+def _record(
+    patches: Patches, journal: Journal, words: list[str], beneath: Callable[[str], Kernel] | None, limit: int | None
+) -> None:
     recorder = Recorder(journal, Draws(patches), words)
-    Milestones(recorder).install(patches)
+    Milestones(recorder, limit).install(patches)
+    recorder.outputs.install(patches)
     taps.install(patches, recorder.observe, beneath)
     bus.subscribe(patches, Exit, lambda _: recorder.finish())
     os.register_at_fork(after_in_child=journal.begin)
+
+    def exit_at_once(original: Callable[..., None], /, *args: int, **kwargs: int) -> None:
+        with recorder.guard:
+            recorder.finish()
+        original(*args, **kwargs)
+
+    patches.wrap(os, "_exit", exit_at_once)
 
     def watch_compiler(_: object) -> None:
         journal.summary.is_compiled = True

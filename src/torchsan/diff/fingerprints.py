@@ -9,14 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from torchsan.compat.interception import is_inside_transform, is_plain_tensor
+from torchsan.compat.internals import contents_of
 from torchsan.diff.cases import Case, flattened, tensors_of, widened
 from torchsan.recordings import Call, Mark, MarkKind
 
 COLUMNS = 509
 """A prime, so that values which change places seldom stay in their columns."""
 ROW = 1024
-SHADOWS = 2
+SHADOWS, MANY_SHADOWS = 2, 8
+TINY = 4
+"""Up to this many values could be worked out from their norm and sums."""
 JOINED = 1 << 15
 
 
@@ -38,6 +43,11 @@ def _number(parts: list[bytes]) -> int:
     return int.from_bytes(hashlib.sha256(b"".join(parts)).digest()[:6])
 
 
+def rough_digest(*tensors: Tensor) -> int:
+    """Of values rounded to 8 bits, so that other rounding seldom changes it."""
+    return _number([_condensed(_in_one([*_joined(tensors)]).add(0.0).to(torch.bfloat16))])
+
+
 def digest_of_inputs(wide: Case, *more: Tensor) -> int:
     plain: list[Any] = []
     parts, table, unread = list(map(_condensed, more)), wide.large_table, wide.op.unread
@@ -56,6 +66,8 @@ def fingerprint(place: int, references: list[Tensor], inputs: int | None) -> Cal
     floats = [flattened(tensor) for tensor in references if tensor.dtype is torch.float64]
     if floats:
         norm = math.sqrt(sum([flat.dot(flat).item() for flat in floats]))
+        if math.isfinite(norm) and sum(map(len, floats)) <= TINY:
+            return Call(place, None, inputs, rough_digest(*floats))
         if math.isfinite(norm):
             return Call(place, norm, inputs, None if inputs is None else sum(flat.sum().item() for flat in floats))
     elif references and not references[0].is_complex():
@@ -63,16 +75,33 @@ def fingerprint(place: int, references: list[Tensor], inputs: int | None) -> Cal
     return Call(place, None, inputs, None)
 
 
-def mark(kind: MarkKind, place: int, position: int, tensors: Iterable[Tensor]) -> Mark:
-    parts, size, squares, shadows = [], 0, 0.0, torch.zeros(SHADOWS, dtype=torch.float64)
+def mark(kind: MarkKind, place: int, position: int, tensors: Iterable[Tensor], count: int = SHADOWS) -> Mark:
+    parts, size, squares, shadows = [], 0, 0.0, torch.zeros(count, dtype=torch.float64, device="cpu")
     for flat in _joined(tensors):
         parts.append(_condensed(flat))
         if not (square := flat.dot(flat).item()) < 1e200:
             flat = flat.nan_to_num(0.0, 0.0, 0.0).clamp_(-1e30, 1e30)
             square = flat.dot(flat).item()
         size, squares = size + len(flat), squares + square
-        shadows += _shadows(flat)
+        shadows += _shadows(flat, count)
     return Mark(kind, place, position, size, _number(parts), math.sqrt(squares), shadows.tolist())
+
+
+def mark_of_data(kind: MarkKind, place: int, position: int, tensors: list[Tensor]) -> Mark:
+    if 0 < (size := sum(tensor.numel() for tensor in tensors)) <= TINY:
+        return Mark(kind, place, position, size, rough_digest(*tensors), 0.0, [])
+    return mark(kind, place, position, tensors)
+
+
+def readable(tensors: Iterable[Tensor]) -> list[Tensor]:
+    """Those whose values can be marked. Of a sharded tensor, this rank's part."""
+    parts = (next(iter(contents_of(tensor)), tensor) for tensor in tensors if not is_lazy(tensor))
+    return [] if is_inside_transform() else [part for part in parts if is_plain_tensor(part) and _has_memory(part)]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """FSDP frees the memory behind parameters that keep their shape."""
+    return tensor.untyped_storage().nbytes() > 0
 
 
 def _joined(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
@@ -92,17 +121,17 @@ def _in_one(rows: list[Tensor]) -> Tensor:
     return (torch.cat(rows) if len(rows) > 1 else rows[0].contiguous()).double()
 
 
-def _shadows(flat: Tensor) -> Tensor:
+def _shadows(flat: Tensor, count: int) -> Tensor:
     rows, rest = divmod(len(flat), ROW)
-    shadows = _directions(ROW, 0)[:, :rest] @ flat[rows * ROW :]
+    shadows = _directions(ROW, 0, count)[:, :rest] @ flat[rows * ROW :]
     if rows:
-        columns = _directions(rows, ROW) @ flat[: rows * ROW].view(rows, ROW)
-        shadows += columns.mul_(_directions(ROW, 0)).sum(1)
+        columns = _directions(rows, ROW, count) @ flat[: rows * ROW].view(rows, ROW)
+        shadows += columns.mul_(_directions(ROW, 0, count)).sum(1)
     return shadows
 
 
 @functools.lru_cache(maxsize=64)
-def _directions(length: int, skipped: int) -> Tensor:
+def _directions(length: int, skipped: int, count: int) -> Tensor:
     """Like noise of unit variance, but from a formula, so that every torch has the same."""
-    steps = torch.arange(1, length * SHADOWS + 1, dtype=torch.float64) + skipped * SHADOWS + 1000
-    return (steps * steps % 65521).sin().mul(math.sqrt(2)).view(SHADOWS, length)
+    steps = torch.arange(1, length * count + 1, dtype=torch.float64) + skipped * count + 1000
+    return (steps * steps % 65521).sin().mul(math.sqrt(2)).view(count, length)

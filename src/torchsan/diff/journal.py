@@ -1,5 +1,6 @@
 """This process's part of a recording."""
 
+import math
 import multiprocessing
 import os
 import threading
@@ -9,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
+from torchsan.diff.whereabouts import user_site
 from torchsan.probe.frames import Site
 from torchsan.probe.source import span_of
-from torchsan.recordings import Call, Mark, Moment, Phase, Place, StepPrints, Summary
+from torchsan.recordings import Call, Mark, Moment, Phase, Place, StepPrints, Summary, Update
 from torchsan.recordings.files import encode_record
 from torchsan.recordings.recording import FINGERPRINTS, SUMMARY, capsule_path
 
@@ -20,6 +22,7 @@ MOST_SITES = 50_000
 MOST_LOSSES = 1024
 MOST_SOURCE = 400
 SAVE_SECONDS = 2.0
+CHECKED = {"outputs": Phase.FORWARD, "loss": Phase.FORWARD, "weights": Phase.OPTIMIZER}
 
 
 class Journal:
@@ -30,6 +33,7 @@ class Journal:
     def begin(self) -> None:
         """Also in a forked child, which keeps a journal of its own."""
         self.summary = Summary("", str(torch.__version__), os.uname().machine, time.time())
+        self.summary.non_finite, self.summary.first_read, self.summary.is_cut = {}, None, True
         self.calls: list[Call] = []
         self.marks: list[Mark] = []
         self.is_coarse = self.has_own_draws = False
@@ -78,17 +82,27 @@ class Journal:
         if step % self._loss_interval == 0:
             losses.append((step, loss))
 
-    def end_step(self, step: int) -> None:
+    def check_finite(self, what: str, value: float, step: int) -> None:
+        """Kept in the summary, so that it outlasts the size cap."""
+        found = self.summary.non_finite
+        if not math.isfinite(value) and found is not None and what not in found:
+            found[what] = self.moment(step, self.place(what, CHECKED[what], user_site()))
+            self.save()
+
+    def end_step(self, step: int, update: Update | None = None, *, is_skipped: bool = False) -> None:
         with self._lock:
-            prints = StepPrints(step, self.calls, self.marks, self.is_coarse, self.has_own_draws)
+            prints = StepPrints(step, self.calls, self.marks, self.is_coarse, self.has_own_draws, update, is_skipped)
             self.calls, self.marks = [], []
             if len(self.summary.places) > self._saved_places or time.monotonic() > self._saved_at + SAVE_SECONDS:
                 self.save()
-            if self.summary.fingerprinted_steps is None and prints.calls:
+            if self.summary.fingerprinted_steps is None and (prints.calls or prints.marks) and not get_worker_info():
                 record = encode_record(prints)
                 if self.room(share=0.5) < len(record):
                     self.summary.fingerprinted_steps = step
-                else:
+                    # The first step's marks are what agreement rests on, so they are kept whatever the cap.
+                    record = encode_record(prints._replace(calls=[])) if step == 0 else b""
+                    self.save()
+                if record:
                     with open(os.path.join(self._folder, self._stem + FINGERPRINTS), "ab") as file:
                         file.write(record)
 

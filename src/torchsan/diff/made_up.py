@@ -168,7 +168,7 @@ def _slots(case: Case) -> list[Slot]:
         value = case.values.get(argument.name)
         takes_data = "Tensor" in str(argument.type) or "number" in str(argument.type)
         for position, item in enumerate(value) if isinstance(value, list | tuple) else [(None, value)]:
-            is_number = type(item) in (int, float) and item not in CONSTANTS and not math.isnan(item)
+            is_number = isinstance(item, int | float) and item not in CONSTANTS and not math.isnan(item)
             if item.numel() if isinstance(item, Tensor) else is_number and takes_data:
                 slots.append((argument.name, position))
     return slots

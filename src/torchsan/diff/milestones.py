@@ -7,20 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
 
-from torchsan.compat.interception import (
-    Unobserved,
-    hide_from_compiler,
-    is_inside_transform,
-    is_plain_tensor,
-)
-from torchsan.compat.internals import contents_of, is_in_backward
-from torchsan.diff.fingerprints import mark
+from torchsan.compat.interception import Unobserved, hide_from_compiler
+from torchsan.compat.internals import TensorBase, is_in_backward
+from torchsan.diff.fingerprints import mark, mark_of_data, readable
 from torchsan.diff.recorder import Recorder
+from torchsan.diff.updates import leaves_of
 from torchsan.diff.whereabouts import user_site
 from torchsan.probe import bus
 from torchsan.probe.happenings import OptimizerCreated, Step
@@ -41,15 +36,24 @@ MOST_TENSORS = 4
 
 
 class Milestones:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, limit: int | None) -> None:
+        self._limit = limit
         self._recorder, self._journal, self._where = recorder, recorder.journal, recorder.where
         self._marked: dict[MarkKind, int] = {}
         self._differentiated_in = -1
+        self._scale = 1.0
+        """What a GradScaler has multiplied the next loss by."""
+        self._unscaled_recipe = 0
+        self._stepping: Optimizer | None = None
+        self._passes_in_step = 0
+        """Backward passes since that optimizer's `step` was called."""
 
     def install(self, patches: Patches) -> None:
         patches.wrap(nn.Module, "__call__", self._call_module)
         patches.wrap(dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
         patches.wrap(torch.autograd, "backward", self._backward)
+        patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
+        patches.wrap(torch.amp.GradScaler, "step", self._step_or_skip)
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
         bus.subscribe(patches, OptimizerCreated, self._on_optimizer)
         bus.subscribe(patches, Step, self._after_step)
@@ -61,18 +65,26 @@ class Milestones:
         self._enter_module(args, kwargs)
         thread.module_depth += 1
         try:
-            return original(module, *args, **kwargs)
+            returned = original(module, *args, **kwargs)
         finally:
             thread.module_depth -= 1
+        self._leave_module(returned)
+        return returned
 
     def _enter_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._where.thread.module_depth or self._where.is_loading or is_in_backward():
-            return
-        if threading.current_thread() is threading.main_thread():
+        if self._is_at_model():
             with self._recorder.guard:
                 self._recorder.begin_forward()
                 if self._is_first(MarkKind.INPUT):
                     self._mark_each(MarkKind.INPUT, (args, kwargs))
+
+    def _leave_module(self, returned: Any) -> None:
+        if self._is_at_model():
+            self._recorder.outputs.note_returned(returned)
+
+    def _is_at_model(self) -> bool:
+        is_inner = self._where.thread.module_depth or self._where.is_loading or is_in_backward()
+        return not is_inner and threading.current_thread() is threading.main_thread()
 
     def _next_batch(self, original: Callable[..., Any], iterator: Any) -> Any:
         thread = self._where.thread
@@ -91,15 +103,52 @@ class Milestones:
         if not torch.compiler.is_compiling():
             self._note_loss(tensors)
         original(tensors, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self._note_gradients(tensors)
 
     def _note_loss(self, tensors: Any) -> None:
-        self._differentiated_in = self._where.step
+        self._differentiated_in, self._where.has_differentiated = self._where.step, True
+        scale, self._scale = self._scale, 1.0
         with self._recorder.guard, Unobserved():
-            losses = [tensor for tensor in _readable(tensors_in(tensors)) if tensor.numel() == 1]
-            if losses and not is_in_backward() and self._is_first(MarkKind.LOSS):
-                loss = losses[0].real.item()
-                self._journal.add_loss(self._where.step, loss if math.isfinite(loss) else None)
-                self._mark(MarkKind.LOSS, losses[:1])
+            if (loss := _loss_in(tensors)) is None or is_in_backward():
+                return
+            if scale == 1:
+                self._journal.check_finite("loss", loss, self._where.step)
+            if self._is_first(MarkKind.LOSS) and (scale == 1 or math.isfinite(loss)):
+                self._journal.add_loss(self._where.step, loss / scale if math.isfinite(loss) else None)
+                unscaled = torch.scalar_tensor(loss / scale, dtype=torch.float64, device="cpu")
+                self._mark(MarkKind.LOSS, [unscaled], self._recipe_of(tensors) if scale == 1 else self._unscaled_recipe)
+
+    def _recipe_of(self, loss: Any) -> int:
+        return self._recorder.outputs.recipe_of(tensors_in(loss)[0])
+
+    def _note_gradients(self, tensors: Any) -> None:
+        if is_in_backward():
+            return
+        updates = self._recorder.updates
+        with self._recorder.guard, Unobserved():
+            self._passes_in_step += 1
+            if not self._where.has_optimizer:
+                updates.begin(leaves_of(tensors_in(tensors)), self._where.step)
+            elif self._stepping is not None and self._passes_in_step == 1:  # In a closure.
+                updates.begin(_weights(self._stepping), self._where.step)
+            elif self._stepping is not None:
+                updates.note_search()
+
+    def _scale_loss(self, original: Callable[..., Any], scaler: torch.amp.GradScaler, /, outputs: Any) -> Any:
+        scaled = original(scaler, outputs)
+        if scaler.is_enabled() and not torch.compiler.is_compiling():
+            with self._recorder.guard, Unobserved():
+                self._journal.check_finite("loss", _loss_in(outputs) or 0.0, self._where.step)
+                self._scale, self._unscaled_recipe = TensorBase.item(scaler._scale) or 1.0, self._recipe_of(outputs)
+        return scaled
+
+    def _step_or_skip(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A skipped step counts as one, so that the sides stay on the same batches."""
+        step, returned = self._where.step, original(*args, **kwargs)
+        if self._where.step == step:
+            self._recorder.end_step(is_skipped=True)
+        return returned
 
     def _on_optimizer(self, _: OptimizerCreated) -> None:
         if not self._where.has_optimizer:
@@ -114,14 +163,22 @@ class Milestones:
         with self._recorder.guard, Unobserved():
             if self._where.step == 0 and self._is_first(MarkKind.FIRST_WEIGHTS):
                 self._mark(MarkKind.FIRST_WEIGHTS, _weights(optimizer))
+            if self._stepping is not None:  # It wraps or extends this one.
+                return
+            self._stepping, self._passes_in_step = optimizer, 0
+            scale = _left_by_scaler(optimizer, "grad_scale") or 1.0
+            self._recorder.updates.begin(_weights(optimizer), self._where.step, scale)
             # With a closure, the step has yet to compute them.
-            if self._differentiated_in == self._where.step and self._is_first(MarkKind.GRADIENTS):
+            if self._differentiated_in == self._where.step and scale == 1 and self._is_first(MarkKind.GRADIENTS):
                 self._mark(MarkKind.GRADIENTS, (p.grad for p in _weights(optimizer) if p.grad is not None))
 
     def _after_step(self, step: Step) -> None:
         with self._recorder.guard, Unobserved():
             self._mark(MarkKind.WEIGHTS, _weights(step.optimizer))
-            self._recorder.end_step()
+            self._stepping = None
+            place = self._journal.place(MarkKind.WEIGHTS, Phase.OPTIMIZER, user_site())
+            self._recorder.end_step(place, is_skipped=bool(_left_by_scaler(step.optimizer, "found_inf")))
+            self._journal.summary.was_stopped = step.count == self._limit
 
     def _is_first(self, kind: MarkKind) -> bool:
         """Later ones in a step may follow from the first, as when a model feeds on its own output."""
@@ -133,27 +190,35 @@ class Milestones:
             for tensor in [tensor for tensor in tensors_in(values) if tensor.grad_fn is None][:MOST_TENSORS]:
                 self._mark(kind, [tensor])
 
-    def _mark(self, kind: MarkKind, tensors: Iterable[Tensor]) -> None:
+    def _mark(self, kind: MarkKind, tensors: Iterable[Tensor], recipe: int = 0) -> None:
         journal = self._journal
         if journal.summary.fingerprinted_steps is None:
             place = journal.place(kind, PHASES[kind], user_site())
-            journal.marks.append(mark(kind, place, len(journal.calls), _readable(tensors)))
+            make = mark_of_data if PHASES[kind] is Phase.DATA else mark
+            journal.marks.append(make(kind, place, len(journal.calls), readable(tensors))._replace(recipe=recipe))
 
 
 def _weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _readable(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Of a sharded tensor, this rank's part."""
-    parts = (next(iter(contents_of(tensor)), tensor) for tensor in tensors if not is_lazy(tensor))
-    return [] if is_inside_transform() else [part for part in parts if is_plain_tensor(part) and _has_memory(part)]
+def _loss_in(values: Any) -> float | None:
+    losses = [tensor for tensor in readable(tensors_in(values)) if tensor.numel() == 1]
+    return float(TensorBase.item(losses[0].real)) if losses else None
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    """FSDP frees the memory behind parameters that keep their shape."""
-    return tensor.untyped_storage().nbytes() > 0
+def _left_by_scaler(optimizer: Optimizer, name: str) -> float | None:
+    """A GradScaler leaves it to a fused optimizer to unscale the gradients, and to skip."""
+    value = getattr(optimizer, name, None)
+    return float(TensorBase.item(value)) if isinstance(value, Tensor) else None
 
 
-for _function in Milestones._enter_module, Milestones._note_loss, Milestones._begin_update, Milestones._after_step:
+for _function in (
+    Milestones._enter_module,
+    Milestones._leave_module,
+    Milestones._note_loss,
+    Milestones._note_gradients,
+    Milestones._begin_update,
+    Milestones._after_step,
+):
     hide_from_compiler(_function)

@@ -11,14 +11,16 @@ from torchsan.config.sides import Settings
 from torchsan.diff import referee
 from torchsan.diff.cases import Case, widened
 from torchsan.diff.draws import Draws, converted, draws_unseen, is_standard, standardised
-from torchsan.diff.fingerprints import digest_of_inputs, fingerprint
+from torchsan.diff.fingerprints import digest_of_inputs, fingerprint, readable
+from torchsan.diff.guard import Guard
 from torchsan.diff.journal import Journal
 from torchsan.diff.misses import Misses
+from torchsan.diff.outputs import Outputs
 from torchsan.diff.products import norm_if_right
 from torchsan.diff.tolerance import COARSE
+from torchsan.diff.updates import Updates
 from torchsan.diff.whereabouts import Whereabouts
-from torchsan.probe import bus
-from torchsan.recordings import Call, Phase
+from torchsan.recordings import Call, MarkKind, Phase
 
 FULLY_DIGESTED_STEPS = 2
 MOST_DIGESTED = 1 << 22
@@ -34,6 +36,9 @@ class Recorder:
         self._draws = draws
         self._misses = Misses(journal, settings)
         self.guard = Guard()
+        self.outputs, self.updates = Outputs(journal, self.where, self.guard), Updates()
+        self._last_update = 0
+        """The place of the latest op in an update."""
         self._digested = 0
         self._has_gpu = Settings(tuple(settings)).needs_real_gpu
 
@@ -42,9 +47,21 @@ class Recorder:
             self.end_step()
         self.where.stage = Phase.FORWARD
 
-    def end_step(self) -> None:
-        self.journal.summary.steps = self.where.step + 1
-        self.journal.end_step(self.where.step)
+    def end_step(self, place: int | None = None, *, is_skipped: bool = False) -> None:
+        """Without the place of an optimizer's `step`, it was skipped or written by hand."""
+        journal, step, update = self.journal, self.where.step, None
+        with self.guard, Unobserved():
+            for weight in readable(self.updates.weights):
+                if weight.is_floating_point() and weight.numel():
+                    journal.check_finite("weights", referee.extent(widened(weight)), step)
+            if not is_skipped and journal.summary.fingerprinted_steps is None:
+                marked = self._last_update if place is None else place
+                update = self.updates.finish(marked, len(journal.calls), is_by_hand=place is None)
+        self.updates.forget()
+        if update or step:  # What training prints on the way, such as a ratio of noise, says less than its updates.
+            journal.marks = [mark for mark in journal.marks if mark.kind not in (MarkKind.OUTPUT, MarkKind.RESULT)]
+        journal.summary.steps, journal.summary.skipped = step + 1, journal.summary.skipped + is_skipped
+        journal.end_step(step, update, is_skipped=is_skipped)
         self._digested = 0
         self.where.step += 1
         self.where.stage = Phase.DATA
@@ -53,12 +70,26 @@ class Recorder:
         if self.where.stage is Phase.OPTIMIZER and not self.where.has_optimizer:
             self.end_step()
         self.journal.end_step(self.where.step)
+        self.journal.summary.is_cut = False
         self.journal.save()
 
     def observe(self, case: Case, run: Callable[[], Any]) -> Any:
         # A graph's capture computes nothing, and a copy to the CPU would end it.
         if self.guard.has_failed or (self._has_gpu and _is_capturing()):
             return run()
+        thread = self.where.thread
+        was_busy, thread.is_busy = thread.is_busy, True
+        try:
+            returned = self._run_and_referee(case, run)
+            with self.guard, Unobserved():
+                self.outputs.follow(case, returned)
+                if self.where.stage is Phase.OPTIMIZER and thread.is_main:
+                    self.updates.note_call(case, returned)
+        finally:
+            thread.is_busy = was_busy
+        return returned
+
+    def _run_and_referee(self, case: Case, run: Callable[[], Any]) -> Any:
         place, wide = 0, None
         with self.guard, Unobserved():
             place = self._locate(case)
@@ -79,7 +110,10 @@ class Recorder:
             self._misses.has_threads = True
         if where.stage is not Phase.FORWARD and not where.thread.module_depth and where.is_forward(case):
             self.begin_forward()
-        return self.journal.place(case.op.packet, *where.locate(case))
+        place = self.journal.place(case.op.packet, *where.locate(case))
+        if where.stage is Phase.OPTIMIZER and case.op.adds_to_first:
+            self._last_update = place
+        return place
 
     def _referee(self, case: Case, wide: Case | None, returned: Any, place: int) -> None:
         journal, summary, op = self.journal, self.journal.summary, case.op
@@ -149,20 +183,3 @@ class Recorder:
 
 def _is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-class Guard:
-    """A fault of ours is reported, and must not end the user's training."""
-
-    has_failed = False
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
-        if not isinstance(error, Exception):
-            return False
-        if not self.has_failed:
-            self.has_failed = True
-            bus.publish(bus.ListenerFailed(error))
-        return True

@@ -20,6 +20,8 @@ NODES_KEPT = 1 << 16
 
 class Thread(threading.local):
     is_loading = False
+    is_busy = False
+    """Whether a kernel or torchsan itself is at work, and not the script."""
     module_depth = 0
     next_node = 0
 
@@ -34,7 +36,7 @@ class Whereabouts:
         self.step = 0
         self.stage = Phase.INIT
         """Where the training loop stands. It is `backward` from then until the next update or forward pass."""
-        self.has_optimizer = False
+        self.has_optimizer = self.has_differentiated = False
         self.thread = Thread()
         self._node_sites: list[Site | None] = [None] * NODES_KEPT
 

@@ -3,7 +3,20 @@
 from torchsan.recordings.capsule import Capsule, Replayed, TensorLayout
 from torchsan.recordings.files import Unreadable
 from torchsan.recordings.recording import Manifest, Order, Process, Recording
-from torchsan.recordings.records import Call, Mark, MarkKind, Miss, Moment, Phase, Place, Seeding, StepPrints, Summary
+from torchsan.recordings.records import (
+    Call,
+    Mark,
+    MarkKind,
+    Miss,
+    Moment,
+    Part,
+    Phase,
+    Place,
+    Seeding,
+    StepPrints,
+    Summary,
+    Update,
+)
 
 __all__ = [
     "Call",
@@ -14,6 +27,7 @@ __all__ = [
     "Miss",
     "Moment",
     "Order",
+    "Part",
     "Phase",
     "Place",
     "Process",
@@ -24,4 +38,5 @@ __all__ = [
     "Summary",
     "TensorLayout",
     "Unreadable",
+    "Update",
 ]

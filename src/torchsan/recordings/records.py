@@ -4,6 +4,10 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+COPIES = ("_to_copy", "copy_", "clone")
+"""Ops that a setting may add anywhere."""
+MOST_OUTPUTS_OF_A_LINE = 128
+
 
 class Phase(StrEnum):
     INIT = "init"
@@ -30,11 +34,11 @@ class Call(NamedTuple):
 
     place: int
     norm: float | None
-    """Of the fp64 result. None where it is not finite, or where equal inputs need not give an equal result."""
+    """Of the fp64 result. None where it is tiny or not finite, or where equal inputs need not give an equal result."""
     inputs: int | None
     """A digest of their bits. This and the total are left out once a step has read many elements."""
     total: float | None
-    """The sum of the fp64 result, or for integers a digest."""
+    """The sum of the fp64 result. A digest for integers, and for a result so tiny that its sum would give it away."""
 
 
 class MarkKind(StrEnum):
@@ -43,6 +47,8 @@ class MarkKind(StrEnum):
     FIRST_WEIGHTS = "first weights"
     BATCH = "batch"
     INPUT = "input"
+    OUTPUT = "output"
+    RESULT = "result"
     LOSS = "loss"
     GRADIENTS = "gradients"
     WEIGHTS = "weights"
@@ -59,7 +65,30 @@ class Mark(NamedTuple):
     digest: int
     norm: float
     shadows: list[float]
-    """Projections on fixed directions. Two tensors' shadows lie about as far apart as the tensors do."""
+    """Projections on fixed directions. Two tensors' shadows lie about as far apart as the tensors do.
+
+    A tiny piece of data has neither these nor a norm, which would give it away, and its digest is of rounded values.
+    """
+    recipe: int = 0
+    """For a result or a loss: a digest of the ops and numbers that made it out of a model's output."""
+
+
+class Part(NamedTuple):
+    """What an update did to one weight tensor, or to a few."""
+
+    gradient: Mark
+    change: Mark
+    """Of each element's change, times the size of its gradient."""
+    noise: float
+    """How much of that may come from rounding the new weights to their dtype."""
+
+
+class Update(NamedTuple):
+    parts: list[Part]
+    mixes: bool
+    """Whether an element's change depends on other elements, whose gradients may be all rounding."""
+    searches: bool
+    """Whether the optimizer computed gradients more than once."""
 
 
 class StepPrints(NamedTuple):
@@ -70,6 +99,9 @@ class StepPrints(NamedTuple):
     """Whether anything so far was computed in a 16-bit format or in TF32."""
     has_own_draws: bool
     """Whether anything so far drew random numbers that the other side cannot be given."""
+    update: Update | None = None
+    is_skipped: bool = False
+    """Whether a GradScaler left the update out."""
 
 
 class Moment(NamedTuple):
@@ -136,3 +168,14 @@ class Summary:
     """The first draw from a torch generator that the script had not seeded."""
     seedings: list[Seeding] = field(default_factory=list)
     losses: list[tuple[int, float | None]] = field(default_factory=list)
+    non_finite: dict[str, Moment] | None = None
+    """When the outputs, the loss and the weights first were. None in older recordings, which lack all that follows."""
+    skipped: int = 0
+    """How many of the steps a GradScaler left without an update."""
+    model_calls: int = 0
+    first_read: int | None = 0
+    """The step in which training first took a computed value out of torch, and so may have branched on one."""
+    was_stopped: bool = False
+    """By `--steps`."""
+    is_cut: bool = False
+    """Whether the process was killed before it could write this for the last time."""

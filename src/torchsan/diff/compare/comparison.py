@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from torchsan.diff.compare import differences, overview, wrong_results
-from torchsan.diff.compare.partings import GIVEN, Parting, Scan, scan
+from torchsan.diff.compare.partings import DATA, GIVEN, Parting
+from torchsan.diff.compare.scans import Scan, scan
 from torchsan.diff.compare.sides import Side, is_same_setup, mismatch, pairs
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.recordings import Phase
@@ -20,18 +21,19 @@ class Comparison:
         results = [scan.result for scan in self._scans if scan.result and scan.result.place.op not in blamed]
         self._result = min(results, key=lambda result: (result.step, result.position), default=None)
         self._parting = self._first_parting(self._scans)
+        self._certain = self._first_parting(self._scans, may_be_drift=False)
         self._repeated: list[Side] = []
         self._from_itself: tuple[Parting, Side] | None = None
         if is_same_setup(a, b):
             self._repeated = [a, b]
-            self._from_itself = (self._parting, a) if self._parting and self._parting.is_certain else None
+            self._from_itself = (self._certain, a) if self._certain else None
 
     def wanted_repeat(self) -> tuple[Side, int] | None:
         """A side, and for how many steps to run it again, to learn whether the program differs from itself."""
         if self._from_itself or self._b in self._repeated:
             return None
         if self._a in self._repeated:
-            return (self._b, self._parting.step + 1) if self._parting and self._parting.is_certain else None
+            return (self._b, self._certain.step + 1) if self._certain else None
         if self._parting:
             return self._a, self._parting.step + 1
         unseeded = [moment.step for one in self._a.processes for moment, seed in one.summary.seedings if seed is None]
@@ -50,15 +52,19 @@ class Comparison:
         if why := mismatch(a, b):
             fix = "choose settings under which the script starts the same processes"
             problems.append(Problem(Outcome.UNSUPPORTED, f"the sides cannot be compared in full: {why}", fix))
-        has_own_draws = any(scan.has_own_draws for scan in self._scans)
+        for side in a, b:
+            if side.recording.manifest.interrupted_by:
+                message = f"side {side} was interrupted after {side.steps:,} steps, so its recording is not whole"
+                problems.append(Problem(Outcome.UNSUPPORTED, message, "record it again, with --steps if it is long"))
+        findings = [*wrong_results.findings(self._wrongs), *self._differences()]
         return Verdict(
-            findings=[*wrong_results.findings(self._wrongs), *self._differences()],
+            findings=findings,
             problems=problems,
             command_status=next((m.status for m in manifests if m.has_failed), manifests[1].status),
             has_failed=any(manifest.has_failed for manifest in manifests),
             steps=min(a.steps, b.steps),
             charts=list(overview.loss_chart(a, b)),
-            headline=overview.agreement(a, b, self._shared, has_own_draws=has_own_draws),
+            headline=overview.conclusion(a, b, self._scans, self._shared, findings),
         )
 
     def _differences(self) -> Iterator[Finding]:
@@ -69,16 +75,18 @@ class Comparison:
             yield differences.nondeterministic(*self._from_itself)
         elif parting and not self._repeated and differences.unseeded_source(parting):
             yield differences.nondeterministic(parting, None)
-        elif parting and parting.is_certain and not self._wrongs:  # A faulty kernel may do harm before it errs.
-            yield differences.different_program(a, b, parting, is_repeatable=b in self._repeated)
+        elif self._certain and not self._wrongs:  # A faulty kernel may do harm before it errs.
+            yield differences.different_program(a, b, self._certain, is_repeatable=b in self._repeated)
         for process in a.trainers.values():
             if process.summary.seeded_by_us:
                 yield differences.seeded_by_us(process, process.summary.seeded_by_us)
                 break
 
-    def _first_parting(self, scans: list[Scan]) -> Parting | None:
-        """On any rank, unless a faulty op came before it."""
-        parting = min((scan.parting for scan in scans if scan.parting), key=lambda found: found.order, default=None)
+    def _first_parting(self, scans: list[Scan], *, may_be_drift: bool = True) -> Parting | None:
+        """On any rank, unless a faulty op came before it. Of those that may be drift, only one in the data counts."""
+        partings = (parting for scan in scans for parting in scan.partings)
+        counted = (parting for parting in partings if parting.is_certain or (may_be_drift and parting.kind in DATA))
+        parting = min(counted, key=lambda found: found.order, default=None)
         faults = [(wrong.miss.moment.step, wrong.place.phase) for wrong in self._wrongs]
         faults += [(self._result.step, self._result.place.phase)] if self._result else []
         for step, phase in faults if parting else ():
@@ -91,4 +99,8 @@ class Comparison:
 
 def _scans(a: Side, b: Side, *, is_repeat: bool = False) -> list[Scan]:
     is_repeat = is_repeat or is_same_setup(a, b)
-    return [scan(*pair, is_same_build=a.builds == b.builds, is_repeat=is_repeat) for pair in pairs(a, b)]
+    is_same_build, have_ended_well = a.builds == b.builds, a.has_ended_well and b.has_ended_well
+    return [
+        scan(*pair, is_same_build=is_same_build, is_repeat=is_repeat, have_ended_well=have_ended_well)
+        for pair in pairs(a, b)
+    ]

@@ -10,10 +10,27 @@ DIFFER = {
     MarkKind.FIRST_WEIGHTS: "start from different weights",
     MarkKind.BATCH: "load different batches",
     MarkKind.INPUT: "give the model different inputs",
+    MarkKind.OUTPUT: "get different outputs from the model",
+    MarkKind.RESULT: "arrive at different results",
     MarkKind.LOSS: "get different losses from the same weights and inputs",
     MarkKind.GRADIENTS: "get different gradients from the same weights and inputs",
     MarkKind.WEIGHTS: "get different weights from one update",
 }
+
+
+def how_they_differ(parting: Parting, name: str = "one side") -> str:
+    """Words that follow "the two sides". `name` is that of the side that the parting's process is on."""
+    if parting.non_finite:
+        return f"do not stay finite alike: {name} gets NaN or Inf in its {parting.non_finite}"
+    return f"do not run equally long: {parting.counts}" if parting.counts else DIFFER[parting.kind]
+
+
+def _first_line(parting: Parting) -> Label | None:
+    if parting.non_finite:
+        return label(parting.origin, "the first line whose values are not finite")
+    return label(
+        parting.origin, "runs more often on one side" if parting.counts else "the first line whose values differ"
+    )
 
 
 def different_result(a: Side, b: Side, found: DifferentResult) -> Finding:
@@ -38,12 +55,13 @@ def different_result(a: Side, b: Side, found: DifferentResult) -> Finding:
 
 def different_program(a: Side, b: Side, parting: Parting, *, is_repeatable: bool) -> Finding:
     repeats = "each side repeats itself" if is_repeatable else "record one side twice to see whether it repeats itself"
+    side = a if parting.process in a.processes else b
     return _parted(
         divergence.DIFFERENT_PROGRAM,
-        f"sides {a} and {b} {DIFFER[parting.kind]}",
+        f"sides {a} and {b} {how_they_differ(parting, f'side {side.name}')}",
         "look for what this line, or code before it, does differently under the two settings",
         parting,
-        label(parting.origin, "the first line whose values differ"),
+        _first_line(parting),
         f"every op up to there is right for its inputs; {repeats}",
     )
 
@@ -52,14 +70,14 @@ def nondeterministic(parting: Parting, side: Side | None) -> Finding:
     """Without a side, the program was not run twice under one setting, and an unseeded generator is the evidence."""
     runs = f"two runs of side {side}" if side else "the two sides"
     cause, fix = (
-        label(parting.origin, "the first line whose values differ"),
+        _first_line(parting),
         "make what this line reads repeat: seed it, sort it, or fix the order of the threads that write it",
     )
     if seeding := unseeded_source(parting):
         source = parting.process.place(seeding.moment.place)
         lack, fix = _how_to_seed(source.op, seeding)
         cause = label(source, f"`{source.op}` {lack}")
-    message = f"the program differs from itself: {runs} {DIFFER[parting.kind]}"
+    message = f"the program differs from itself: {runs} {how_they_differ(parting, 'one')}"
     note = "until that is mended, the loss curves say nothing about the settings; each op was still refereed"
     return _parted(divergence.NONDETERMINISTIC, message, fix, parting, cause, note)
 
@@ -96,8 +114,8 @@ def seeded_by_us(process: Process, moment: Moment) -> Finding:
 def _parted(rule: Rule, message: str, fix: str, parting: Parting, cause: Label | None, note: str) -> Finding:
     finding = _finding(rule, message, fix, parting.origin, parting.step, parting.process, cause, [note])
     if (noticed := parting.noticed).file and not (cause and (cause.file, cause.line) == (noticed.file, noticed.line)):
-        finding.symptom = label(noticed, f"here they differ {parting.what}")
-    else:
+        finding.symptom = label(noticed, f"here they differ {parting.what}".strip())
+    elif parting.what:
         finding.notes.insert(0, f"they differ {parting.what}")
     return finding
 

@@ -1,27 +1,25 @@
-"""Read two processes' fingerprints side by side, and find where they part for a reason other than rounding.
+"""Find where the fingerprints of one step part for a reason other than rounding.
 
 Honest runs drift apart, so a difference proves something only while both sides still have the same weights.
 """
 
 import itertools
-import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from torchsan.diff.compare import gaps
 from torchsan.recordings import Call, Mark, MarkKind, Phase, Place, Process, StepPrints
+from torchsan.recordings.records import COPIES
 
 DATA = (MarkKind.BATCH, MarkKind.INPUT)
 GIVEN = (MarkKind.FIRST_WEIGHTS, *DATA)
 # Rounding flips a few ReLUs and maxima, which moves gradients far more than it moves the loss.
 TOLERANCES = {MarkKind.LOSS: 2e-3, MarkKind.GRADIENTS: 0.25}
-TOLERANCE, COARSE_TOLERANCE = 1e-3, 5e-2
+TOLERANCE, COARSE_TOLERANCE, COARSE_LOSS = 1e-3, 5e-2, 0.1
 SLACK = 1e-5
 """How far two honest float64 results of one op may lie apart, relative to their norm."""
-SMALLEST_NORM = 1e-3
-COPIES = ("_to_copy", "copy_", "clone")
 
 
 class Parting(NamedTuple):
@@ -37,10 +35,16 @@ class Parting(NamedTuple):
     """Whether drift is ruled out."""
     process: Process
     other: Process
+    non_finite: str = ""
+    """What is non-finite in `process` and not in `other`, if that is how they part."""
+    counts: str = ""
+    """Of their steps, if that is how they part."""
 
     @property
-    def order(self) -> tuple[int, int]:
-        return self.step, list(MarkKind).index(self.kind)
+    def order(self) -> tuple[int, bool, int]:
+        """A non-finite value upsets the marks of its step, and says more than they do."""
+        is_symptom = not (self.non_finite or self.kind in GIVEN)
+        return self.step, is_symptom, list(MarkKind).index(self.kind)
 
 
 class DifferentResult(NamedTuple):
@@ -51,98 +55,75 @@ class DifferentResult(NamedTuple):
     process: Process
 
 
-@dataclass
-class Scan:
-    parting: Parting | None = None
-    result: DifferentResult | None = None
-    has_own_draws: bool = False
-
-
-def scan(a: Process, b: Process, *, is_same_build: bool, is_repeat: bool) -> Scan:
-    found, is_level = Scan(), True
-    for one, other in zip(a.steps(), b.steps(), strict=False):
-        if one.step != other.step:
-            break
-        found.has_own_draws |= one.has_own_draws or other.has_own_draws
-        for result in _different_results(a, b, one, other) if found.result is None else ():
-            if is_same_build or result.place.op not in a.summary.random_ops:
-                found.result = result
-                break
-            found.has_own_draws = True  # Builds of torch differ in how they draw.
-        if found.parting is None and (one.step == 0 or not found.has_own_draws):
-            kinds = GIVEN if found.has_own_draws else tuple(MarkKind) if is_level else DATA
-            found.parting = _parting(a, b, one, other, kinds, is_certain=is_level)
-        if is_level and not _are_identical(one, other, MarkKind.WEIGHTS):
-            is_level = False
-            if is_repeat and _marks(one, MarkKind.WEIGHTS) and not (found.parting or found.has_own_draws):
-                found.parting = _slight_parting(a, b, one, other)
-    return found
-
-
-def _different_results(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Iterator[DifferentResult]:
+def different_results(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Iterator[DifferentResult]:
     theirs = {(b.place(call.place).op, call.inputs): call for call in other.calls}
     for position, call in enumerate(one.calls):
         twin = theirs.get(((place := a.place(call.place)).op, call.inputs))
         if twin and call.inputs is not None and _lie_apart(call, twin):
-            what = "the results are whole numbers, and are not the same"
+            what = "the results are not the same"
             if call.norm or twin.norm:
                 what = " against ".join(f"a sum of {c.total or 0:.7g} and a norm of {c.norm:.7g}" for c in (call, twin))
             yield DifferentResult(one.step, position, place, what, a)
 
 
 def _lie_apart(one: Call, other: Call, factor: float = 1.0) -> bool:
-    if one.norm is None or other.norm is None:
-        return False
+    if one.norm is None or other.norm is None:  # Tiny results have only a digest.
+        return one.norm is other.norm and None not in (one.total, other.total) and one.total != other.total
     totals = 0.0 if one.total is None or other.total is None else abs(one.total - other.total)
     return max(totals, abs(one.norm - other.norm)) > factor * (SLACK * max(one.norm, other.norm) + 1e-9)
 
 
-def _marks(prints: StepPrints, kind: MarkKind) -> list[Mark]:
+def marks_of(prints: StepPrints, kind: MarkKind) -> list[Mark]:
     return [mark for mark in prints.marks if mark.kind is kind]
 
 
-def _are_identical(one: StepPrints, other: StepPrints, kind: MarkKind) -> bool:
-    ours, theirs = ([mark.digest for mark in _marks(prints, kind)] for prints in (one, other))
+def are_identical(one: StepPrints, other: StepPrints, kind: MarkKind) -> bool:
+    ours, theirs = ([mark.digest for mark in marks_of(prints, kind)] for prints in (one, other))
     return bool(ours) and ours == theirs
 
 
-def _parting(
+def in_marks(
     a: Process, b: Process, one: StepPrints, other: StepPrints, kinds: tuple[MarkKind, ...], *, is_certain: bool
 ) -> Parting | None:
     is_coarse = one.is_coarse or other.is_coarse
     for kind in kinds:
-        if kind not in GIVEN and is_coarse:
+        if kind is MarkKind.GRADIENTS and (is_coarse or one.is_skipped or other.is_skipped):
             break
         # Adam turns a gradient that is all rounding into a full step.
-        if kind is MarkKind.WEIGHTS and not _are_identical(one, other, MarkKind.GRADIENTS):
+        if kind is MarkKind.WEIGHTS and not are_identical(one, other, MarkKind.GRADIENTS):
             break
-        tolerance = COARSE_TOLERANCE if is_coarse else TOLERANCES.get(kind, TOLERANCE)
-        if kind is MarkKind.GRADIENTS and _forward_norms(a, one) == _forward_norms(b, other) != []:
+        tolerance = TOLERANCES.get(kind, TOLERANCE)
+        if is_coarse:
+            tolerance = COARSE_LOSS if kind is MarkKind.LOSS else COARSE_TOLERANCE
+        elif kind is MarkKind.GRADIENTS and _forward_values(a, one) == _forward_values(b, other) != []:
             tolerance = TOLERANCES[MarkKind.LOSS]  # Nothing can have flipped.
-        for ours, theirs in zip(_marks(one, kind), _marks(other, kind), strict=False):
-            if what := _difference(ours, theirs, tolerance):
-                noticed = a.place(ours.place)
-                runs = _runs(a, one.calls[: ours.position], kind), _runs(b, other.calls[: theirs.position], kind)
-                origin = _first_difference(*runs) or noticed
-                return Parting(one.step, kind, what, noticed, origin, ours.position, is_certain, a, b)
+        for ours, theirs in zip(marks_of(one, kind), marks_of(other, kind), strict=False):
+            # A loss near its minimum is mostly rounding in 16 bits, so that only another formula is proof.
+            if is_coarse and kind is MarkKind.LOSS and not (ours.recipe and theirs.recipe not in (0, ours.recipe)):
+                continue
+            what = gaps.difference(ours, theirs, tolerance)
+            if ours.size == theirs.size and not (ours.shadows and theirs.shadows):  # A tiny piece of data.
+                is_comparable = not (is_coarse or ours.shadows or theirs.shadows)
+                what = "in a tensor of a few values" if is_comparable and ours.digest != theirs.digest else None
+            if what:
+                return parting_at(a, b, one, other, ours, theirs, what, is_certain=is_certain)
     return None
 
 
-def _forward_norms(process: Process, prints: StepPrints) -> list[float | None]:
+def parting_at(
+    a: Process, b: Process, one: StepPrints, other: StepPrints, ours: Mark, theirs: Mark, what: str, *, is_certain: bool
+) -> Parting:
+    """For two marks that differ."""
+    kind, noticed = ours.kind, a.place(ours.place)
+    runs = _runs(a, one.calls[: ours.position], kind), _runs(b, other.calls[: theirs.position], kind)
+    origin = _first_difference(*runs, is_coarse=one.is_coarse or other.is_coarse) or noticed
+    return Parting(one.step, kind, what, noticed, origin, ours.position, is_certain, a, b)
+
+
+def _forward_values(process: Process, prints: StepPrints) -> list[float | None]:
     """Empty where compiled kernels ran unseen."""
     calls = [] if process.summary.is_compiled else prints.calls
-    return [call.norm for call in calls if process.place(call.place).phase is Phase.FORWARD]
-
-
-def _difference(one: Mark, other: Mark, tolerance: float) -> str | None:
-    if one.digest == other.digest or not (one.size and other.size):
-        return None
-    if one.size != other.size:
-        return f"in size, with {one.size:,} values against {other.size:,}"
-    gaps = [ours - theirs for ours, theirs in zip(one.shadows, other.shadows, strict=False)]
-    gap = max(math.hypot(*gaps) / math.sqrt(len(gaps) or 1), abs(one.norm - other.norm))
-    share = gap / max(one.norm, other.norm, SMALLEST_NORM)
-    return None if share <= tolerance else "altogether" if share > 0.5 else f"by about {share:.1%}"
+    return [call.norm or call.total for call in calls if process.place(call.place).phase is Phase.FORWARD]
 
 
 Runs = dict[tuple[str, int, Phase, int], tuple[Place, Call]]
@@ -163,18 +144,24 @@ def _runs(process: Process, calls: list[Call], kind: MarkKind) -> Runs:
     return runs
 
 
-def _first_difference(ours: Runs, theirs: Runs) -> Place | None:
+def _first_difference(ours: Runs, theirs: Runs, *, is_coarse: bool) -> Place | None:
     for keys in itertools.zip_longest(ours, theirs):
         for key in filter(None, keys):
             if key not in ours or key not in theirs:
                 return (ours.get(key) or theirs[key])[0]
-        if keys[0] and _lie_apart(ours[keys[0]][1], theirs[keys[0]][1], factor=10):
-            return ours[keys[0]][0]
+        if keys[0]:
+            (place, call), (_, twin) = ours[keys[0]], theirs[keys[0]]
+            if is_coarse:  # Sums cancel, and digests flip.
+                call, twin = call._replace(total=None), twin._replace(total=None)
+            if _lie_apart(call, twin, factor=COARSE_LOSS / SLACK if is_coarse else 10):
+                return place
     return None
 
 
-def _slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Parting | None:
+def slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Parting | None:
     """Two runs under one setting get different weights. That is harmless if it began as rounding, as with atomics."""
+    if not marks_of(one, MarkKind.WEIGHTS):
+        return None
     for position, (ours, theirs) in enumerate(zip(one.calls, other.calls, strict=False)):
         if (ours.inputs, ours.norm) != (theirs.inputs, theirs.norm):
             if not _lie_apart(ours, theirs) and a.place(ours.place) == b.place(theirs.place):

@@ -48,6 +48,11 @@ class Side:
     def steps(self) -> int:
         return max((process.summary.steps for process in self.processes), default=0)
 
+    @property
+    def has_ended_well(self) -> bool:
+        manifest = self.recording.manifest
+        return not (manifest.problems or manifest.has_failed or manifest.interrupted_by)
+
     def worst(self, op: str) -> float:
         return max((process.summary.worst.get(op, 0.0) for process in self.processes), default=0.0)
 
@@ -56,7 +61,7 @@ class Side:
         for outcome, message, fix in manifest.problems:
             known = outcome in (Outcome.UNSUPPORTED, Outcome.NOTHING_OBSERVED)
             yield Problem(Outcome(outcome) if known else Outcome.INTERNAL_ERROR, f"on side {self}, {message}", fix)
-        if manifest.problems or manifest.has_failed or manifest.interrupted_by:
+        if not self.has_ended_well:
             return
         if not any(process.summary.refereed for process in self.processes):
             yield Problem(Outcome.NOTHING_OBSERVED, f"side {self} ran no op", "give the script that does the training")

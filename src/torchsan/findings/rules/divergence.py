@@ -27,9 +27,10 @@ DIFFERENT_PROGRAM = Rule(
     "divergence/different-program",
     Severity.WARNING,
     "The two sides do not compute the same thing",
-    "Every op is right for its inputs, but the sides start from different weights, see different data, or get "
-    "different losses or gradients from the same weights and data. The script or a library branches on something "
-    "that the settings change, or code that torch's dispatcher does not see computes something else.",
+    "Every op is right for its inputs, but the sides start from different weights, see different data, get "
+    "different outputs, losses, gradients or updates from the same weights and data, run different numbers of steps, "
+    "or do not stay finite alike. The script or a library branches on something that the settings change, one side's "
+    "format is too narrow for its values, or code that torch's dispatcher does not see computes something else.",
     wrong="batch_size = 32 * torch.get_num_threads()",
     right="batch_size = 32",
 )

@@ -1,0 +1,81 @@
+"""Hold two sides' outputs against each other: what their models return, and the results that they take out."""
+
+import os
+from collections import Counter
+
+from torchsan.diff.compare import gaps
+from torchsan.diff.compare.partings import COARSE_LOSS, TOLERANCES, Parting, parting_at
+from torchsan.recordings import Mark, MarkKind, Phase, Process, StepPrints
+from torchsan.recordings.records import COPIES, MOST_OUTPUTS_OF_A_LINE
+
+SUDDEN = 1000
+"""A model that feeds on its own output drifts by less than this factor from one call to the next."""
+Visit = tuple[MarkKind, str, int, int]
+
+
+def compare_outputs(
+    a: Process, b: Process, one: StepPrints, other: StepPrints, *, is_level: bool
+) -> tuple[Parting | None, bool]:
+    """Where they part, and whether all outputs have a match."""
+    ours, theirs = _by_visit(a, one), _by_visit(b, other)
+    is_coarse = one.is_coarse or other.is_coarse
+    tolerance = COARSE_LOSS if is_coarse else TOLERANCES[MarkKind.LOSS]
+    worst_share = worst_distance = 0.0
+    is_cut = False
+    for visit in filter(theirs.__contains__, ours):
+        mine, twin = ours[visit], theirs[visit]
+        if mine.kind is MarkKind.OUTPUT:
+            is_small = max(mine.norm, twin.norm) < gaps.SMALLEST_NORM
+            what, is_multiple = gaps.difference(mine, twin, tolerance, 0.0), gaps.is_multiple(mine, twin)
+            if is_coarse or is_small:
+                is_certain = is_multiple and mine.size == twin.size > 1
+            else:
+                is_certain = mine.size != twin.size or gaps.share(mine, twin) > SUDDEN * worst_share
+            is_certain, is_telling = is_certain and is_level and not is_cut, is_level or is_multiple
+            if not what:
+                worst_share = max(worst_share, gaps.share(mine, twin))
+                worst_distance = max(worst_distance, gaps.distance(mine, twin))
+        else:
+            # Every op is right, so one recipe gives other results only by making much of rounding, as `argmax` may.
+            is_other = mine.recipe != twin.recipe
+            what = gaps.difference(mine, twin, tolerance, 0.0 if is_other else gaps.SMALLEST_NORM)
+            if mine.size == twin.size and gaps.distance(mine, twin) <= 3 * worst_distance:
+                what = None
+            is_certain = is_other and (is_level or worst_distance > 0) and not (is_cut and worst_distance)
+            is_telling = is_level or is_certain
+        if what:
+            return parting_at(a, b, one, other, mine, twin, what, is_certain=is_certain) if is_telling else None, False
+        is_cut |= visit[-1] == MOST_OUTPUTS_OF_A_LINE
+    if not one.step and (parting := _in_last_values(a, b, one, other, tolerance)):
+        return parting, False
+    # A line that is visited more often on one side is for the count of calls to explain.
+    return None, bool(ours) and {visit[:-1] for visit in ours} == {visit[:-1] for visit in theirs}
+
+
+def _by_visit(process: Process, prints: StepPrints) -> dict[Visit, Mark]:
+    found: dict[Visit, Mark] = {}
+    counts = Counter[tuple[MarkKind, str, int]]()
+    for mark in prints.marks:
+        if mark.kind in (MarkKind.OUTPUT, MarkKind.RESULT):
+            place = process.place(mark.place)
+            line = mark.kind, os.path.basename(place.file), place.line
+            counts[line] += 1
+            found[(*line, counts[line])] = mark
+    return found
+
+
+def _in_last_values(a: Process, b: Process, one: StepPrints, other: StepPrints, tolerance: float) -> Parting | None:
+    """The last thing computed may leave torch unseen, as through an extension that reads its memory."""
+    ends = [
+        next(
+            (call for call in reversed(prints.calls) if call.norm and process.place(call.place).op not in COPIES), None
+        )
+        for process, prints in ((a, one), (b, other))
+    ]
+    if not (ends[0] and ends[1] and (place := a.place(ends[0].place)).phase is Phase.FORWARD):
+        return None
+    norms = [end.norm or 0.0 for end in ends if end]
+    share = gaps.ratio(max(norms) - min(norms), max(*norms, gaps.SMALLEST_NORM))
+    if share <= max(tolerance, 0.1) or a.summary.is_compiled or b.summary.is_compiled:
+        return None
+    return Parting(one.step, MarkKind.RESULT, gaps.in_words(share), place, place, len(one.calls), False, a, b)
