@@ -64,8 +64,7 @@ def test_diff_names_the_op_and_its_capsule_replays(tmp_path, script):
         "<code>tanh</code>", "`tanh`"
     )
     assert "hunter2" not in result.stderr + json.dumps(result.report)
-    (change,) = result.report["files"]
-    assert Path(change["original"]).read_text() == "precious"
+    assert (tmp_path / "checkpoint").read_text() == "precious"
 
     capsule = Path(finding["capsule"])
     assert list(capsule.parent.iterdir()) == [capsule]

@@ -12,7 +12,9 @@ from safetensors.torch import load_file
 
 from torchsan.cli import main
 from torchsan.config.sides import Settings
+from torchsan.diff.ops import Op
 from torchsan.diff.replay import replay
+from torchsan.diff.saved import FIXED, RENAMED, SAVED
 from torchsan.recordings import Capsule
 
 STORED = Path(__file__).parents[1] / "stored" / "recording-format-1"
@@ -85,6 +87,23 @@ def test_capsule_holds_made_up_values_where_those_repeat_the_fault(tmp_path, pri
         else:
             assert torch.isin(tensor.float(), reals if tensor.is_floating_point() else private["ids"]).sum() <= 2
     assert private["salaries"][0, 0].item() not in capsule.arguments.values()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="the op is oneDNN's")
+def test_capsule_of_a_fused_backward_op_is_made_up_with_what_its_forward_op_saves(tmp_path, private):
+    line = "nn.LSTM(16, 4)(salaries[:, None] / 2**17)[0].sum().backward()"
+    _, capsule, stored = capsule_for(tmp_path, line, "mkldnn_rnn_layer_backward", when(lambda *_: True))
+    assert capsule.own_values == [] and not torch.are_deterministic_algorithms_enabled()
+    for tensor in stored["input"], stored["workspace"].view(torch.float32):
+        assert torch.isin(tensor, private["salaries"] / 2**17).sum() <= 2
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_each_fused_backward_op_has_all_that_its_forward_op_needs(name):
+    backward, forward = Op(f"aten::{name}"), Op(f"aten::{name.removesuffix('_backward')}")
+    needed = {RENAMED.get(one.name, one.name) for one in forward.arguments if not one.has_default_value()}
+    assert needed | set(filter(None, SAVED[name])) <= {*backward.names, *FIXED}
+    assert len(SAVED[name]) <= len(forward.returns)
 
 
 def test_capsule_keeps_only_the_values_that_the_fault_needs_and_says_so(tmp_path, private, capsys):

@@ -22,7 +22,6 @@ MOST_SITES = 50_000
 MOST_LOSSES = 1024
 MOST_SOURCE = 400
 SAVE_SECONDS = 2.0
-CHECKED = {"outputs": Phase.FORWARD, "loss": Phase.FORWARD, "weights": Phase.OPTIMIZER}
 
 
 class Journal:
@@ -82,11 +81,11 @@ class Journal:
         if step % self._loss_interval == 0:
             losses.append((step, loss))
 
-    def check_finite(self, what: str, value: float, step: int) -> None:
+    def check_finite(self, what: str, value: float, step: int, phase: Phase = Phase.FORWARD) -> None:
         """Kept in the summary, so that it outlasts the size cap."""
         found = self.summary.non_finite
         if not math.isfinite(value) and found is not None and what not in found:
-            found[what] = self.moment(step, self.place(what, CHECKED[what], user_site()))
+            found[what] = self.moment(step, self.place(what, phase, user_site()))
             self.save()
 
     def end_step(self, step: int, update: Update | None = None, *, is_skipped: bool = False) -> None:

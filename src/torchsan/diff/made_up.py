@@ -13,8 +13,8 @@ from torch import Tensor
 from torchsan.diff import referee
 from torchsan.diff.cases import Case, laid_out_like, widened
 from torchsan.diff.referee import Fault
+from torchsan.diff.saved import SAVED, with_saved_values
 from torchsan.diff.shrinking import SECONDS, if_still_faulty, shrunk
-from torchsan.diff.twins import TWINS
 
 TRIES = 30
 TRIES_FOR_ONE = 6
@@ -36,9 +36,6 @@ def packed(fault: Fault, *, is_repeatable: bool) -> Packed:
     """A small call with the same fault, and with as few of the user's values as will do."""
     small = shrunk(fault) if is_repeatable else fault
     case, maker = _call_of(small), Maker()
-    # The reference works out again what the forward pass saved, so made-up values would make any kernel look wrong.
-    if case.op.packet in TWINS and "backward" in case.op.packet:
-        return Packed(small, _names(_slots(case)))
     if not is_repeatable:
         return _for_race(fault, maker)
     if found := _replaced(small, _slots(case), maker, TRIES):
@@ -61,7 +58,7 @@ def _for_race(fault: Fault, maker: "Maker") -> Packed:
     case = _call_of(fault)
     for candidate in maker.calls(case, _slots(case), TRIES):
         with contextlib.suppress(Exception):
-            if outcome := referee.tried(candidate, fault.outcome.number):
+            if outcome := referee.tried(with_saved_values(candidate), fault.outcome.number):
                 return Packed(Fault(outcome, referee.look_closely(outcome)), [])
     return Packed(fault, _names(_slots(case)))
 
@@ -162,9 +159,11 @@ def _call_of(fault: Fault) -> Case:
 
 
 def _slots(case: Case) -> list[Slot]:
-    """Tensors, and numbers that are computed with. Sizes, dimensions and options are not among them."""
+    """Tensors, and numbers that are computed with. Sizes, options and what a forward op saves are not among them."""
     slots: list[Slot] = []
     for argument in case.op.arguments:
+        if argument.name in SAVED.get(case.op.packet, ()):
+            continue
         value = case.values.get(argument.name)
         takes_data = "Tensor" in str(argument.type) or "number" in str(argument.type)
         for position, item in enumerate(value) if isinstance(value, list | tuple) else [(None, value)]:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.data import dataloader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.compat.interception import Unobserved, hide_from_compiler
 from torchsan.compat.internals import TensorBase, is_in_backward
+from torchsan.diff.cases import widened
 from torchsan.diff.fingerprints import mark, mark_of_data, readable
 from torchsan.diff.recorder import Recorder
 from torchsan.diff.updates import leaves_of
@@ -33,6 +35,8 @@ PHASES = {
 }
 MOST_TENSORS = 4
 """Of a batch, or of a model's arguments."""
+LEAST_SCALE = 2**-8
+"""A GradScaler that still skips steps at this scale will not find one that works."""
 
 
 class Milestones:
@@ -40,6 +44,8 @@ class Milestones:
         self._limit = limit
         self._recorder, self._journal, self._where = recorder, recorder.journal, recorder.where
         self._marked: dict[MarkKind, int] = {}
+        self._unbounded = WeakIdKeyDictionary()
+        """By model: the buffers that were never finite, such as masks."""
         self._differentiated_in = -1
         self._scale = 1.0
         """What a GradScaler has multiplied the next loss by."""
@@ -52,6 +58,7 @@ class Milestones:
         patches.wrap(nn.Module, "__call__", self._call_module)
         patches.wrap(dataloader._BaseDataLoaderIter, "__next__", self._next_batch)
         patches.wrap(torch.autograd, "backward", self._backward)
+        patches.wrap(torch.autograd, "grad", self._grad)
         patches.wrap(torch.amp.GradScaler, "scale", self._scale_loss)
         patches.wrap(torch.amp.GradScaler, "step", self._step_or_skip)
         patches.on_undo(register_optimizer_step_pre_hook(self._before_step).remove)
@@ -62,25 +69,31 @@ class Milestones:
         if torch.compiler.is_compiling():
             return original(module, *args, **kwargs)
         thread = self._where.thread
-        self._enter_module(args, kwargs)
+        self._enter_module(module, args, kwargs)
         thread.module_depth += 1
         try:
             returned = original(module, *args, **kwargs)
         finally:
             thread.module_depth -= 1
-        self._leave_module(returned)
+        self._leave_module(module, returned)
         return returned
 
-    def _enter_module(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _enter_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_at_model():
             with self._recorder.guard:
                 self._recorder.begin_forward()
                 if self._is_first(MarkKind.INPUT):
                     self._mark_each(MarkKind.INPUT, (args, kwargs))
+                if module.training and module not in self._unbounded:
+                    self._unbounded[module] = _non_finite_buffers(module)
 
-    def _leave_module(self, returned: Any) -> None:
+    def _leave_module(self, module: nn.Module, returned: Any) -> None:
         if self._is_at_model():
             self._recorder.outputs.note_returned(returned)
+            with self._recorder.guard:
+                if module.training and module in self._unbounded:
+                    spoiled = _non_finite_buffers(module) - self._unbounded[module]
+                    self._journal.check_finite("buffers", math.nan if spoiled else 0.0, self._where.step)
 
     def _is_at_model(self) -> bool:
         is_inner = self._where.thread.module_depth or self._where.is_loading or is_in_backward()
@@ -105,6 +118,24 @@ class Milestones:
         original(tensors, *args, **kwargs)
         if not torch.compiler.is_compiling():
             self._note_gradients(tensors)
+
+    def _grad(self, original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        gradients = original(outputs, inputs, *args, **kwargs)
+        if not torch.compiler.is_compiling():
+            self._note_returned_gradients(inputs, gradients)
+        return gradients
+
+    def _note_returned_gradients(self, inputs: Any, gradients: Any) -> None:
+        """A script with no optimizer may update by hand from these."""
+        if not (self._where.has_optimizer or is_in_backward()) and isinstance(gradients, tuple):
+            with self._recorder.guard, Unobserved():
+                pairs = [
+                    (weight, gradient)
+                    for weight, gradient in zip(tensors_in(inputs), gradients, strict=False)
+                    if gradient is not None and gradient.shape == weight.shape
+                ]
+                self._recorder.updates.begin([w for w, _ in pairs], self._where.step, gradients=[g for _, g in pairs])
 
     def _note_loss(self, tensors: Any) -> None:
         self._differentiated_in, self._where.has_differentiated = self._where.step, True
@@ -143,11 +174,16 @@ class Milestones:
                 self._scale, self._unscaled_recipe = TensorBase.item(scaler._scale) or 1.0, self._recipe_of(outputs)
         return scaled
 
-    def _step_or_skip(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _step_or_skip(
+        self, original: Callable[..., Any], scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """A skipped step counts as one, so that the sides stay on the same batches."""
-        step, returned = self._where.step, original(*args, **kwargs)
+        step, skipped, returned = self._where.step, self._journal.summary.skipped, original(scaler, *args, **kwargs)
         if self._where.step == step:
             self._recorder.end_step(is_skipped=True)
+        with self._recorder.guard, Unobserved():
+            if self._journal.summary.skipped > skipped and scaler.get_scale() < LEAST_SCALE:
+                self._journal.check_finite("gradients", math.nan, step, Phase.BACKWARD)
         return returned
 
     def _on_optimizer(self, _: OptimizerCreated) -> None:
@@ -202,6 +238,12 @@ def _weights(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
+def _non_finite_buffers(model: nn.Module) -> set[str]:
+    with Unobserved():
+        floats = [(name, part) for name, buffer in model.named_buffers() for part in readable([buffer])]
+        return {name for name, part in floats if part.is_floating_point() and not widened(part).isfinite().all()}
+
+
 def _loss_in(values: Any) -> float | None:
     losses = [tensor for tensor in readable(tensors_in(values)) if tensor.numel() == 1]
     return float(TensorBase.item(losses[0].real)) if losses else None
@@ -218,6 +260,7 @@ for _function in (
     Milestones._leave_module,
     Milestones._note_loss,
     Milestones._note_gradients,
+    Milestones._note_returned_gradients,
     Milestones._begin_update,
     Milestones._after_step,
 ):

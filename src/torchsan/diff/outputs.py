@@ -1,8 +1,10 @@
 """Mark what a program puts out: what its models return, and the computed values that it takes out of torch."""
 
+import hashlib
+import math
 import weakref
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -18,15 +20,19 @@ from torchsan.diff.journal import Journal
 from torchsan.diff.whereabouts import Whereabouts, user_site
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
-from torchsan.recordings import MarkKind, Phase
+from torchsan.recordings import Mark, MarkKind, Phase
 from torchsan.recordings.records import COPIES, MOST_OUTPUTS_OF_A_LINE
 
 READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__repr__", "__reduce_ex__")
-MOST_OUTPUTS = 4096
-"""In a step."""
 MOST_TENSORS = 8
 """Of what a model returns."""
+MOST_NUMBERS = 256
 SOURCE = 1
+LIMITS = {
+    getattr(torch.finfo(dtype), limit)
+    for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+    for limit in ("eps", "tiny", "min", "max")
+}
 
 
 class Outputs:
@@ -39,7 +45,12 @@ class Outputs:
     def __init__(self, journal: Journal, where: Whereabouts, guard: Guard) -> None:
         self._journal, self._where, self._guard = journal, where, guard
         self._recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
-        self._counts, self._counted_in = Counter[int](), 0
+        self._counts, self._counted = Counter[int](), journal.marks
+        self._latest: dict[int, int] = {}
+        """By place: where among the step's marks its last one is."""
+        self._last_returned: list[int] = []
+        self._numbers = deque[float](maxlen=MOST_NUMBERS)
+        """Computed ones that the script has taken out, and may bring back in."""
 
     def install(self, patches: Patches) -> None:
         for name in READERS:
@@ -65,53 +76,65 @@ class Outputs:
     def note_returned(self, returned: Any) -> None:
         """For a model that has just been called."""
         with self._guard, Unobserved():
-            self._journal.summary.model_calls += 1
+            marks = []
             for tensor in readable(tensors_in(returned)[:MOST_TENSORS]):
                 self._recipes[TensorBase.untyped_storage(tensor)] = SOURCE
-                self._check(tensor)
+                self._check("outputs", tensor)
                 if self._where.step == 0 or not tensor.requires_grad:  # In training, the update is the evidence.
-                    self._mark(MarkKind.OUTPUT, tensor, SOURCE)
+                    marks.append(self._mark(MarkKind.OUTPUT, tensor, SOURCE))
+            # A warm-up repeats one call, as often as the device needs.
+            digests, before = [found.digest for found in marks], self._last_returned
+            self._last_returned = digests
+            self._journal.summary.model_calls += not (digests and digests == before)
 
     def _read(self, original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (thread := self._where.thread).is_busy:
             return original(tensor, *args, **kwargs)
-        thread.is_busy = True
+        thread.is_busy, stage = True, self._where.stage
         try:
             self._note_read(tensor)
             return original(tensor, *args, **kwargs)
         finally:
             thread.is_busy = False
+            if thread.is_main:  # Printing calls ops that would pass for an update by hand.
+                self._where.stage = stage
 
     def _note_read(self, tensor: Tensor) -> None:
         where, summary = self._where, self._journal.summary
         with self._guard, Unobserved():
             if not (readable([tensor]) and (recipe := self.recipe_of(tensor))):
                 return
+            if tensor.numel() == 1 and tensor.is_floating_point():
+                self._numbers.append(TensorBase.item(tensor))
             if where.has_differentiated and summary.first_read is None:
                 summary.first_read = where.step
             if where.thread.is_main and not (where.thread.module_depth or where.is_loading):
-                if not where.has_differentiated:  # Later it may be the norm of gradients that a scaler will discard.
-                    self._check(tensor)
+                self._check("results" if where.has_differentiated else "outputs", tensor)
                 self._mark(MarkKind.RESULT, tensor, _digest(recipe, tensor.storage_offset()))
 
-    def _check(self, tensor: Tensor) -> None:
+    def _check(self, what: str, tensor: Tensor) -> None:
         """Minus infinity is how scores are masked."""
         if tensor.is_floating_point() and tensor.numel():
-            self._journal.check_finite("outputs", widened(tensor).max().clamp(min=0).item(), self._where.step)
+            self._journal.check_finite(what, widened(tensor).max().clamp(min=0).item(), self._where.step)
 
-    def _mark(self, kind: MarkKind, tensor: Tensor, recipe: int) -> None:
+    def _mark(self, kind: MarkKind, tensor: Tensor, recipe: int) -> Mark:
         journal = self._journal
-        if self._counted_in != self._where.step:
-            self._counts, self._counted_in = Counter(), self._where.step
-        if journal.summary.fingerprinted_steps is None and len(journal.marks) < MOST_OUTPUTS:
-            place = journal.place(kind, Phase.FORWARD, user_site())
-            self._counts[place] += 1
-            if self._counts[place] <= MOST_OUTPUTS_OF_A_LINE:
-                found = mark(kind, place, len(journal.calls), [_without_masks(tensor)], MANY_SHADOWS)
-                journal.marks.append(found._replace(recipe=recipe))
+        if self._counted is not journal.marks:  # A new step, or a forked process.
+            self._counts, self._counted = Counter(), journal.marks
+        place = journal.place(kind, Phase.FORWARD, user_site())
+        found = mark(kind, place, len(journal.calls), [_without_masks(tensor)], MANY_SHADOWS)._replace(recipe=recipe)
+        self._counts[place] += 1
+        if (count := self._counts[place]) > MOST_OUTPUTS_OF_A_LINE + 1:
+            journal.marks[self._latest[place]] = _joined(journal.marks[self._latest[place]], found, count)
+        else:
+            self._latest[place] = len(journal.marks)
+            journal.marks.append(found)
+        return found
 
     def _constant(self, value: Any) -> Any:
-        """A number among an op's arguments, also where it comes as a tensor."""
+        """A number among an op's arguments, also where it comes as a tensor, unless rounding or the dtype decides it."""
+        if type(value) is float and (value in LIMITS or value in self._numbers):
+            return None
         if type(value) in (int, float):
             return value
         numbers = [tensor for tensor in tensors_of(value) if tensor.numel() == 1 and not self.recipe_of(tensor)]
@@ -123,6 +146,17 @@ class Outputs:
 
 def _digest(*parts: Any) -> int:
     return zlib.crc32(repr(parts).encode()) + SOURCE + 1
+
+
+def _joined(earlier: Mark, later: Mark, count: int) -> Mark:
+    """One mark for both. The signs vary, so that the shadows of like values do not add up."""
+    sign = 1 if hashlib.sha256(str(count).encode()).digest()[0] % 2 else -1
+    return earlier._replace(
+        size=earlier.size + later.size,
+        digest=_digest(earlier.digest, later.digest),
+        norm=math.hypot(earlier.norm, later.norm),
+        shadows=[one + sign * other for one, other in zip(earlier.shadows, later.shadows, strict=True)],
+    )
 
 
 def _without_masks(tensor: Tensor) -> Tensor:

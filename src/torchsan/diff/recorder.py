@@ -53,7 +53,7 @@ class Recorder:
         with self.guard, Unobserved():
             for weight in readable(self.updates.weights):
                 if weight.is_floating_point() and weight.numel():
-                    journal.check_finite("weights", referee.extent(widened(weight)), step)
+                    journal.check_finite("weights", referee.extent(widened(weight)), step, Phase.OPTIMIZER)
             if not is_skipped and journal.summary.fingerprinted_steps is None:
                 marked = self._last_update if place is None else place
                 update = self.updates.finish(marked, len(journal.calls), is_by_hand=place is None)

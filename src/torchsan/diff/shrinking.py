@@ -11,6 +11,7 @@ from torch import Tensor
 from torchsan.diff import referee
 from torchsan.diff.cases import Case, laid_out_like, tensors_of
 from torchsan.diff.referee import Fault
+from torchsan.diff.saved import with_saved_values
 
 SECONDS = 5.0
 REPEATS = 20
@@ -49,7 +50,7 @@ def if_still_faulty(case: Case, original: Fault) -> Fault | None:
     least = max(1.0, min(original.ruling.share / 2, CLEAR))
     # Most of the candidates are no valid call, and a faulty kernel may raise anything.
     with _spared_generator(), contextlib.suppress(Exception):
-        outcome = referee.tried(case, original.outcome.number)
+        outcome = referee.tried(with_saved_values(case), original.outcome.number)
         if outcome and (fault := referee.fault_in(outcome)) and fault.ruling.share > least:
             return fault
     return None

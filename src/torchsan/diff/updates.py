@@ -5,7 +5,7 @@ gradient, and such elements count for nothing.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -38,12 +38,16 @@ class Updates:
         self._written: dict[int, int] = {}
         self._mixes = self._searches = False
 
-    def begin(self, weights: list[Tensor], step: int, scale: float = 1.0) -> None:
-        """Call it once the gradients are there. They are `scale` times too large."""
+    def begin(
+        self, weights: list[Tensor], step: int, scale: float = 1.0, gradients: Sequence[Tensor | None] = ()
+    ) -> None:
+        """Call it once the gradients are there, by default in `.grad`. They are `scale` times too large."""
         self.forget()
         self.weights = weights
-        for weight in weights if step < MARKED_STEPS else ():
-            gradient = weight.grad.to_dense() if weight.grad is not None and weight.grad.is_sparse else weight.grad
+        if step >= MARKED_STEPS:
+            return
+        for weight, given in zip(weights, gradients or [weight.grad for weight in weights], strict=False):
+            gradient = given.to_dense() if given is not None and given.is_sparse else given
             if gradient is not None and len(both := readable([weight, gradient])) == 2:
                 value, gradient = (_copy(tensor) for tensor in both)
                 self._before.append(Before(both[0], value, gradient if scale == 1 else widened(gradient) / scale))

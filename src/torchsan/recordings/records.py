@@ -7,6 +7,7 @@ from typing import NamedTuple
 COPIES = ("_to_copy", "copy_", "clone")
 """Ops that a setting may add anywhere."""
 MOST_OUTPUTS_OF_A_LINE = 128
+"""In a step. One more mark stands for all that follow."""
 
 
 class Phase(StrEnum):
@@ -169,10 +170,11 @@ class Summary:
     seedings: list[Seeding] = field(default_factory=list)
     losses: list[tuple[int, float | None]] = field(default_factory=list)
     non_finite: dict[str, Moment] | None = None
-    """When the outputs, the loss and the weights first were. None in older recordings, which lack all that follows."""
+    """When the outputs, loss, weights and so on first were. None in older recordings, which lack all that follows."""
     skipped: int = 0
     """How many of the steps a GradScaler left without an update."""
     model_calls: int = 0
+    """Without those that only repeated the call before."""
     first_read: int | None = 0
     """The step in which training first took a computed value out of torch, and so may have branched on one."""
     was_stopped: bool = False

@@ -9,7 +9,14 @@ from collections.abc import Iterator
 from torchsan.diff.compare.partings import Parting
 from torchsan.recordings import MarkKind, Moment, Phase, Place, Process
 
-KINDS = {"outputs": MarkKind.OUTPUT, "loss": MarkKind.LOSS, "weights": MarkKind.WEIGHTS}
+KINDS = {
+    "outputs": MarkKind.OUTPUT,
+    "buffers": MarkKind.OUTPUT,
+    "results": MarkKind.RESULT,
+    "loss": MarkKind.LOSS,
+    "gradients": MarkKind.GRADIENTS,
+    "weights": MarkKind.WEIGHTS,
+}
 CLOSE_CALL = 1000
 """A test of the loss may go either way unless the loss changes in a step by this many times the sides' gap."""
 
@@ -25,8 +32,8 @@ def non_finite_partings(a: Process, b: Process) -> Iterator[Parting]:
             has_got_there = moment.step < theirs.summary.steps or theirs.summary.steps == ours.summary.steps
             if what in KINDS and is_seen and has_got_there and (twin is None or twin.step > moment.step):
                 noticed = ours.place(moment.place)
-                # Two runs that explode need not overflow in the same step.
-                is_certain = twin is None or moment.step == 0
+                # Two runs that explode need not overflow in the same step, and a metric may divide by a count of 0.
+                is_certain = (twin is None or moment.step == 0) and what != "results"
                 origin = _first_non_finite(ours, theirs, moment) or noticed
                 where = noticed, origin, moment.position
                 yield Parting(moment.step, KINDS[what], "", *where, is_certain, ours, theirs, non_finite=what)
@@ -98,6 +105,8 @@ def doubts(a: Process, b: Process, last_step: int) -> Iterator[str]:
     stops = {summary.steps - summary.skipped for summary in (ours, theirs)}
     if len(stops) > 1 and ours.steps != theirs.steps and (ours.was_stopped or theirs.was_stopped):
         yield f"--steps stopped one side, so they ran {ours.steps:,} steps against {theirs.steps:,}"
+    if ours.skipped != theirs.skipped and not (is_old(a) or is_old(b)):
+        yield f"a GradScaler skipped {ours.skipped:,} of {ours.steps:,} steps on side a, and {theirs.skipped:,} on b"
     if len(losses := _common_losses(a, b)) > 1:
         _, *curves = zip(*losses, strict=True)
         ends = [statistics.median(curve[-max(1, len(curve) // 8) :]) for curve in curves]

@@ -21,7 +21,7 @@ def compare_outputs(
     is_coarse = one.is_coarse or other.is_coarse
     tolerance = COARSE_LOSS if is_coarse else TOLERANCES[MarkKind.LOSS]
     worst_share = worst_distance = 0.0
-    is_cut = False
+    is_cut, have_matched = False, True
     for visit in filter(theirs.__contains__, ours):
         mine, twin = ours[visit], theirs[visit]
         if mine.kind is MarkKind.OUTPUT:
@@ -31,25 +31,29 @@ def compare_outputs(
                 is_certain = is_multiple and mine.size == twin.size > 1
             else:
                 is_certain = mine.size != twin.size or gaps.share(mine, twin) > SUDDEN * worst_share
-            is_certain, is_telling = is_certain and is_level and not is_cut, is_level or is_multiple
-            if not what:
+            is_certain, is_telling = is_certain and is_level and not is_cut, is_level or (is_multiple and have_matched)
+            if not (what and is_telling):
                 worst_share = max(worst_share, gaps.share(mine, twin))
                 worst_distance = max(worst_distance, gaps.distance(mine, twin))
         else:
             # Every op is right, so one recipe gives other results only by making much of rounding, as `argmax` may.
             is_other = mine.recipe != twin.recipe
             what = gaps.difference(mine, twin, tolerance, 0.0 if is_other else gaps.SMALLEST_NORM)
-            if mine.size == twin.size and gaps.distance(mine, twin) <= 3 * worst_distance:
+            is_multiple = mine.size == twin.size and gaps.is_multiple(mine, twin)
+            is_rescaled = is_other and is_multiple and mine.size > 1
+            if mine.size == twin.size and gaps.distance(mine, twin) <= 3 * worst_distance and not is_rescaled:
                 what = None
-            is_certain = is_other and (is_level or worst_distance > 0) and not (is_cut and worst_distance)
-            is_telling = is_level or is_certain
-        if what:
-            return parting_at(a, b, one, other, mine, twin, what, is_certain=is_certain) if is_telling else None, False
+            is_proof = is_level or (is_multiple and worst_distance > 0 and have_matched)
+            is_certain = is_other and is_proof and not (is_cut and (worst_distance or mine.size != twin.size))
+            is_telling = is_level or (is_other and is_multiple)
+        if what and is_telling:
+            return parting_at(a, b, one, other, mine, twin, what, is_certain=is_certain), False
+        have_matched &= not what
         is_cut |= visit[-1] == MOST_OUTPUTS_OF_A_LINE
     if not one.step and (parting := _in_last_values(a, b, one, other, tolerance)):
         return parting, False
     # A line that is visited more often on one side is for the count of calls to explain.
-    return None, bool(ours) and {visit[:-1] for visit in ours} == {visit[:-1] for visit in theirs}
+    return None, have_matched and bool(ours) and {visit[:-1] for visit in ours} == {visit[:-1] for visit in theirs}
 
 
 def _by_visit(process: Process, prints: StepPrints) -> dict[Visit, Mark]:

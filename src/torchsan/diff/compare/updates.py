@@ -11,6 +11,8 @@ GRADIENTS, COARSE_GRADIENTS = 0.02, 0.25
 """How far apart the first gradients may lie. A part that lies further apart than the second is all rounding."""
 LATER_GRADIENTS = 1e-4
 """An optimizer's later updates are judged only while its state must still be the same."""
+DRIFTED_GRADIENTS = 0.15
+"""Up to this gap, a later update of quite another size still casts doubt."""
 CHANGES, COARSE_CHANGES = 1e-3, 0.03
 FEW = 16
 """With fewer elements, a single sign that rounding flips looks like another optimizer."""
@@ -33,7 +35,7 @@ class Updates:
         self.doubt: str | None = None
         self._have_moved = self._is_over = False
         self._histories: dict[tuple[int, ...], list[History]] = {}
-        self._last_gap = self._largest_gradient = 0.0
+        self._largest_gap = self._largest_gradient = 0.0
 
     def compare(self, one: StepPrints, other: StepPrints, *, is_level: bool) -> Parting | None:
         """Call it for each step in turn."""
@@ -71,9 +73,10 @@ class Updates:
         norms = [math.hypot(*(mark.norm for mark in marks)) for marks in (ours, theirs)]
         whole = gaps.ratio(math.hypot(*map(gaps.distance, ours, theirs)), max(norms))
         self._largest_gradient = max(self._largest_gradient, *norms)
-        was_close, self._last_gap = self._last_gap < LATER_GRADIENTS, whole
-        if not is_first:  # Drift is gradual.
-            is_sudden = was_close and whole > 0.4 and max(norms) > 1e-3 * self._largest_gradient
+        before, self._largest_gap = self._largest_gap, max(self._largest_gap, whole)
+        if not is_first:  # Drift is gradual, except in gradients that have all but vanished.
+            is_large = max(norms) > min(10 * before + 1e-3, 0.3) * self._largest_gradient
+            is_sudden = is_large and before < DRIFTED_GRADIENTS and whole > 0.4 + before
             return (ours[0], theirs[0], gaps.in_words(whole), False) if is_sudden else None
         for mine, twin in zip(ours, theirs, strict=True) if not is_coarse else ():
             is_real = max(mine.norm, twin.norm) > max(1e-3 * max(norms), gaps.SMALLEST_NORM)
@@ -92,15 +95,19 @@ class Updates:
             size = max(ours.change.norm, theirs.change.norm)
             history.gap = max(history.gap, gaps.share(ours.gradient, theirs.gradient))
             history.change = max(history.change, size)
-            if history.gap > (COARSE_GRADIENTS if is_first else LATER_GRADIENTS):
+            if history.gap > (COARSE_GRADIENTS if is_first else DRIFTED_GRADIENTS):
                 continue
+            has_drifted = not is_first and history.gap > LATER_GRADIENTS
             noise = ours.noise + theirs.noise + (0 if is_first else 4 * history.gap * history.change)
             is_resized, is_turned = _misfit(ours, theirs, history.gap, noise, is_coarse)
+            if has_drifted and not (is_resized and ours.change.size >= FEW):
+                continue
             if not (is_resized or is_turned):
                 matched += ours.gradient.norm**2 * (size > noise)
                 continue
             is_multiple = gaps.is_multiple(ours.change, theirs.change)
-            if one.searches or other.searches or (is_coarse and ours.change.size < min(FEW, max(_sizes(one)))):
+            is_few = is_coarse and ours.change.size < min(FEW, max(_sizes(one)))
+            if has_drifted or is_few or one.searches or other.searches:
                 is_certain = False
             elif one.mixes or other.mixes:
                 is_certain = is_multiple
