@@ -10,14 +10,17 @@ import pytest
 from harness import write_script
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recorded import SEEDED, record
+from recorded import SEEDED, compare, planted, record
 
 from torchsan.cli import main
 from torchsan.config.sides import Settings
 from torchsan.diff.replay import replay
 from torchsan.recordings import Capsule, Recording, Unreadable
+from torchsan.recordings.files import encode_record
 
 STORED = Path(__file__).parents[1] / "stored" / "recording-format-1"
+EARLIER = Path(__file__).with_name("earlier_release")
+"""What commit 6282904 wrote for `torchsan diff --b env.FAULTY=1 --out . train.py`, with the paths shortened."""
 PROGRAM = """
     weight = torch.randn(6, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.1)
@@ -55,6 +58,41 @@ def test_stored_recordings_and_capsule_of_format_1_are_read(tmp_path):
     (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
     assert [finding[key] for key in ("op", "phase", "step", "wrong_side")] == ["tanh", "forward", 0, "b"]
     assert replay(finding["capsule"], Settings(("cpu",))).miss is None
+
+
+def holds(now, stored):
+    """Whether all that was stored is still there. Fields may have been added, at the end of an array too."""
+    if isinstance(stored, dict):
+        return all(holds(now[key], value) for key, value in stored.items())
+    if isinstance(stored, list):
+        return len(now) >= len(stored) and all(map(holds, now, stored))
+    return now == stored
+
+
+def test_what_the_earlier_release_wrote_is_read_whole():
+    folder = EARLIER / "b"
+    recording, capsule = Recording(str(folder)), only(folder, "capsule-*")
+    (process,) = recording.processes
+    for records, path in (
+        ([recording.manifest], folder / "recording.json"),
+        ([process.summary], only(folder, "*.summary.json")),
+        (list(process.steps()), only(folder, "*.calls.jsonl")),
+        ([Capsule.read(str(capsule))], capsule / "capsule.json"),
+    ):
+        for record_, line in zip(records, path.read_text().splitlines(), strict=True):
+            assert holds(json.loads(encode_record(record_)), json.loads(line))
+    (finding,) = compare(EARLIER / "a", folder).findings
+    assert (finding.divergence.op, finding.cause.line, finding.divergence.capsule) == ("tanh", 14, str(capsule))
+    assert "is 0.6326066, and float64 gives 0.6263431" in finding.notes[0]
+    assert replay(str(capsule), Settings(("cpu",))).miss is None
+    with planted("tanh", lambda exact, x: exact(x) * 1.01):
+        assert replay(str(capsule), Settings(("cpu",))).miss
+
+
+def test_recording_of_the_earlier_release_is_compared_with_a_new_one(tmp_path):
+    verdict = compare(EARLIER / "a", record(tmp_path / "fp64", EARLIER / "train.py", "fp64"))
+    assert (verdict.findings, verdict.problems, verdict.steps) == ([], [], 3)
+    assert "agree" not in verdict.headline and "record it again" in verdict.headline
 
 
 def truncate(path):

@@ -160,6 +160,12 @@ def test_steps_are_counted_without_an_optimizer(tmp_path):
     assert verdict.charts[0].series[0].values == [3, 3 / 4, 3 / 16, 3 / 64]
 
 
+def test_sum_that_cancels_in_float64_may_leave_any_rest(tmp_path):
+    source = "x = torch.randn(50_000).double() / 3; torch.cat([x, -x.flip(0)]).sum()"
+    verdict = diff(write_script(tmp_path, source, prelude=SEEDED), "threads=1", "threads=3")
+    assert (verdict.findings, verdict.problems) == ([], [])
+
+
 def test_fast_convolution_is_no_fault(tmp_path):
     script = write_script(tmp_path, "F.conv2d(torch.randn(16, 8, 6, 6), torch.randn(8, 8, 3, 3))", prelude=SEEDED)
     assert diff(script, b="mkldnn=off").outcome == Outcome.CLEAN

@@ -22,6 +22,8 @@ ROW = 1024
 SHADOWS, MANY_SHADOWS = 2, 8
 TINY = 4
 """Up to this many values could be worked out from their norm and sums."""
+CANCELLED = 1e-6
+"""A smaller result may be what is left of terms that cancel, and then has no digit that every machine gets."""
 JOINED = 1 << 15
 
 
@@ -67,7 +69,7 @@ def fingerprint(place: int, references: list[Tensor], inputs: int | None) -> Cal
     if floats:
         norm = math.sqrt(sum([flat.dot(flat).item() for flat in floats]))
         if math.isfinite(norm) and sum(map(len, floats)) <= TINY:
-            return Call(place, None, inputs, rough_digest(*floats))
+            return Call(place, None, inputs, rough_digest(*(flat * (flat.abs() > CANCELLED) for flat in floats)))
         if math.isfinite(norm):
             return Call(place, norm, inputs, None if inputs is None else sum(flat.sum().item() for flat in floats))
     elif references and not references[0].is_complex():

@@ -132,7 +132,7 @@ class Outputs:
         return found
 
     def _constant(self, value: Any) -> Any:
-        """A number among an op's arguments, also where it comes as a tensor, unless rounding or the dtype decides it."""
+        """A number among an op's arguments, also one in a tensor, unless rounding or the dtype decides it."""
         if type(value) is float and (value in LIMITS or value in self._numbers):
             return None
         if type(value) in (int, float):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.compat.internals import TensorBase
 from torchsan.diff.cases import Case, tensors_of, widened
@@ -30,6 +31,8 @@ class Updates:
     """Its methods are to be called unobserved."""
 
     def __init__(self) -> None:
+        self._norms = WeakIdKeyDictionary()
+        """By weight: as its last update left it."""
         self.forget()
 
     def forget(self) -> None:
@@ -75,7 +78,15 @@ class Updates:
         before = [one for one in before if readable([one.weight]) and one.weight.shape == one.value.shape]
         length = math.ceil(len(before) / MOST_PARTS) or 1
         parts = [_part(before[start : start + length], place, position) for start in range(0, len(before), length)]
-        return Update(parts, self._mixes, self._searches) if parts else None
+        return Update(parts, self._mixes, self._searches, self._reshaping(before)) if parts else None
+
+    def _reshaping(self, before: list[Before]) -> float:
+        known = [one for one in before if one.weight in self._norms]
+        then = math.hypot(*(self._norms[one.weight] for one in known))
+        now = math.hypot(*(_norm(one.value) for one in known))
+        for one in before:
+            self._norms[one.weight] = _norm(one.weight)
+        return now / then - 1 if then and math.isfinite(now / then) else 0.0
 
 
 def leaves_of(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -101,6 +112,10 @@ def _part(group: list[Before], place: int, position: int) -> Part:
     gradient = mark(MarkKind.GRADIENTS, place, position, (one.gradient for one in group), MANY_SHADOWS)
     change = mark(MarkKind.WEIGHTS, place, position, changes(), MANY_SHADOWS)
     return Part(gradient, change, noise if math.isfinite(noise := math.hypot(*noises)) else 0.0)
+
+
+def _norm(tensor: Tensor) -> float:
+    return float(torch.linalg.vector_norm(widened(tensor)).item())
 
 
 def _copy(tensor: Tensor) -> Tensor:

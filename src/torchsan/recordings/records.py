@@ -90,6 +90,8 @@ class Update(NamedTuple):
     """Whether an element's change depends on other elements, whose gradients may be all rounding."""
     searches: bool
     """Whether the optimizer computed gradients more than once."""
+    reshaping: float = 0.0
+    """By what share something else has changed the norm of these weights since their last update, as clipping does."""
 
 
 class StepPrints(NamedTuple):

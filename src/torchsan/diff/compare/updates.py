@@ -53,6 +53,7 @@ class Updates:
         kind = MarkKind.GRADIENTS if found else MarkKind.WEIGHTS
         if not (found or self._is_over):
             found = self._in_changes(one.update, other.update, is_coarse)
+            found = found or _in_reshaping(one.update, other.update)
         self._have_moved |= any(part.change.norm for part in (*one.update.parts, *other.update.parts))
         if not found:
             return None
@@ -120,6 +121,13 @@ class Updates:
         elif self.doubt is None:
             self.doubt = "no update was larger than the rounding of the weights"
         return max(misfits, key=lambda misfit: misfit[3], default=None)
+
+
+def _in_reshaping(one: Update, other: Update) -> tuple[Mark, Mark, str, bool] | None:
+    gap = abs(one.reshaping - other.reshaping)
+    if gap <= CHANGES + max(abs(one.reshaping), abs(other.reshaping)) / 2:
+        return None
+    return one.parts[0].change, other.parts[0].change, gaps.in_words(gap), False
 
 
 def _misfit(ours: Part, theirs: Part, gap: float, noise: float, is_coarse: bool) -> tuple[bool, bool]:
