@@ -136,6 +136,11 @@ def test_honest_program_agrees(tmp_path, source):
 
 
 FRAGILE = {
+    "a tie that picks a neighbouring row": inference(
+        "rows, tie = images.flatten(1) @ torch.randn(108, 5), nn.Linear(1, 2, bias=False)\n"
+        "tie.weight.copy_(torch.tensor([[1.0], [1.0001]]))\n"
+        "print(rows[(tie(torch.ones(1)).argmax() + 40).item()])"
+    ),
     "early stopping": training(start="steps = 12", end="if loss.item() < 0.8: break"),
     "a scaler that starts too high": training(
         start="scaler = torch.amp.GradScaler('cpu', init_scale=2.0**19, enabled=is_b)",

@@ -82,10 +82,10 @@ class Outputs:
                 self._check("outputs", tensor)
                 if self._where.step == 0 or not tensor.requires_grad:  # In training, the update is the evidence.
                     marks.append(self._mark(MarkKind.OUTPUT, tensor, SOURCE))
-            # A warm-up repeats one call, as often as the device needs.
-            digests, before = [found.digest for found in marks], self._last_returned
+            summary, digests = self._journal.summary, [found.digest for found in marks]
+            summary.model_calls += 1
+            summary.repeated_calls += digests == self._last_returned != []
             self._last_returned = digests
-            self._journal.summary.model_calls += not (digests and digests == before)
 
     def _read(self, original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or (thread := self._where.thread).is_busy:

@@ -176,7 +176,8 @@ class Summary:
     skipped: int = 0
     """How many of the steps a GradScaler left without an update."""
     model_calls: int = 0
-    """Without those that only repeated the call before."""
+    repeated_calls: int = 0
+    """Those of them that returned what the call before did, as in a warm-up."""
     first_read: int | None = 0
     """The step in which training first took a computed value out of torch, and so may have branched on one."""
     was_stopped: bool = False

@@ -40,7 +40,8 @@ def non_finite_partings(a: Process, b: Process) -> Iterator[Parting]:
 
 
 def non_finite_from(process: Process) -> int | None:
-    return min((moment.step for moment in _non_finite(process).values()), default=None)
+    """Results do not count, as one may be the norm of gradients that a scaler discards."""
+    return min((moment.step for what, moment in _non_finite(process).items() if what != "results"), default=None)
 
 
 def _non_finite(process: Process) -> dict[str, Moment]:
@@ -75,7 +76,8 @@ def length_partings(a: Process, b: Process, last_step: int, *, may_drift: bool, 
         is_open = may_drift and step > 0 and _has_read(long, step) and may_branch(a, b, step, is_coarse=is_coarse)
         is_open |= hides_scaling(short)
     else:
-        if ours.model_calls == theirs.model_calls or is_old(a) or is_old(b):
+        extra_calls = ours.model_calls - theirs.model_calls
+        if extra_calls in (0, ours.repeated_calls - theirs.repeated_calls) or is_old(a) or is_old(b):
             return
         step, kind = 0, MarkKind.OUTPUT
         counts = f"{ours.model_calls:,} calls of a model against {theirs.model_calls:,}"

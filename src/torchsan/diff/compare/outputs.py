@@ -21,7 +21,7 @@ def compare_outputs(
     is_coarse = one.is_coarse or other.is_coarse
     tolerance = COARSE_LOSS if is_coarse else TOLERANCES[MarkKind.LOSS]
     worst_share = worst_distance = 0.0
-    is_cut, have_matched = False, True
+    is_cut, has_flipped, have_matched = False, False, True
     for visit in filter(theirs.__contains__, ours):
         mine, twin = ours[visit], theirs[visit]
         if mine.kind is MarkKind.OUTPUT:
@@ -47,13 +47,20 @@ def compare_outputs(
             is_certain = is_other and is_proof and not (is_cut and (worst_distance or mine.size != twin.size))
             is_telling = is_level or (is_other and is_multiple)
         if what and is_telling:
-            return parting_at(a, b, one, other, mine, twin, what, is_certain=is_certain), False
+            return parting_at(a, b, one, other, mine, twin, what, is_certain=is_certain and not has_flipped), False
         have_matched &= not what
+        has_flipped |= mine.kind is MarkKind.RESULT and _may_be_other_choice(mine, twin)
         is_cut |= visit[-1] == MOST_OUTPUTS_OF_A_LINE
     if not one.step and (parting := _in_last_values(a, b, one, other, tolerance)):
         return parting, False
     # A line that is visited more often on one side is for the count of calls to explain.
     return None, have_matched and bool(ours) and {visit[:-1] for visit in ours} == {visit[:-1] for visit in theirs}
+
+
+def _may_be_other_choice(one: Mark, other: Mark) -> bool:
+    """Whether they are whole numbers that differ. A token or an index that is a little off changes all that follows."""
+    squares = (mark.norm * mark.norm for mark in (one, other))
+    return one.digest != other.digest and all(min(square % 1, -square % 1) < 1e-4 < square for square in squares)
 
 
 def _by_visit(process: Process, prints: StepPrints) -> dict[Visit, Mark]:
