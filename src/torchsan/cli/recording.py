@@ -19,6 +19,7 @@ from torchsan.config import ProbeOptions
 from torchsan.config.sides import Settings
 from torchsan.diff.compare import Side
 from torchsan.events import RunDirectory, UnreadableRun
+from torchsan.events.marks import marked
 from torchsan.events.secrets import command_without_secrets
 from torchsan.findings import Upload, Verdict
 from torchsan.recordings import Manifest, Order, Recording, Summary, Unreadable
@@ -77,7 +78,7 @@ class Program:
             ran = self.latest = run_under(settings, self.command, probe, folder, keep_files=self.keep_files)
         self.uploads = list(dict.fromkeys([*self.uploads, *ran.uploads]))
         manifest = Manifest(
-            command_without_secrets(self.command),
+            marked(self.command, command_without_secrets(self.command)),
             self.scripts,
             settings.public_words,
             ran.command_status,

@@ -78,6 +78,8 @@ def install(announce: Announce) -> Callable[[], None]:
     def wrap_writers(writers: dict[str, NativeWriter], _: object) -> None:
         for dotted, writer in writers.items():
             package, *owners, name = dotted.split(".")
+            if owners and f"{package}.{owners[0]}" in sys.modules:  # Its package does not know of it yet.
+                package += f".{owners.pop(0)}"
             with contextlib.suppress(AttributeError, KeyError, TypeError):  # Another version of the library.
                 owner = functools.reduce(getattr, owners, sys.modules[package])
                 replace(owner, name, functools.partial(_write_natively, writer))
@@ -116,6 +118,8 @@ def over_socket(address: str, run: RunDirectory, log: EventWriter) -> Announce:
             is_over = not os.path.exists(run.manifest)  # A block has ended, and this process lives on.
             if is_over or change.path.startswith((run.path + os.sep, "/dev/")) or "__pycache__" in change.path:
                 return 0
+            if os.path.exists(address):  # The keeper was killed, and this process is about to be.
+                return errno.EIO
             complain()
             return errno.EPERM if os.path.isfile(change.path) or os.path.isfile(change.target) else 0
 

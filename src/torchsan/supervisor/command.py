@@ -17,7 +17,7 @@ from torchsan.config.settings import project_root
 from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
 from torchsan.events.files import create_private
 from torchsan.events.layout import node_of
-from torchsan.events.secrets import command_without_secrets
+from torchsan.events.secrets import command_secrets, command_without_secrets, handed_on
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.rehearsal.guard import FileGuard
 from torchsan.rehearsal.listing import log_changes
@@ -57,6 +57,7 @@ def supervise(
     with SignalRelay() as relay:
         guard = FileGuard(Scope(run, root, outputs), keeps_files=keep_files) if options.is_rehearsal else None
         environment = command_environment(options._replace(keeper=guard.address if guard else None), gpus)
+        environment |= handed_on(command_secrets(command))
         try:
             with adopting_orphans() as outsiders:
                 start = functools.partial(_start, command, environment)
