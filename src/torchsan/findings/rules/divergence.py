@@ -8,7 +8,9 @@ WRONG_RESULT = Rule(
     "An op's result is wrong on one side",
     "The op was evaluated again on the same inputs, in float64 on the CPU. One side's result lies further from that "
     "than its dtype, the length of its sums and its conditioning explain, and the other side's does not. The fault "
-    "is in the kernel, not in the script. The finding's capsule repeats the call without the script.",
+    "is in the kernel, not in the script. The finding's capsule repeats the call without the script. It holds "
+    "made-up values wherever those repeat the fault. Where they do not, it holds real values of your data or weights: "
+    "the finding and `own_values` in its capsule.json then name them, so look before you send it.",
     wrong="loss = F.multilabel_margin_loss(scores, targets)",
     right="loss = F.multilabel_margin_loss(scores.cpu(), targets.cpu())",
 )
@@ -25,9 +27,10 @@ DIFFERENT_PROGRAM = Rule(
     "divergence/different-program",
     Severity.WARNING,
     "The two sides do not compute the same thing",
-    "Every op is right for its inputs, but the sides start from different weights, see different data, or get "
-    "different losses or gradients from the same weights and data. The script or a library branches on something "
-    "that the settings change, or code that torch's dispatcher does not see computes something else.",
+    "Every op is right for its inputs, but the sides start from different weights, see different data, get "
+    "different outputs, losses, gradients or updates from the same weights and data, run different numbers of steps, "
+    "or do not stay finite alike. The script or a library branches on something that the settings change, one side's "
+    "format is too narrow for its values, or code that torch's dispatcher does not see computes something else.",
     wrong="batch_size = 32 * torch.get_num_threads()",
     right="batch_size = 32",
 )
