@@ -31,7 +31,7 @@ class BlockGuard:
         self._log = UndoLog.create(self._run, keeps_files=True)
         self._listed: dict[str, FileChange] = {}
         self._has_news, self._pid = False, os.getpid()
-        self._service = Service()
+        self._service = Service(self._run.node)
         self.address = self._service.address
         me = psutil.Process()
         in_progress = InProgress(lambda: [me, *me.children(recursive=True)])

@@ -41,7 +41,7 @@ class FileGuard:
         self._log = UndoLog.create(scope.run, keeps_files=keeps_files)
         self._in_progress = InProgress(lambda: psutil.Process().children(recursive=True))
         self._keeper = Keeper(self._log, scope, self._in_progress)
-        self._service = Service()
+        self._service = Service(scope.run.node)
         self._unheard: UnheardChanges | None = None
         self._latest_look = self._next_sign_of_life = 0.0
         if not keeps_files:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import shutil
 import stat
 import sys
 import time
@@ -16,6 +17,7 @@ from torchsan.findings import FileChange
 from torchsan.rehearsal.listing import log_changes
 from torchsan.rehearsal.registry import Registry
 from torchsan.rehearsal.scope import is_within
+from torchsan.rehearsal.service import socket_folder
 from torchsan.rehearsal.undo import undo
 from torchsan.rehearsal.undo_log import Entry, UndoLog, stamp_of, status_of, this_host
 
@@ -94,7 +96,7 @@ def _stamped(entry: Entry, last_write: float) -> Entry:
 
 
 def _end_orphans(log: UndoLog) -> bool:
-    """Kill what is left of the command, which is known by its node's name in its environment."""
+    """Kill what is left of the command, known by its node's name in its environment, and remove its socket."""
     assert log.owner is not None
     deadline, found_any = time.monotonic() + KILL_SECONDS, False
     while log.owner.host == this_host() and time.monotonic() < deadline:
@@ -110,6 +112,8 @@ def _end_orphans(log: UndoLog) -> bool:
             break
         found_any = True
         time.sleep(0.05)
+    with contextlib.suppress(OSError):
+        shutil.rmtree(socket_folder(os.path.basename(log.owner.node)))
     return found_any
 
 

@@ -25,13 +25,14 @@ class Scope:
         self._began = time.time()
         self._working_directory = os.getcwd()
         self._temporary = os.path.realpath(tempfile.gettempdir())
-        self._left_alone = (
-            *(os.path.realpath(folder) + os.sep for folder in (*run.parts, *ours)),
-            *(os.path.join(self._temporary, name) for name in TORCH_SCRATCH),
-        )
+        folders = [os.path.realpath(folder) + os.sep for folder in (*run.parts, *ours)]
+        self._left_alone = (*folders, *(os.path.join(self._temporary, name) for name in TORCH_SCRATCH))
+        self._left_alone_here = tuple(one for one in self._left_alone if is_within(one, self._working_directory))
+        """The working directory counts even if it lies in a scratch folder."""
 
     def covers(self, path: str) -> bool:
-        if not path or _is_device(path) or (path + os.sep).startswith(self._left_alone):
+        left_alone = self._left_alone_here if is_within(path, self._working_directory) else self._left_alone
+        if not path or _is_device(path) or (path + os.sep).startswith(left_alone):
             return False
         if "__pycache__" in path.split(os.sep):
             return self._project is not None and is_within(path, self._project) and "-packages/" not in path

@@ -17,8 +17,13 @@ from torchsan.rehearsal.syscalls import Listener
 MESSAGE_SECONDS = 10
 
 
+def socket_folder(node: str) -> str:
+    """Not in the run directory, whose path may be too long for a socket."""
+    return os.path.join(tempfile.gettempdir(), f"torchsan-{node}")
+
+
 class Service:
-    def __init__(self) -> None:
+    def __init__(self, node: str) -> None:
         self.listener: Listener | None = None
         self._socket = socket.socket(socket.AF_UNIX)
         self._stop_reader, self._stop_writer = os.pipe()
@@ -27,7 +32,8 @@ class Service:
         """Empty if there is no place for a socket. Processes that need one then refuse to change the user's files."""
         self.folder = None
         with contextlib.suppress(OSError):
-            self.folder = tempfile.mkdtemp(prefix="torchsan-")
+            os.mkdir(socket_folder(node), 0o700)
+            self.folder = socket_folder(node)
             self._socket.bind(address := os.path.join(self.folder, "keeper"))
             self._socket.listen(socket.SOMAXCONN)
             self.address = address
