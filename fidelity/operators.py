@@ -14,14 +14,18 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from torchsan import virtual
+from torchsan.config import ProbeOptions
+from torchsan.events import EventWriter, RunDirectory
 from torchsan.probe import bus, origins
+from torchsan.probe.core import Probe
 from torchsan.probe.faults import Fault, MissingKernel, MixedDevices
-from torchsan.probe.patches import Patches
 from torchsan.virtual.generators import CudaGenerator
 from torchsan.virtual.unsupported import NeedsRealGpu
 
 # The database binds torch's functions as it is imported, so the GPU must be there first.
-patches = Patches()
+probe = Probe(ProbeOptions("", virtual_gpus=1), EventWriter(RunDirectory("")))
+probe.open()
+patches = probe.patches
 origins.install(patches)
 virtual.install(patches, 1, "fidelity")
 draws = []
@@ -217,7 +221,7 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     results, faults = Results(), []
-    bus.subscribe(patches, Fault, faults.append)
+    bus.subscribe(Fault, faults.append)
     for op in op_db:
         if any(text in op.name for text in options.k):
             print(op.name, op.variant_test_name, file=sys.stderr)

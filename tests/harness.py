@@ -47,7 +47,7 @@ def watched(folder, gpus, **options):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         log.write(Kind.COMMAND_STARTED, command=["python", "train.py"], virtual_gpus=gpus, real_gpus=0)
         log.write(Kind.TORCH_IMPORTED)
-        patches = activate(ProbeOptions(run.path, gpus, **options), log, uncaught)
+        probe = activate(ProbeOptions(run.path, gpus, **options), log, uncaught)
         try:
             yield run, errors.append
             for error in errors:
@@ -58,7 +58,7 @@ def watched(folder, gpus, **options):
             torch.set_default_dtype(torch.float32)
             torch.set_grad_enabled(True)
             torch.compiler.set_stance("default")
-            patches.undo()
+            probe.close()
     log.write(Kind.COMMAND_ENDED, status=len(errors), interrupted_by=None)
 
 

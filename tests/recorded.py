@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from torchsan.activation.recording import activate
+from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
 from torchsan.config.sides import parse_settings
@@ -49,12 +49,12 @@ def recording(folder, *words, cap=1 << 26):
     options = ProbeOptions(run.path, settings.virtual_gpus, recording=order.encode())
     threads = torch.get_num_threads()
     with mock.patch.dict(os.environ, settings.environment):
-        patches = activate(options, log, UncaughtErrors(log))
+        probe = activate(options, log, UncaughtErrors(log))
         try:
             yield
             bus.publish(Exit())
         finally:
-            patches.undo()
+            probe.close()
             torch.set_num_threads(threads)
             torch.set_flush_denormal(False)
             torch.backends.mkldnn.enabled = True

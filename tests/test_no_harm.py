@@ -16,11 +16,11 @@ from harness import TIMEOUT, command_line, torchsan, torchsan_here, write_script
 
 from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
+from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter, Kind, RunDirectory, writer
 from torchsan.probe import bus
-from torchsan.probe.episodes import NewEpisode
-from torchsan.probe.happenings import Step
-from torchsan.probe.patches import Patches
+from torchsan.probe.core import Probe
+from torchsan.probe.loop_events import Step
 from torchsan.supervisor import automatic_run_directory, run_dirs
 
 TRAIN = """
@@ -61,13 +61,15 @@ def test_faulty_check_is_switched_off_and_the_others_go_on(tmp_path, check, monk
 
 
 def test_faulty_listener_is_off_until_the_next_episode():
-    patches, heard = Patches(), []
-    bus.subscribe(patches, str, lambda text: heard.append(text) or int(text))
-    for happening in "fails", "unheard", NewEpisode(), "1":
-        bus.publish(happening)
-    patches.undo()
-    for happening in NewEpisode(), "2":
-        bus.publish(happening)
+    probe, heard = Probe(ProbeOptions(""), None), []
+    probe.open()
+    bus.subscribe(str, lambda text: heard.append(text) or int(text))
+    for event in "fails", "unheard":
+        bus.publish(event)
+    probe.begin_episode()
+    bus.publish("1")
+    probe.close()
+    bus.publish("2")
     assert heard == ["fails", "1"]
 
 

@@ -93,7 +93,7 @@ def test_defect_is_seen_without_the_virtual_gpus_kernels(any_gpu):
     scores = torch.rand(2, 50, device="cuda", requires_grad=True)
     labels, patches, seen = torch.full((2, 50), 40, device="cuda"), Patches(), []
     real_cuda.install(patches)
-    bus.subscribe(patches, DefectExposed, seen.append)
+    bus.subscribe(DefectExposed, seen.append)
     try:
         with dispatcher.excluded(dispatcher.INNER):
             nn.functional.multilabel_margin_loss(scores, labels)

@@ -1,16 +1,20 @@
-"""The one place that turns a process with torch into a watched one."""
+"""Turn a process with torch into a watched one."""
+
+from collections.abc import Sequence
 
 from torchsan import numeric, virtual
-from torchsan.activation import children, coverage
+from torchsan.activation import check_runner, children, coverage, finding_log
 from torchsan.activation.endings import explain_uncaught
 from torchsan.activation.failing_exit import FailingExit
-from torchsan.activation.reporter import Reporter
 from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
+from torchsan.activation.step_log import StepLog
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks
+from torchsan.checks.check import Check
 from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter
+from torchsan.numeric.troubles import NonFinite
 from torchsan.probe import (
     backward,
     bus,
@@ -18,51 +22,83 @@ from torchsan.probe import (
     data_parallel,
     distributed,
     frames,
+    function_mode,
     loaders,
-    module_returns,
+    module_calls,
     modules,
     optimizers,
     origins,
     real_cuda,
     warning_sites,
 )
-from torchsan.probe.happenings import Crash, Exit, Uncaught
-from torchsan.probe.lost_writes import LostWrites
-from torchsan.probe.patches import Patches
+from torchsan.probe.core import Probe
+from torchsan.probe.faults import Fault
+from torchsan.probe.happenings import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
+from torchsan.probe.loop_events import LossCalled
+from torchsan.probe.lost_writes import LostWrites, WriteLost
+from torchsan.probe.parallel_call import ReplicasReturned
+from torchsan.probe.readings import Readings
+
+OBSERVERS = (
+    (modules.install, [TensorAssigned, Fault]),
+    (data_parallel.install, [ReplicasReturned, Fault]),
+    (LostWrites, [WriteLost]),
+    (checkpoints.install, [LoadedOntoGpu]),
+    (numeric.install, [NonFinite]),
+    (function_mode.install, [NonFinite, LossCalled]),
+)
+"""Each starts only if something listens to one of these events."""
 
 
-def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) -> Patches:
-    """Everything that this does is undone by the result's `undo`."""
-    patches = Patches()
+def activate(
+    options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors, checks: Sequence[Check] | None = None
+) -> Probe:
+    """The result's `close` undoes all of it. Without `checks`, a recording has none and any other run has all."""
+    probe = Probe(options, log)
+    probe.open()
     try:
-        frames.install(patches, options.user_code)
-        for part in origins, modules, optimizers, loaders, backward, data_parallel, checkpoints, warning_sites:
-            part.install(patches)
-        LostWrites(patches)
-        failing_exit = FailingExit(patches)
-        children.install(patches, uncaught)
-        if options.virtual_gpus:
-            module_returns.install(patches)
-            virtual.install(patches, options.virtual_gpus, options.machine, options.gpu_memory)
-        else:
-            real_cuda.install(patches)
-        # After the virtual GPUs, so that it sees the backend that the script asked for.
-        distributed.install(patches, options.run)
-        coverage.install(patches, options, log)
-        if options.batches is not None:
-            ShortEpochs(options.batches).install(patches)
-        reporter = Reporter(log, all_checks, keep_going=options.keep_going)
-        reporter.install(patches)
-        numeric.install(patches)
-        if options.steps is not None:
-            StepLimit(options.steps, options.run, log).install(patches)
+        _install(probe, uncaught, (() if options.recording else all_checks()) if checks is None else checks)
     except BaseException:
-        patches.undo()
+        probe.close()
         raise
+    return probe
+
+
+def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) -> None:
+    patches, options = probe.patches, probe.options
+    for base in frames, origins, warning_sites:
+        base.install(patches)
+    children.install(patches, uncaught)
+    finding_log.install()
+    bus.attach(Readings)
+    if checks:
+        check_runner.install(patches, checks)
+        coverage.install()
+        bus.attach(StepLog)
+    if options.virtual_gpus:
+        virtual.install(patches, options.virtual_gpus, options.machine, options.gpu_memory)
+    elif checks:
+        real_cuda.install(patches)
+    if options.recording:
+        from torchsan.diff import recording
+
+        recording.install(probe)
+    else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
+        distributed.install(patches)
+    for install, events in OBSERVERS:
+        if bus.is_wanted(*events):
+            install(patches)
+    for part_of_loop in loaders, module_calls, backward, optimizers:
+        part_of_loop.install(patches)
+    if options.batches is not None:
+        ShortEpochs(options.batches).install(patches)
+    if options.steps is not None:  # Last, since its listener ends the process.
+        StepLimit(options.steps).install(patches)
+    failing_exit = FailingExit(patches)
 
     def on_uncaught(error: BaseException) -> None:
         bus.publish(Uncaught(error))
-        explain_uncaught(error, reporter, on_virtual_gpus=bool(options.virtual_gpus))
+        explain_uncaught(error)
         bus.publish(Crash())
 
     def on_exit() -> None:
@@ -70,4 +106,3 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         bus.publish(Exit())
 
     patches.on_undo(uncaught.listen(on_uncaught, on_exit))
-    return patches

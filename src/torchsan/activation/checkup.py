@@ -19,7 +19,7 @@ def _virtual_gpus_train_and_refuse() -> bool:
         run = RunDirectory(f"{folder}/run")
         run.create()
         log = EventWriter(run)
-        patches = activate(ProbeOptions(run.path, virtual_gpus=2), log, UncaughtErrors(log))
+        probe = activate(ProbeOptions(run.path, virtual_gpus=2), log, UncaughtErrors(log))
         try:
             layer = torch.nn.Linear(2, 2).cuda()
             torch.nn.DataParallel(layer)(torch.ones(4, 2)).sum().backward()
@@ -29,7 +29,7 @@ def _virtual_gpus_train_and_refuse() -> bool:
                 return "same device" in str(error) and str(layer.bias.grad) == "tensor([4., 4.], device='cuda:0')"
             return False
         finally:
-            patches.undo()
+            probe.close()
 
 
 def main() -> int:

@@ -1,52 +1,65 @@
-"""Log which families of checks have had something to look at. The supervisor knows it of the ranks' checks."""
+"""Log which families of checks have had something to look at, and whether the script got the GPU that it asked for."""
 
 import os
 
 import torch
 
-from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, Kind
-from torchsan.probe import bus
-from torchsan.probe.episodes import NewEpisode
+from torchsan.events import Kind
+from torchsan.probe import bus, core
+from torchsan.probe.core import When
 from torchsan.probe.faults import InvalidOrdinal
-from torchsan.probe.happenings import Crash, Exit, Step
+from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.loop_events import Step
 from torchsan.probe.parallel_call import ReplicasStarting
-from torchsan.probe.patches import Patches
 from torchsan.virtual import memory
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-def install(patches: Patches, options: ProbeOptions, log: EventWriter) -> None:
-    covered: set[str] = set()
-    refused: list[int] = []
+class Covered:
+    def __init__(self) -> None:
+        self._families: set[str] = set()
 
-    def cover(*families: str) -> None:
-        if not covered.issuperset(families):
-            covered.update(families)
-            log.write(Kind.COVERED, families=sorted(covered))
+    def cover(self, *families: str) -> None:
+        if not self._families.issuperset(families):
+            self._families.update(families)
+            core.current.log.write(Kind.COVERED, families=sorted(self._families))
 
-    def look_at_gpus(_: object) -> None:
-        if "device" not in covered and torch.cuda.is_initialized():
-            cover("device", *["portability"] * bool(options.virtual_gpus))
+    @bus.on(Step, Crash, Exit)
+    def look_at_gpus(self, _: object) -> None:
+        if "device" not in self._families and torch.cuda.is_initialized():
+            self.cover("device", *["portability"] * bool(core.current.options.virtual_gpus))
 
-    def look_for_fallback(happening: Step | Exit) -> None:
-        """Notice a script that asked for a GPU which is not there, and went on without any."""
-        if isinstance(happening, Step) and happening.count > 1:
+    @bus.on(Step, when=When.FIRST)
+    def on_step(self, _: object) -> None:
+        self.cover("numeric")
+
+    @bus.on(ReplicasStarting)
+    def on_replicas(self, _: object) -> None:
+        self.cover("dataparallel")
+
+
+class Fallback:
+    """Notices a script that asked for a GPU which is not there, and went on without any."""
+
+    _refused: int | None = None
+
+    @bus.on(InvalidOrdinal)
+    def on_refusal(self, fault: InvalidOrdinal) -> None:
+        self._refused = fault.index if self._refused is None else self._refused
+
+    @bus.on(Step, Exit)
+    def look(self, event: Step | Exit) -> None:
+        if isinstance(event, Step) and event.count > 1:
             return
         visible = os.environ.get(VISIBLE, "").replace(" ", "")
         if visible and not visible.startswith("-") and not torch.cuda.is_initialized():
             if torch.cuda.device_count() == 0:
-                log.write(Kind.NO_GPU, asked=f"{VISIBLE}={visible}")
-        elif refused and isinstance(happening, Step) and not memory.ledger.has_allocated:
-            log.write(Kind.NO_GPU, asked=f"cuda:{refused[0]}")
+                core.current.log.write(Kind.NO_GPU, asked=f"{VISIBLE}={visible}")
+        elif self._refused is not None and isinstance(event, Step) and not memory.ledger.has_allocated:
+            core.current.log.write(Kind.NO_GPU, asked=f"cuda:{self._refused}")
 
-    for kind in Step, Crash, Exit:
-        bus.subscribe(patches, kind, look_at_gpus)
-    bus.subscribe(patches, Step, look_for_fallback)
-    bus.subscribe(patches, Exit, look_for_fallback)
-    bus.subscribe(patches, InvalidOrdinal, lambda fault: refused.extend([] if refused else [fault.index]))
-    bus.subscribe(patches, NewEpisode, lambda _: refused.clear())
-    bus.subscribe(patches, Step, lambda _: cover("numeric"))
-    bus.subscribe(patches, ReplicasStarting, lambda _: cover("dataparallel"))
-    bus.subscribe(patches, NewEpisode, lambda _: covered.clear())
+
+def install() -> None:
+    bus.attach(Covered)
+    bus.attach(Fallback)

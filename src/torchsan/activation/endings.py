@@ -2,9 +2,9 @@
 
 import traceback
 
-from torchsan.activation.reporter import Reporter
+from torchsan.activation.finding_log import FindingLog
 from torchsan.activation.uncaught import chain_of
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.faults import Failure
 from torchsan.probe.frames import Owner, hide_own_frames, owner_of
 from torchsan.probe.real_cuda import recognise
@@ -16,18 +16,19 @@ FROM_CHILDREN = ("ChildFailedError", "ProcessRaisedException", "ProcessExitedExc
 """A launcher passing on the error of a rank, which has explained it itself."""
 
 
-def explain_uncaught(error: BaseException, reporter: Reporter, *, on_virtual_gpus: bool) -> None:
+def explain_uncaught(error: BaseException) -> None:
     if not isinstance(error, Exception) or type(error).__name__ in FROM_CHILDREN:
         return
+    log = core.of_episode(FindingLog)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if isinstance(error, BUGS) and frames and owner_of(frames[-1].f_code.co_filename) is Owner.TORCHSAN:
-        reporter.internal_error("the probe", error)
+        log.add_internal_error("the probe", error)
         return
     chain = chain_of(error)
-    if not any(map(reporter.has_explained, chain)):
+    if not any(map(log.explanations_of, chain)):
         for link in chain:
             failure = Failure.of(link, can_go_on=False)
-            if not on_virtual_gpus:
+            if not core.current.options.virtual_gpus:
                 bus.publish(recognise(failure))
             elif not report_if_needs_real_gpu(failure):
                 bus.publish(failure)

@@ -37,10 +37,10 @@ class ShortEpochs:
 
     def length_for(self, full: int) -> int:
         """Each full length claims a short one of its own in the ranks' store. No rank waits for another."""
-        if rank.current is None:
+        if (me := rank.current()) is None:
             return min(full, self._wanted)
         if full not in self._lengths:
-            store = rank.current.store
+            store = me.store
 
             def claimant(length: int) -> int:
                 return int(store.compare_set(f"torchsan/batches/{length}", "", str(full)))

@@ -37,16 +37,12 @@ def start() -> None:
         was_collecting = gc.isenabled()
         gc.disable()  # What is made here lives as long as the process, and a full collection takes 0.1 s.
         try:
-            if options.recording is None:
-                from torchsan.activation.activate import activate
-            else:
-                from torchsan.activation.recording import activate
+            from torchsan.activation import first_batch
+            from torchsan.activation.activate import activate
 
+            probe = activate(options, log, uncaught)
             if options.keeper is not None:
-                from torchsan.activation.first_batch import tell_keeper
-
-                tell_keeper(run)
-            activate(options, log, uncaught)
+                first_batch.install(probe)
         except Exception as error:
             _give_up(log, torch, error, can_run_unwatched=not options.virtual_gpus)
         finally:

@@ -7,21 +7,20 @@ from typing import Any
 
 import torch.multiprocessing
 
-from torchsan.events import EventWriter, Kind, RunDirectory
+from torchsan.events import Kind
 from torchsan.events.files import create_private
-from torchsan.probe import bus
-from torchsan.probe.happenings import Crash, Step
+from torchsan.probe import bus, core
+from torchsan.probe.happenings import Crash
+from torchsan.probe.loop_events import Step
 from torchsan.probe.patches import Patches
 
 
 class StepLimit:
-    def __init__(self, limit: int, run: RunDirectory, log: EventWriter) -> None:
-        self._limit = limit
-        self._flag = run.step_limit_flag
-        self._log = log
+    def __init__(self, limit: int) -> None:
+        self._limit, self._flag, self._log = limit, core.current.options.run.step_limit_flag, core.current.log
 
     def install(self, patches: Patches) -> None:
-        bus.subscribe(patches, Step, self._on_step)
+        bus.subscribe(Step, self._on_step)
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
 
     def _on_step(self, step: Step) -> None:

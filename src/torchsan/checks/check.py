@@ -1,32 +1,37 @@
 """How a function becomes a check."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from torchsan.findings import Finding
+from torchsan.probe.core import When
 
 F = TypeVar("F", bound=Callable[..., Finding | None])
 
 
 class Check(NamedTuple):
+    function: Callable[..., Finding | None]
     kinds: tuple[type, ...]
-    function: Callable[[Any], Finding | None]
+    when: When = When.ALWAYS
+    owner: type | None = None
+    """For a method: the class, of which each episode has one instance."""
 
 
-def on(*kinds: type) -> Callable[[F], F]:
-    """Mark a function or a method as a check of these happenings."""
+def on(*kinds: type, when: When = When.ALWAYS) -> Callable[[F], F]:
+    """Mark a function or a method as a check of these events."""
 
     def mark(function: F) -> F:
-        vars(function)["checked_kinds"] = kinds
+        vars(function)["check"] = Check(function, kinds, when)
         return function
 
     return mark
 
 
 def checks_of(*owners: object) -> list[Check]:
-    """From functions, from modules, and from objects for checks that remember something. Each counts once."""
-    members: dict[Any, None] = {}
+    """From functions, from modules, and from classes for checks that remember something. Each counts once."""
+    checks: dict[object, Check] = {}
     for owner in owners:
-        candidates = [owner, *(getattr(owner, name) for name in dir(owner))]
-        members.update(dict.fromkeys(member for member in candidates if hasattr(member, "checked_kinds")))
-    return [Check(member.checked_kinds, member) for member in members]
+        for member in owner, *(getattr(owner, name, None) for name in dir(owner)):
+            if isinstance(check := getattr(member, "check", None), Check):
+                checks.setdefault(member, check._replace(owner=owner if isinstance(owner, type) else None))
+    return list(checks.values())

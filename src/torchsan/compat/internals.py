@@ -10,6 +10,7 @@ from torch.utils import _device, _pytree
 C: Any = torch._C
 TensorBase: Any = C.TensorBase
 StorageBase: Any = C.StorageBase
+LoaderIterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
 no_torch_function: Any = C.DisableTorchFunction
 
 is_transformed: Callable[[torch.Tensor], bool] = C._functorch.is_functorch_wrapped_tensor
@@ -96,6 +97,27 @@ def finished_work(tensors: list[torch.Tensor]) -> Any:
     future = torch.futures.Future[list[torch.Tensor]]()
     future.set_result(tensors)
     return C._distributed_c10d._create_work_from_future(future)
+
+
+def batches_yielded(iterator: Any) -> int:
+    return int(iterator._num_yielded)
+
+
+def loss_scale_of(scaler: Any) -> torch.Tensor | None:
+    """Without the wait that `get_scale` costs."""
+    return getattr(scaler, "_scale", None)
+
+
+def has_parts(module: torch.nn.Module) -> bool:
+    """Whether it has parameters or submodules of its own. Quicker than asking for them."""
+    state = vars(module)
+    return bool(state.get("_modules") or state.get("_parameters"))
+
+
+def shapes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Of the plain, dense tensors among them, unseen by any mode."""
+    with no_torch_function():
+        return tuple([each.shape for each in values if type(each) is torch.Tensor and not each.is_nested])
 
 
 def is_replica(module: torch.nn.Module) -> bool:

@@ -18,6 +18,7 @@ from torchsan.diff.fingerprints import MANY_SHADOWS, mark, readable, rough_diges
 from torchsan.diff.guard import Guard
 from torchsan.diff.journal import Journal
 from torchsan.diff.whereabouts import Whereabouts, user_site
+from torchsan.probe import progress
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
 from torchsan.recordings import Mark, MarkKind, Phase
@@ -64,7 +65,7 @@ class Outputs:
         if not (is_drawn or op.is_matmul or op.is_convolution or any(recipes)):
             return
         # Settings change which ops a model and its backward call.
-        if self._where.thread.module_depth or self._where.stage in (Phase.BACKWARD, Phase.OPTIMIZER):
+        if progress.thread.is_in_model or self._where.stage in (Phase.BACKWARD, Phase.OPTIMIZER):
             recipe = SOURCE
         elif op.packet in COPIES:
             recipe = recipes[0]
@@ -108,7 +109,7 @@ class Outputs:
                 self._numbers.append(TensorBase.item(tensor))
             if where.has_differentiated and summary.first_read is None:
                 summary.first_read = where.step
-            if where.thread.is_main and not (where.thread.module_depth or where.is_loading):
+            if where.thread.is_main and not (progress.thread.is_in_model or where.is_loading):
                 self._check("results" if where.has_differentiated else "outputs", tensor)
                 self._mark(MarkKind.RESULT, tensor, _digest(recipe, tensor.storage_offset()))
 

@@ -20,6 +20,7 @@ from torchsan.diff.products import norm_if_right
 from torchsan.diff.tolerance import COARSE
 from torchsan.diff.updates import Updates
 from torchsan.diff.whereabouts import Whereabouts
+from torchsan.probe import progress
 from torchsan.recordings import Call, MarkKind, Phase
 
 FULLY_DIGESTED_STEPS = 2
@@ -108,7 +109,7 @@ class Recorder:
         where = self.where
         if not where.thread.is_main:
             self._misses.has_threads = True
-        if where.stage is not Phase.FORWARD and not where.thread.module_depth and where.is_forward(case):
+        if where.stage is not Phase.FORWARD and not progress.thread.is_in_model and where.is_forward(case):
             self.begin_forward()
         place = self.journal.place(case.op.packet, *where.locate(case))
         if where.stage is Phase.OPTIMIZER and case.op.adds_to_first:
@@ -159,7 +160,7 @@ class Recorder:
 
     def _draw(self, case: Case, run: Callable[[], Any], place: int) -> Any:
         journal = self.journal
-        if self.where.thread.module_depth and not self.where.thread.is_main:
+        if progress.thread.is_in_model and not self.where.thread.is_main:
             journal.has_own_draws = True  # DataParallel's replicas draw in no fixed order.
         with Unobserved():
             generator = self._draws.generator_of(case)

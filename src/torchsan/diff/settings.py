@@ -12,14 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from torchsan.compat.internals import tree_leaves, tree_map
 from torchsan.config.sides import Settings
+from torchsan.probe.core import Probe
 from torchsan.probe.frames import Owner, caller, owner_of
-from torchsan.probe.patches import Patches
 
 IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|truediv|div|pow)__|.*[^_]_")
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
-def apply(patches: Patches, settings: Settings) -> None:
+def apply(probe: Probe, settings: Settings) -> None:
+    patches = probe.patches
     _set_switches(settings)
     if "fp64" in settings:
         previous = torch.get_default_dtype()
@@ -28,7 +29,7 @@ def apply(patches: Patches, settings: Settings) -> None:
         mode = Widening()
         mode.__enter__()
         patches.on_undo(lambda: mode.__exit__(None, None, None))
-    patches.wrap(nn.Module, "__call__", Models(settings).call)
+    probe.surround_module = Models(settings).call
 
 
 def _set_switches(settings: Settings) -> None:
@@ -50,7 +51,7 @@ class Models(threading.local):
         self._is_inside = False
         self._compiled: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
 
-    def call(self, original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or self._is_inside:
             return original(module, *args, **kwargs)
         self._is_inside = True

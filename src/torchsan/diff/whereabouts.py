@@ -12,6 +12,7 @@ from torchsan.compat.interception import running_node_number
 from torchsan.compat.internals import ENGINE_CODE
 from torchsan.compat.modes import next_node_number
 from torchsan.diff.cases import Case
+from torchsan.probe import progress
 from torchsan.probe.frames import Owner, Site, owner_of, user_stack
 from torchsan.recordings import Phase
 
@@ -19,10 +20,8 @@ NODES_KEPT = 1 << 16
 
 
 class Thread(threading.local):
-    is_loading = False
     is_busy = False
     """Whether a kernel or torchsan itself is at work, and not the script."""
-    module_depth = 0
     next_node = 0
 
     @functools.cached_property
@@ -42,7 +41,7 @@ class Whereabouts:
 
     @property
     def is_loading(self) -> bool:
-        return self.thread.is_loading or get_worker_info() is not None
+        return progress.thread.is_loading or get_worker_info() is not None
 
     def is_forward(self, case: Case) -> bool:
         """For an op outside any module."""
@@ -59,7 +58,7 @@ class Whereabouts:
         self._note_new_nodes(site)
         if self.is_loading:
             return Phase.DATA, site
-        if self.thread.module_depth:
+        if progress.thread.is_in_model:
             return Phase.FORWARD, site
         if not self.thread.is_main and torch.is_grad_enabled() and not self.is_forward(case):
             return Phase.DATA, site  # A thread that reads ahead, or pins memory, tells nothing about the loop.

@@ -118,6 +118,13 @@ class ChoseToDiffer(NamedTuple):
     """The script averages weights itself, or decides how gradients are shared, as in local SGD."""
 
 
+class Rewrote(NamedTuple):
+    """Digests of the weights that changed after the script had exchanged a tensor of their size."""
+
+    before: str
+    after: str
+
+
 class Recap(NamedTuple):
     """What a reader needs of the segments before this one."""
 
@@ -128,7 +135,7 @@ class Recap(NamedTuple):
 
 
 Definition = Joined | StackDefined | GroupDefined | ModelDefined
-Record = Definition | Issued | Waited | Left | Stepped | Fed | ChoseToDiffer | Recap
+Record = Definition | Issued | Waited | Left | Stepped | Fed | ChoseToDiffer | Rewrote | Recap
 RECORDS: dict[str, Any] = {
     "joined": Joined,
     "stack": StackDefined,
@@ -140,6 +147,7 @@ RECORDS: dict[str, Any] = {
     "model": ModelDefined,
     "fed": Fed,
     "chose-to-differ": ChoseToDiffer,
+    "rewrote": Rewrote,
     "recap": Recap,
 }
 _NAMES = {kind: name for name, kind in RECORDS.items()}

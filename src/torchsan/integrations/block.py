@@ -86,6 +86,7 @@ def _watcher(gpus: Gpus, settings: Settings) -> Iterator["Watcher"]:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         default, bindings = torch.get_default_device(), continuity.torch_bindings()
         watcher = undo.enter_context(contextlib.closing(Watcher(gpus, settings)))
+        watcher.probe.state[type(continuity.carried.assignments)] = continuity.carried.assignments
         undo.enter_context(continuity.imported_names_follow(bindings))
         if gpus.virtual:
             undo.enter_context(continuity.gpu_streams_continue())

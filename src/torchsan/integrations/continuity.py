@@ -9,12 +9,22 @@ from typing import Any
 import torch
 
 from torchsan.compat.queued_seeds import queued_seeds
+from torchsan.probe.modules import Assignments
 
 Bindings = Mapping[tuple[str, str], object]
 """By module and name."""
 
-_gpu_streams: dict[int, torch.Tensor] = {}
-_seeds_applied: list[Callable[[], object]] = []
+
+class Carried:
+    """What one block hands on to the next. Each has a probe of its own, so this cannot be the probe's."""
+
+    def __init__(self) -> None:
+        self.assignments = Assignments()
+        self.gpu_streams: dict[int, torch.Tensor] = {}
+        self.seeds_applied: list[Callable[[], object]] = []
+
+
+carried = Carried()
 
 
 def torch_bindings() -> Bindings:
@@ -43,16 +53,16 @@ def imported_names_follow(before: Bindings) -> Iterator[None]:
 def gpu_streams_continue() -> Iterator[None]:
     """Random numbers go on where the last block left off, unless a seed has been set since."""
     generators = dict(enumerate(torch.cuda.default_generators))
-    for index in generators.keys() & _gpu_streams.keys():
-        generators[index].set_state(_gpu_streams[index])
+    for index in generators.keys() & carried.gpu_streams.keys():
+        generators[index].set_state(carried.gpu_streams[index])
     for seed in queued_seeds():
-        if seed not in _seeds_applied:
+        if seed not in carried.seeds_applied:
             seed()
-    _seeds_applied[:] = queued_seeds()
+    carried.seeds_applied[:] = queued_seeds()
     try:
         yield
     finally:
-        _gpu_streams.update({index: generator.get_state() for index, generator in generators.items()})
+        carried.gpu_streams.update({index: generator.get_state() for index, generator in generators.items()})
 
 
 def _rebind(replacements: Mapping[tuple[str, int], object], spare: tuple[str, ...]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Self
 from torchsan.config import values
 from torchsan.findings import Finding, Verdict
 from torchsan.findings.suppression import suppress
-from torchsan.integrations.watcher import Episode
+from torchsan.integrations.watcher import Conclusion
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Expectations:
                 vars(self)[key] += values.rules([names] if isinstance(names, str) else names)
         return self
 
-    def remaining(self, episodes: Sequence[Episode], ignored: Sequence[str]) -> Verdict:
+    def remaining(self, episodes: Sequence[Conclusion], ignored: Sequence[str]) -> Verdict:
         """The last episode's verdict, with what is left to report of all."""
         findings = [
             finding
@@ -38,11 +38,11 @@ class Expectations:
         problems = [problem for episode in episodes for problem in episode.verdict.problems]
         return suppress(replace(episodes[-1].verdict, findings=findings, problems=problems), [*ignored, *self.ignore])
 
-    def unmet(self, episodes: Sequence[Episode]) -> list[str]:
+    def unmet(self, episodes: Sequence[Conclusion]) -> list[str]:
         seen = [finding for episode in episodes for finding in (*episode.verdict.findings, *episode.raised)]
         return [name for name in self.expect if not any(name in _names(finding) for finding in seen)]
 
-    def excuse(self, episode: Episode) -> bool:
+    def excuse(self, episode: Conclusion) -> bool:
         """Whether the test's error is just an expected fault, doing what it does on real GPUs."""
         return bool(episode.ended_by) and all(map(self._is_expected, episode.ended_by))
 
@@ -50,7 +50,7 @@ class Expectations:
         return not _names(finding).isdisjoint(self.expect)
 
 
-def _was_provoked(finding: Finding, episode: Episode) -> bool:
+def _was_provoked(finding: Finding, episode: Conclusion) -> bool:
     """A test that catches an error and passes has asked for it, as `pytest.raises` does."""
     return not episode.verdict.has_failed and any(finding.identity == other.identity for other in episode.raised)
 

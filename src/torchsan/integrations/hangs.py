@@ -37,8 +37,8 @@ class HangWatch:
                 yield self._lookout.ranks
             finally:
                 if self.has_ended_ranks:
-                    rank.current = None
-                if self._has_ranks() and rank.current is None and (self.has_ended_ranks or not self._child_ranks()):
+                    rank.become(None)
+                if self._has_ranks() and rank.current() is None and (self.has_ended_ranks or not self._child_ranks()):
                     for path in *Path(self._run.ranks).iterdir(), Path(self._run.ending_flag):
                         path.unlink(missing_ok=True)
                     self._start_afresh()

@@ -15,14 +15,14 @@ from torchsan.config.settings import Settings
 from torchsan.findings import Outcome, Severity, Verdict
 from torchsan.integrations.expectations import Expectations
 from torchsan.integrations.rendering import as_text
-from torchsan.integrations.watcher import Episode, Watcher
+from torchsan.integrations.watcher import Conclusion, Watcher
 from torchsan.report.files import file_line
 from torchsan.report.text import counted, printable, short_path
 from torchsan.supervisor import Gpus
 
-IMPORTED = pytest.StashKey[Episode]()
+IMPORTED = pytest.StashKey[Conclusion]()
 """What importing a file gave. Its first test answers for that, so that the others still run."""
-SEEN = pytest.StashKey[list[Episode]]()
+SEEN = pytest.StashKey[list[Conclusion]]()
 SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
@@ -170,7 +170,7 @@ def _raise_in(call: pytest.CallInfo[None], outcome: BaseException) -> None:
         call.excinfo = pytest.ExceptionInfo.from_current()
 
 
-def _take_imports(item: pytest.Item) -> Sequence[Episode]:
+def _take_imports(item: pytest.Item) -> Sequence[Conclusion]:
     episodes = []
     for node in item.listchain():
         if IMPORTED in node.stash:

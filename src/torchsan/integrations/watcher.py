@@ -20,18 +20,18 @@ from torchsan.integrations import inheritance
 from torchsan.integrations.files import BlockGuard
 from torchsan.integrations.hangs import HangWatch
 from torchsan.integrations.mocks import UnmockedWriter, unmocked
-from torchsan.probe import bus, optimizers
+from torchsan.probe import bus, core
 from torchsan.probe.distributed import rank
-from torchsan.probe.episodes import NewEpisode
 from torchsan.probe.happenings import Exit
 from torchsan.probe.patches import Patches
+from torchsan.probe.readings import Readings
 from torchsan.supervisor import Gpus, judge
 from torchsan.supervisor.raised import fatal_errors
 from torchsan.uploads import hold_uploads
 
 
 @dataclass
-class Episode:
+class Conclusion:
     verdict: Verdict
     raised: list[Finding] = field(default_factory=list)
     """All that was refused with an error, whether or not the code caught it."""
@@ -80,39 +80,41 @@ class Watcher:
         inheritance.install(patches, options, gpus)
         self._hangs = HangWatch(self._run)
         patches.on_undo(self._hangs.close)
-        patches.on_undo(activate(options, self._log, self._uncaught).undo)
-        self._begin()
+        self.probe = activate(options, self._log, self._uncaught)
+        patches.on_undo(self.probe.close)
+        self._log_start()
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # A forked child leaves the run to its parent.
             self._patches.undo()
 
-    def conclude(self, error: BaseException | None = None) -> Episode:
+    def conclude(self, error: BaseException | None = None) -> Conclusion:
         """Judge what has happened since the last call, given the error that ended it."""
         try:
             with unmocked():
                 return self._judge(error)
         except Exception as fault:
             problem = Problem(Outcome.INTERNAL_ERROR, f"torchsan could not read its log: {fault}", "please report this")
-            return Episode(Verdict(problems=[problem], has_failed=error is not None))
+            return Conclusion(Verdict(problems=[problem], has_failed=error is not None))
         finally:
-            self._begin()
+            self.probe.begin_episode()
+            self._log_start()
 
     def _log_upload(self, service: str, what: str) -> None:
         self._log.write(Kind.UPLOAD_HELD, service=service, what=what)
 
-    def _begin(self) -> None:
-        optimizers.steps_done = 0
-        bus.publish(NewEpisode())
+    def _log_start(self) -> None:
         self._log.write(Kind.COMMAND_STARTED, command=[], virtual_gpus=self._gpus.virtual, real_gpus=self._gpus.real)
         self._log.write(Kind.TORCH_IMPORTED, version=str(torch.__version__))
 
-    def _judge(self, error: BaseException | None) -> Episode:
+    def _judge(self, error: BaseException | None) -> Conclusion:
         self._uncaught.hear(error)
         # The checks draw their last conclusions. A process group may live on, so the rank does not leave.
-        me, rank.current = rank.current, None
+        core.of_episode(Readings).read()
+        me = rank.current()
+        rank.become(None)
         bus.publish(Exit())
-        rank.current = me
+        rank.become(me)
         with self._hangs.paused() as ranks:
             self._log.write(Kind.COMMAND_ENDED, status=int(error is not None), interrupted_by=None)
             try:
@@ -127,7 +129,7 @@ class Watcher:
         with self._hangs.paused() as remaining:
             self._told_of_ranks = {finding.identity for finding in (*hangs, *drifts)} if remaining is ranks else set()
         files, refusals = self._guard.take_news() if self._guard else ([], [])
-        return Episode(
+        return Conclusion(
             replace(verdict, findings=findings, problems=[*verdict.problems, *refusals], files=files, run_dir=None),
             raised=[Finding.from_record(event.data["finding"]) for event in events if event.kind == Kind.RAISED],
             ended_by=[*fatal_errors(events), *hangs] if error else [],

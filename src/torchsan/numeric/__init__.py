@@ -1,19 +1,34 @@
-"""The always-on watch for NaN and exploding scale. Read `watch`, then `recorder`, `replay` and `inspector`."""
+"""The watch for NaN and exploding scale. Read `watch`, then `recorder`, `replay` and `inspector`."""
 
-from torchsan.numeric.hooks import Hooks
-from torchsan.probe import bus
-from torchsan.probe.episodes import NewEpisode
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.numeric import batches, entries, whole_calls
+from torchsan.numeric.listener import NumericListener
+from torchsan.probe import bus, core
+from torchsan.probe.function_mode import unwatched
 from torchsan.probe.patches import Patches
-from torchsan.probe.renewable import RenewablePatches
 
 
 def install(patches: Patches) -> None:
-    """Last of all that wrap torch, because each episode gets a new watch."""
-    own = RenewablePatches()
+    bus.attach(NumericListener)
+    for part in whole_calls, batches, entries:
+        part.install(patches)
+    patches.wrap(torch._utils, "_rebuild_tensor", _unpickle)
+    patches.wrap(torch.utils, "swap_tensors", _swap_tensors)
 
-    def start(_: object = None) -> None:
-        own.renew(Hooks().install)
 
-    patches.on_undo(own.undo)
-    bus.subscribe(patches, NewEpisode, start)
-    start()
+def _swap_tensors(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """Drop our weak references first: `swap_tensors` refuses a tensor that has one."""
+    core.of_episode(NumericListener).forget()
+    unwatched(original, *args, **kwargs)
+
+
+def _unpickle(original: Callable[..., Tensor], /, *args: Any) -> Tensor:
+    """Note the tensor as coming from outside. Unpickling hands it memory in a way that no mode sees."""
+    tensor = unwatched(original, *args)
+    entries.note_if_from_outside(tensor, ())
+    return tensor

@@ -17,10 +17,11 @@ from torch.utils.data._utils import fetch
 from torchsan.numeric import entries
 from torchsan.numeric.births import BatchRow, Birth, Operation, Way
 from torchsan.numeric.measure import bad_places, extent_of, non_finite
-from torchsan.numeric.recorder import active_recorder, untaped
+from torchsan.numeric.recorder import active_recorder
 from torchsan.numeric.tape import Tape, Tapes
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.frames import caller
+from torchsan.probe.function_mode import unwatched
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
 
@@ -29,13 +30,11 @@ MOST_SEARCHES = 16
 Signature = tuple[object, ...]
 Search = Callable[[Tape, Tensor], Birth | None]
 
-_recent: deque[tuple[Signature, Birth]] = deque(maxlen=256)
-
 
 def birth_of_batch(tensor: Tensor) -> Birth | None:
     """By its looks, because a batch is copied on its way from a worker."""
     signature = _signature(tensor)
-    return next((birth for other, birth in reversed(_recent) if other == signature), None)
+    return next((birth for other, birth in reversed(core.of_episode(Batches).recent) if other == signature), None)
 
 
 def _signature(tensor: Tensor) -> Signature:
@@ -56,21 +55,20 @@ class _Parcel:
 
 
 def _unpack(batch: Any, births: bytes) -> Any:
-    _recent.extend(pickle.loads(births))
+    core.of_episode(Batches).recent.extend(pickle.loads(births))
     return batch
 
 
 class Batches:
-    def __init__(self, tapes: Tapes, search: Search) -> None:
-        self._tapes, self._search = tapes, search
+    search: Search
+    """Set by the watch."""
+
+    def __init__(self) -> None:
+        self.recent: deque[tuple[Signature, Birth]] = deque(maxlen=256)
+        self._tapes = core.of_episode(Tapes)
         self._searches: Counter[int] = Counter()
 
-    def install(self, patches: Patches) -> None:
-        for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
-            patches.wrap(fetcher, "fetch", self._fetch)
-        patches.on_undo(_recent.clear)
-
-    def _fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    def fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         if self._tapes.obstacle:
             return original(fetcher, indices)
         entries.start_afresh()
@@ -88,12 +86,12 @@ class Batches:
         if frame is None or frame.f_code.co_name != "_worker_loop":
             worker = None
         try:
-            births = untaped(
+            births = unwatched(
                 self._trace, tape, batch, number * worker.num_workers + worker.id if worker else number, indices
             )
             if births and worker:
                 return _Parcel(batch, births)
-            _recent.extend(births)
+            self.recent.extend(births)
         except Exception as error:
             bus.publish(bus.ListenerFailed(error))
         return batch
@@ -104,7 +102,7 @@ class Batches:
         for tensor in non_finite(on_host):
             field = next(position for position, each in enumerate(on_host) if each is tensor)
             self._searches[field] += 1
-            birth = self._search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
+            birth = self.search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
             if birth is None:
                 birth = Birth(Way.DATA, Operation("", "", None), extent_of(tensor))
                 birth.numpy_error = entries.numpy_error_behind(tensor, birth.made)
@@ -114,3 +112,8 @@ class Batches:
             row = BatchRow(number, place[0] if is_batched else None, index if isinstance(index, int | str) else None)
             births.append((_signature(tensor), replace(birth, batch=row, tensor=None, mask=None)))
         return births
+
+
+def install(patches: Patches) -> None:
+    for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
+        patches.wrap(fetcher, "fetch", lambda *args: core.of_episode(Batches).fetch(*args))

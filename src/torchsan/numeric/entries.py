@@ -11,6 +11,7 @@ from torch import Tensor
 from torchsan.compat.internals import no_torch_function
 from torchsan.numeric.measure import Extent
 from torchsan.numeric.tape import site_of, storage_of
+from torchsan.probe import core
 from torchsan.probe.frames import Owner, Site, owner_of
 from torchsan.probe.patches import Patches
 
@@ -32,28 +33,28 @@ class Entry(NamedTuple):
     errors: NumpyErrors
 
 
-class _NumpyLog:
-    """Stands in for NumPy's warnings, and issues them. A filter, or a repeat, would hide the warning itself from us."""
-
+class _Errors:
     recent: NumpyErrors = ()
     """Since the last batch or step."""
     in_setup: NumpyErrors | None = None
 
+
+class _NumpyLog:
+    """Stands in for NumPy's warnings, and issues them. A filter, or a repeat, would hide the warning itself from us."""
+
     def write(self, line: str) -> None:
         message = line.removeprefix("Warning: ").strip()
         if "cast" not in message and (site := _users_site()):
-            error = NumpyError(site, message)
-            self.recent = (*(other for other in self.recent[-MOST_ERRORS:] if other != error), error)
+            errors, error = core.of_episode(_Errors), NumpyError(site, message)
+            errors.recent = (*(other for other in errors.recent[-MOST_ERRORS:] if other != error), error)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-_log = _NumpyLog()
-
-
 def start_afresh() -> None:
-    if _log.in_setup is None:
-        _log.in_setup = _log.recent
-    _log.recent = ()
+    errors = core.of_episode(_Errors)
+    if errors.in_setup is None:
+        errors.in_setup = errors.recent
+    errors.recent = ()
 
 
 def numpy_error_behind(tensor: Tensor, made: Extent) -> NumpyError | None:
@@ -71,7 +72,8 @@ def numpy_error_behind(tensor: Tensor, made: Extent) -> NumpyError | None:
 
 
 def _latest_errors() -> NumpyErrors:
-    return _log.recent or _log.in_setup or ()
+    errors = core.of_episode(_Errors)
+    return errors.recent or errors.in_setup or ()
 
 
 def note_if_from_outside(result: Any, sources: Any) -> bool:
@@ -101,13 +103,12 @@ def _from_numpy(original: Callable[..., Tensor], array: Any) -> Tensor:
 
 def install(patches: Patches) -> None:
     patches.wrap(torch, "from_numpy", _from_numpy)
-    patches.on_undo(vars(_log).clear)
     numpy = sys.modules.get("numpy")  # torch has imported it, if it is there.
     if numpy is None or numpy.geterrcall() is not None:
         return
 
     def hand_back() -> None:
-        if numpy.geterrcall() is _log:
+        if isinstance(numpy.geterrcall(), _NumpyLog):
             numpy.seterr(**{kind: "warn" for kind, action in numpy.geterr().items() if action == "log"})
             set_handler(None)
 
@@ -116,7 +117,7 @@ def install(patches: Patches) -> None:
         return original(handler)
 
     set_handler = numpy.seterrcall
-    set_handler(_log)
+    set_handler(_NumpyLog())
     numpy.seterr(**{kind: "log" for kind, action in numpy.geterr().items() if action == "warn" and kind != "under"})
     patches.wrap(numpy, "seterrcall", set_users_handler)
     patches.on_undo(hand_back)

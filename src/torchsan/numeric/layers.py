@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from torchsan.compat.internals import is_in_backward, no_torch_function
 from torchsan.compat.modes import dispatch_mode_count
@@ -20,6 +21,9 @@ MOST_LAYERS = 1024
 COLLAPSE = 8
 """A fall by this factor ends a stretch: something has normalised or squashed the values."""
 LEAST_WITHOUT_LARGEST_JUMP = 10
+UNIT_TOLERANCE = 0.05
+STOCK_NORMS = tuple(kind for kind in vars(nn).values() if isinstance(kind, type) and "norm" in kind.__module__)
+"""From torch's modules `batchnorm`, `instancenorm` and `normalization`."""
 
 
 class Layer(NamedTuple):
@@ -52,25 +56,22 @@ def steady_gain(start: float, scales: Iterable[float]) -> float:
     return high / start if high / start / largest_jump >= LEAST_WITHOUT_LARGEST_JUMP else 1.0
 
 
-class _Sample(NamedTuple):
+class Sample(NamedTuple):
     module: "weakref.ref[nn.Module]"
-    normalises: bool
+    normalises: bool | None
+    """None for a layer of the user's with no weights, which does if its output has unit size."""
     norms: list[Tensor]
     counts: list[int]
 
 
 class LayerScales:
     def __init__(self, models: Models) -> None:
-        self.is_sampling = True
-        self._is_stopped = False
         self._models = models
-        self._samples: list[_Sample] = []
+        self._samples: list[Sample] = []
 
-    def stop(self) -> None:
-        self.is_sampling, self._is_stopped = False, True
-
-    def sample_next(self, is_wanted: bool) -> None:
-        self.is_sampling = is_wanted and not self._is_stopped
+    def take_samples(self) -> list[Sample]:
+        samples, self._samples = self._samples, []
+        return samples
 
     def note(self, called: nn.Module, args: Any, output: Any) -> None:
         call, replica = running_replica() or (None, None)
@@ -81,28 +82,38 @@ class LayerScales:
         module = self._models.original_of(called)
         first = output[0] if isinstance(output, tuple) and output else output
         with no_torch_function():
-            ranks = [weight.dim() for weight in module._parameters.values() if weight is not None]
-            normalises = "norm" in type(module).__name__.lower() or (max(ranks, default=0) == 1 and not module._modules)
-            ends = [first, *args[:1]] if normalises or max(ranks, default=0) > 1 else []
+            shapes = [weight.shape for weight in module.parameters(recurse=False) if not is_lazy(weight)]
+            is_leaf, has_matrix = next(module.children(), None) is None, any(map(_is_matrix, shapes))
+            is_stock = type(module).__module__.startswith("torch.nn.")
+            has_only_scales = is_leaf and bool(shapes) and not (has_matrix or is_stock)
+            is_unknown = is_leaf and not (shapes or is_stock)
+            normalises = isinstance(module, STOCK_NORMS) or has_only_scales or (None if is_unknown else False)
+            ends = [first, *args[:1]] if normalises is not False or any(len(shape) > 1 for shape in shapes) else []
             norms = [(norm, end.numel()) for end in ends if (norm := start_norm(end)) is not None]
-        if norms and not isinstance(module, nn.PReLU):
-            self._samples.append(_Sample(weakref.ref(module), normalises, *map(list, zip(*norms, strict=True))))
+        if norms:
+            self._samples.append(Sample(weakref.ref(module), normalises, *map(list, zip(*norms, strict=True))))
 
-    def steepest_stretch(self) -> Stretch | None:
-        """Of the sampled forward passes, which are then forgotten. This waits for the GPU."""
-        samples, self._samples = self._samples, []
-        stretches: list[Stretch] = []
-        stretch = None
-        for sample in samples:
-            output, *inputs = (norm.item() / math.sqrt(count) for norm, count in zip(*sample[2:], strict=True))
-            if sample.normalises or (module := sample.module()) is None:
-                if stretch is not None:  # What is normalised does no harm.
-                    stretches.pop()
-                stretch = None
-            elif stretch is not None and not output < stretch.peak / COLLAPSE:
-                stretch.layers.append(Layer(module, output))
-            elif 0 < output < math.inf:
-                start = min(inputs[0], output) if inputs and inputs[0] > 0 else output
-                stretch = Stretch(start, [Layer(module, output)])
-                stretches.append(stretch)
-        return max(stretches, key=lambda each: each.gain, default=None)
+
+def _is_matrix(shape: torch.Size) -> bool:
+    return sum(size > 1 for size in shape) > 1 or (len(shape) == 2)
+
+
+def steepest_stretch(samples: Iterable[Sample], norms: Iterable[float]) -> Stretch | None:
+    """`norms` are the values of the samples' own, in order."""
+    stretches: list[Stretch] = []
+    stretch, values = None, iter(norms)
+    for sample in samples:
+        output, *inputs = (next(values) / math.sqrt(count) for count in sample.counts)
+        if sample.normalises is None and not math.isclose(output, 1, rel_tol=UNIT_TOLERANCE):
+            continue
+        if sample.normalises is not False or (module := sample.module()) is None:
+            if stretch is not None:  # What is normalised does no harm.
+                stretches.pop()
+            stretch = None
+        elif stretch is not None and not output < stretch.peak / COLLAPSE:
+            stretch.layers.append(Layer(module, output))
+        elif 0 < output < math.inf:
+            start = min(inputs[0], output) if inputs and inputs[0] > 0 else output
+            stretch = Stretch(start, [Layer(module, output)])
+            stretches.append(stretch)
+    return max(stretches, key=lambda each: each.gain, default=None)

@@ -11,6 +11,7 @@ from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, contents_of, no_torch_function, parts_of
 from torchsan.numeric.tape import storage_of
 from torchsan.probe.origins import PLAIN_TYPES
+from torchsan.probe.readings import read_now
 
 WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 MEASURED = {*WIDENED, torch.float32, torch.float64, torch.complex64, torch.complex128}
@@ -37,26 +38,47 @@ class Extent(NamedTuple):
         return 0.0 if math.isnan(self.low) else max(-self.low, self.high)
 
 
-def norms(tensors: Sequence[Tensor]) -> list[float]:
-    """0 for what cannot be measured. One kernel and one wait for each device and dtype. This runs in every step."""
+class Norms(NamedTuple):
+    """Norms that are still on their devices."""
+
+    vectors: list[Tensor]
+    positions: Sequence[int] | None
+    """Of each element's tensor, unless they are in order."""
+    total: int
+
+    def arrange(self, values: list[float]) -> list[float]:
+        """One for each tensor, and 0 for what could not be measured."""
+        if self.positions is None:
+            return values
+        known = dict(zip(self.positions, values, strict=True))
+        return [known.get(position, 0.0) for position in range(self.total)]
+
+
+def start_norms(tensors: Sequence[Tensor]) -> Norms:
+    """One kernel for each device and dtype, and no wait. This runs after every backward pass."""
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         if set(map(type, tensors)) == {Tensor} and set(map(_dtype_of, tensors)) == {torch.float32}:
             try:
-                return _norms_of_alike([tensor.detach() if tensor.requires_grad else tensor for tensor in tensors])
+                detached = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+                return Norms([_norms_of_alike(detached)], None, len(tensors))
             except RuntimeError:  # They are sparse, or on several devices.
                 pass
         groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
         for position, tensor in enumerate(tensors):
             if (values := _values(tensor)) is not None:
                 groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
-        results: dict[int, float] = {}
-        for group in groups.values():
-            results.update(zip(group, _norms_of_alike(list(group.values())), strict=True))
-    return [results.get(position, 0.0) for position in range(len(tensors))]
+        vectors = [_norms_of_alike(list(group.values())) for group in groups.values()]
+    return Norms(vectors, [position for group in groups.values() for position in group], len(tensors))
 
 
-def _norms_of_alike(tensors: list[Tensor]) -> list[float]:
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=WIDENED.get(tensors[0].dtype))).tolist()
+def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
+    return torch.stack(torch._foreach_norm(tensors, 2, dtype=WIDENED.get(tensors[0].dtype)))
+
+
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    """This waits for a real GPU."""
+    started = start_norms(tensors)
+    return started.arrange(read_now(started.vectors))
 
 
 def non_finite(tensors: Sequence[Tensor], their_norms: Sequence[float] | None = None) -> list[Tensor]:
@@ -103,9 +125,9 @@ def _values(tensor: Tensor) -> Tensor | None:
 
 
 def start_norm(value: object) -> Tensor | None:
-    """Without waiting for the GPU."""
+    """As a vector of one element, without waiting for the GPU."""
     if type(value) is not Tensor or storage_of(value) is None or _values(value) is not value:
         return None
     with dispatcher.excluded(dispatcher.INNER):
         is_measurable = value.numel() and not value.is_complex()
-        return torch.linalg.vector_norm(value.detach(), dtype=WIDENED.get(value.dtype)) if is_measurable else None
+        return _norms_of_alike([value.detach()]) if is_measurable else None

@@ -13,11 +13,11 @@ from torchsan.numeric.troubles import Harm, NonFinite, NonFiniteError
 from torchsan.numeric.watch import SKIPS_AT_EXIT, Suspicion, Watch
 from torchsan.probe import bus, source
 from torchsan.probe.frames import Site, Stack, user_stack
+from torchsan.probe.function_traits import LOSS_ENDINGS
 from torchsan.probe.scene import Scene
 from torchsan.probe.values import tensors_in
 
 MOST_UNREAD_TESTS = 2
-LOSS_NAMES = ("loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 
 
 class Sighting(NamedTuple):
@@ -43,6 +43,7 @@ class Reactions:
         is_finite = shown - shown == 0 if isinstance(shown, float) else not _spells_non_finite(shown)
         if is_finite or not isinstance(tensor, Tensor) or tensor.numel() != 1 or bus.is_muted():
             return
+        self._watch.catch_up()
         sighting, tape = self._sighting([tensor]), self._watch.tapes.current
         if tensor.requires_grad:
             self._note_bad_loss(self._held(sighting))
@@ -53,7 +54,7 @@ class Reactions:
             elif _is_evaluation_loss(tape, tensor):
                 found = self._watch.explain(replace(sighting.suspicion, harm=Harm.EVALUATION))
                 if found.birth is not None:
-                    self._watch.tell(found)
+                    self._watch.publish_first(found)
 
     def on_test(self, tensor: Tensor) -> None:
         if isinstance(tensor, Tensor) and not bus.is_muted():
@@ -79,8 +80,9 @@ class Reactions:
     def on_weight_edit(self, operands: object) -> None:
         """A hand-written update."""
         watch = self._watch
+        watch.catch_up()
         if watch.suspicion is not None and measure.non_finite(tensors_in(operands)):
-            watch.tell(watch.explain(watch.suspicion))
+            watch.publish_first(watch.explain(watch.suspicion))
 
     def after_backward(self) -> None:
         self._loss = self._tested = self._raised = None
@@ -105,14 +107,14 @@ class Reactions:
         if self._raised is not None and (found := self._explain(self._raised[1].suspicion.site, self._raised[1])):
             bus.publish(NonFiniteError(self._raised[0], found, scene=Scene.of(self._raised[0]), can_go_on=False))
         if loss and self._bad_losses >= SKIPS_AT_EXIT:
-            self._watch.tell(self._watch.explain(replace(loss.suspicion, harm=Harm.STALLED)))
+            self._watch.publish_first(self._watch.explain(replace(loss.suspicion, harm=Harm.STALLED)))
         if loss and not own_checks.stops_for_nan(loss.stack) and (suspicion or own_checks.handles_nan(loss.stack)):
             loss = None
         if tested and not own_checks.stopping_test_at(tested.suspicion.site):
             tested = None
         for sighting in filter(None, (loss, tested)):
             if found := self._explain(sighting.suspicion.site, sighting):
-                self._watch.tell(found)
+                self._watch.publish_first(found)
                 return
 
     def _explain(self, site: Site | None, *sightings: Sighting | None) -> NonFinite | None:
@@ -128,6 +130,7 @@ class Reactions:
         return None
 
     def _held(self, sighting: Sighting) -> Sighting:
+        self._watch.catch_up()
         return sighting._replace(suspicion=self._watch.hold_on(sighting.suspicion))
 
     def _sighting(self, tensors: list[Tensor]) -> Sighting:
@@ -144,7 +147,7 @@ def _is_evaluation_loss(tape: Tape, tensor: Tensor) -> bool:
     needed = {id(tape.name(tensor))}
     for call in reversed(tape.calls):
         if any(id(value) in needed for value in values_in(call.results)):
-            if call.name.lower().endswith(LOSS_NAMES):
+            if call.name.lower().endswith(LOSS_ENDINGS):
                 return True
             if "exp" not in call.name and "pow" not in call.name:  # A perplexity overflows long before its loss.
                 needed.update(map(id, values_in((call.args, call.kwargs))))

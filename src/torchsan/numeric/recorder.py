@@ -1,32 +1,26 @@
-"""A function mode that puts each call into torch on the tape. It is always on, so every line here costs."""
+"""Put each call into torch on the tape. This is always on, so every line here costs."""
 
-import functools
 import sys
-from collections.abc import Callable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
-from torch.overrides import TorchFunctionMode
 
 from torchsan.compat.internals import no_torch_function
-from torchsan.compat.modes import MODE_DISPATCH_CODE, is_any_autocast_enabled, mode_at, mode_count, pop_mode, push_mode
+from torchsan.compat.modes import is_any_autocast_enabled
 from torchsan.numeric import conditions, entries, weight_edits
 from torchsan.numeric.conditions import Randomness
-from torchsan.numeric.functions import Traits, traits_of
 from torchsan.numeric.tape import Call, Scope, Tapes, site_of
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.frames import Site
+from torchsan.probe.function_mode import NO_KEYWORDS, MainMode, active_mode
+from torchsan.probe.function_traits import Traits
 from torchsan.probe.values import NO_TENSORS
 from torchsan.virtual.state import state
 
-T = TypeVar("T")
 MOST_CALLS = 50_000
 HOLDERS = (Tensor, tuple, list)
-NO_KEYWORDS: dict[str, Any] = {}
 _make = tuple.__new__  # A named tuple's own constructor is written in Python.
-_traits = functools.lru_cache(maxsize=4096)(traits_of)
 
 
 class Listener(Protocol):
@@ -36,8 +30,8 @@ class Listener(Protocol):
     def on_weight_edit(self, operands: object) -> None: ...
 
 
-class Recorder(TorchFunctionMode):
-    """One for each thread."""
+class Recorder:
+    """Fills the function mode's slot. One for each thread."""
 
     def __init__(self, tapes: Tapes, listener: Listener, site: Site | None = None, device: int | None = None) -> None:
         """A replica's thread has a GPU of its own, and may have no frame of the user's."""
@@ -48,24 +42,8 @@ class Recorder(TorchFunctionMode):
         self.is_checkpointing = False
         self._site = site
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or NO_KEYWORDS
-        if is_dynamo_compiling():
-            return function(*args, **kwargs)
-        traits = _traits(function)
-        if traits.native is not None and sys._getframe(1).f_code is not MODE_DISPATCH_CODE:
-            function = traits.native
-        if not traits.is_taped or self.tapes.obstacle:
-            return function(*args, **kwargs)
-        if not traits.is_plain:
-            return self._call_with_care(function, traits, args, kwargs)
-        try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            self.listener.on_error(error, args)
-            raise
-        self.record(function, traits.name, args, kwargs, result)
-        return result
+    def on_error(self, error: Exception, arguments: object) -> None:
+        self.listener.on_error(error, arguments)
 
     def record(
         self,
@@ -105,10 +83,10 @@ class Recorder(TorchFunctionMode):
             self.fail(error)
 
     def fail(self, error: Exception) -> None:
-        self.tapes.obstacle = "torchsan's tape failed"
+        stop_taping(core.of_episode(Tapes), "torchsan's tape failed")
         bus.publish(bus.ListenerFailed(error))
 
-    def _call_with_care(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
+    def call_with_care(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
         target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
         is_wanted, randomness, taped_kwargs = True, None, kwargs
         try:
@@ -160,30 +138,10 @@ class Recorder(TorchFunctionMode):
 
 
 def active_recorder() -> Recorder | None:
-    count = mode_count()
-    return top if count and type(top := mode_at(count - 1)) is Recorder else None
+    mode = active_mode()
+    return mode.tape if mode else None
 
 
-def untaped(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    if is_dynamo_compiling() or (recorder := active_recorder()) is None:
-        return function(*args, **kwargs)
-    pop_mode()
-    try:
-        return function(*args, **kwargs)
-    finally:
-        resume(recorder)
-
-
-def taped(recorder: Recorder, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """For the script's own code within an untaped call."""
-    resume(recorder)
-    try:
-        return function(*args, **kwargs)
-    finally:
-        if active_recorder() is recorder:
-            pop_mode()
-
-
-def resume(recorder: Recorder) -> None:
-    if not recorder.tapes.obstacle:
-        push_mode(recorder)
+def stop_taping(tapes: Tapes, reason: str) -> None:
+    tapes.obstacle = reason
+    core.of_episode(MainMode).mode.tape = None

@@ -39,7 +39,8 @@ class Replay:
         self._memories: dict[int, Tensor] = {}
         self._twins: dict[int, tuple[nn.Module, nn.Module]] = {}
 
-    def run(self, tape: Tape) -> None:
+    def run(self, tape: Tape, needed: Sequence[Value] = ()) -> None:
+        """The results that are `needed` stay, even if the script's own are gone."""
         self._kept |= tape.kept
         for reference, copy in tape.copies.values():
             if copy is not None and (storage := reference()) is not None:
@@ -49,6 +50,7 @@ class Replay:
             for position, call in enumerate(tape.calls)
             for value in values_in((call.results, call.args, call.kwargs))
         }
+        last_uses.update(dict.fromkeys(map(id, needed), -1))
         for position, call in enumerate(list(tape.calls)):
             self._call = call
             try:

@@ -1,5 +1,6 @@
-"""Keep the history of scales, decide which steps to sample, and tell of an explosion."""
+"""Keep the history of scales, and tell of an explosion."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -9,13 +10,14 @@ from torch.optim import Optimizer
 from torchsan.numeric import growth, measure, weight_edits
 from torchsan.numeric.births import Birth, Way
 from torchsan.numeric.growth import Explosion, History, LayerGrowth, Scales
-from torchsan.numeric.layers import LayerScales
+from torchsan.numeric.layers import LayerScales, Sample, steepest_stretch
 from torchsan.numeric.models import Models
-from torchsan.numeric.updates import Updates, parameters_of
-from torchsan.probe import bus, optimizers
+from torchsan.numeric.updates import Updates
+from torchsan.probe import bus, core
 from torchsan.probe.frames import Site
+from torchsan.probe.optimizers import parameters_of
+from torchsan.probe.readings import Readings
 
-SAMPLE_EVERY = 1024
 LARGE = 50
 """Even `exp` needs about this much to overflow. A failure among smaller operands is no matter of scale."""
 
@@ -26,20 +28,25 @@ class ScaleWatch:
         self.history: History | None = None
         self._models, self._updates, self._weights = models, updates, weights
         self._histories: dict[Site | None, History] = {}
-        self._passes: dict[Site | None, int] = {}
         self._sampled_step = -1
         self._input_scale: float | None = None
         self._suspect: LayerGrowth | None = None
         self._told: Explosion | None = None
 
-    def note_step(self, site: Site | None, step: int, loss: float, gradient: float) -> bool:
-        """Returns whether this was a sampled step. Those are the first two, then ever fewer."""
-        was_sampled = self.layers.is_sampling
-        if was_sampled:
-            self.read_layers(site, step)
+    def note_pass(
+        self,
+        site: Site | None,
+        step: int,
+        loss: float,
+        gradient: float,
+        weight: Callable[[], float | None],
+        *,
+        is_sampled: bool,
+    ) -> None:
+        """`weight` gives the norm of the weights, at the cost of a wait."""
         history = self._histories.get(site)
-        is_weighed = was_sampled or history is None or history.is_suspect(loss)
-        scales = Scales(step, loss, gradient, self._weight_norm() if is_weighed else None)
+        is_weighed = is_sampled or history is None or history.is_suspect(loss)
+        scales = Scales(step, loss, gradient, weight() if is_weighed else None)
         if history is None and math.isfinite(loss):
             history = self._histories[site] = History(scales)
         if history is not None:
@@ -47,25 +54,28 @@ class ScaleWatch:
             history.recent.append(scales)
             if is_weighed and history.is_exploding():
                 self._tell(self._explosion(site))
-        count = self._passes[site] = self._passes.get(site, 0) + 1
-        self.layers.sample_next(count & (count - 1) == 0 or count % SAMPLE_EVERY == 0)
-        return was_sampled
 
-    def _weight_norm(self) -> float | None:
+    def weight_norm(self) -> float | None:
         """A weight that is not finite has not grown: it is a mask, or has been spoiled."""
         weights = self._weights()
         norms = measure.norms(weights)
         return None if measure.non_finite(weights, norms) else math.hypot(*norms)
 
-    def on_new_optimizer(self, _: object) -> None:
+    def on_new_optimizer(self) -> None:
         """Another trial or stage may well have losses of another size."""
         self._histories.clear()
 
-    def read_layers(self, site: Site | None, step: int) -> None:
-        if not self.layers.is_sampling or (stretch := self.layers.steepest_stretch()) is None:
+    def hand_in_layers(self, site: Site | None, step: int) -> None:
+        """Have the layers that were sampled so far judged at the next reading."""
+        if samples := self.layers.take_samples():
+            vectors = [norm for sample in samples for norm in sample.norms]
+            core.of_episode(Readings).hand_in(vectors, functools.partial(self._judge_layers, site, step, samples))
+
+    def _judge_layers(self, site: Site | None, step: int, samples: list[Sample], norms: list[float]) -> None:
+        if (stretch := steepest_stretch(samples, norms)) is None:
             return
-        edit = growth.fresh_edit_in(stretch, self._sampled_step + 1) if optimizers.steps_done or step == 0 else None
-        is_first, self._sampled_step = self._sampled_step < 0, optimizers.steps_done
+        edit = growth.fresh_edit_in(stretch, self._sampled_step + 1) if core.steps_done() or step == 0 else None
+        is_first, self._sampled_step = self._sampled_step < 0, core.steps_done()
         if is_first:
             self._input_scale = stretch.start
         if not (is_first or edit) or self._suspect or stretch.gain < growth.SUSPECT_LAYER_GAIN:

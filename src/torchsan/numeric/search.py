@@ -29,10 +29,11 @@ class Lead:
     """The gradients that `backward` started from."""
     spoiled: list[Tensor] | None = None
     """The parameters whose gradients are non-finite. None if there was no backward."""
-    values: list[Value] = field(init=False)
+    values: list[Value] = field(default_factory=list)
+    """The tensors' names on the first tape."""
 
     def __post_init__(self) -> None:
-        self.values = [self.tapes[0].name(tensor) for tensor in self.tensors]
+        self.values = self.values or [self.tapes[0].name(tensor) for tensor in self.tensors]
 
 
 class Search:
@@ -77,7 +78,7 @@ class Search:
         tape, *earlier = lead.tapes
         if lead.spoiled is not None and earlier and _continues_graph(tape, earlier[0]):
             replay.run(earlier[0])
-        replay.run(tape)
+        replay.run(tape, lead.values)
         bad = set(map(id, non_finite(lead.tensors))) if lead.seeds is None else set()
         births = []
         for tensor, value in zip(lead.tensors, lead.values, strict=True):

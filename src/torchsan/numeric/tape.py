@@ -63,7 +63,9 @@ class Tape:
         """By the id of the Value, for as many as there is room."""
         self.copies: dict[int, tuple[Any, Tensor | None]] = {}
         """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
-        self.has_graph = False
+        self.has_graph = self.is_released = False
+        self.is_whole = True
+        """Whether there was room for all that it takes from outside."""
         self.may_change_gradients = False
         self._outside: list[Value] = []
         self._owners: dict[int, Value] = {}
@@ -113,7 +115,12 @@ class Tape:
     def has_written(self, storage: Any) -> bool:
         return id(storage) in self.copies and self.copies[id(storage)][0]() is storage
 
+    @property
+    def kept_bytes(self) -> int:
+        return MOST_KEPT_BYTES - self._room
+
     def release_gpu_memory(self) -> None:
+        self.is_released = True
         self.kept = {key: tensor for key, tensor in self.kept.items() if not tensor.is_cuda}
         for key, (storage, copy) in self.copies.items():
             self.copies[key] = storage, None if copy is None or copy.is_cuda else copy
@@ -126,6 +133,8 @@ class Tape:
             if size <= self._room:
                 self.kept[id(value)] = tensor.detach() if tensor.requires_grad else tensor  # Never its graph.
                 self._room -= size
+            else:
+                self.is_whole = False
         self._outside.append(value)
         return value
 
@@ -140,9 +149,12 @@ class Tapes:
         """Why taping has ended."""
 
     def cut(self) -> None:
-        if self.previous is self.first:
-            self.first.release_gpu_memory()
         self.previous, self.current = self.current, Tape()
+
+    def release_first(self) -> None:
+        """Let go of what the script's set-up has on a GPU, once no recent pass can need it."""
+        if self.first not in (self.current, self.previous) and not self.first.is_released:
+            self.first.release_gpu_memory()
 
     def forget(self) -> None:
         self.current = self.first = Tape()

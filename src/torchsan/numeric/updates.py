@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,13 +10,11 @@ from torch.optim import Optimizer
 
 from torchsan.numeric.measure import Extent, extent_of, non_finite
 from torchsan.numeric.tape import site_of
-from torchsan.probe import optimizers
+from torchsan.probe import core
 from torchsan.probe.frames import Site
-from torchsan.probe.patches import Patches
+from torchsan.probe.optimizers import parameters_of
 
 RECENT_STEPS = 8
-
-_schedules: weakref.WeakKeyDictionary[Optimizer, Site | None] = weakref.WeakKeyDictionary()
 
 
 class Update(NamedTuple):
@@ -37,11 +34,11 @@ class Updates:
     def note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._latest:
             self._bad_from_the_start.update(map(id, non_finite(parameters_of(optimizer))))
-        self._latest[optimizer] = site_of(sys._getframe(3)), optimizers.steps_done
+        self._latest[optimizer] = site_of(sys._getframe()), core.steps_done()
 
     def recent(self) -> list[Optimizer]:
         """Not those of an earlier stage or trial."""
-        return [each for each, (_, step) in self._latest.items() if step >= optimizers.steps_done - RECENT_STEPS]
+        return [each for each, (_, step) in self._latest.items() if step >= core.steps_done() - RECENT_STEPS]
 
     def latest_of(self, weight: Tensor) -> Update | None:
         for optimizer, (site, step) in list(self._latest.items()):
@@ -64,10 +61,6 @@ class Updates:
         return [owners[id(tensor)] for tensor in non_finite(tensors)]
 
 
-def parameters_of(*trainers: Optimizer) -> list[Tensor]:
-    return [weight for optimizer in trainers for group in optimizer.param_groups for weight in group["params"]]
-
-
 def group_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Any]:
     return next((group for group in optimizer.param_groups if any(each is weight for each in group["params"])), {})
 
@@ -86,19 +79,7 @@ def vanishing_eps(optimizer: Optimizer, weight: Tensor) -> float | None:
     return eps if isinstance(eps, int | float) and eps <= limits.smallest_normal * limits.eps / 2 else None
 
 
-def schedule_of(optimizer: Optimizer) -> Site | None:
-    return _schedules.get(optimizer)
-
-
 def _state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     """Other people's optimizers may keep an infinity on purpose."""
     state = optimizer.state.get(weight, {}) if type(optimizer).__module__.startswith("torch.optim.") else {}
     return {name: held for name, held in state.items() if isinstance(held, Tensor) and held.shape == weight.shape}
-
-
-def install(patches: Patches) -> None:
-    def schedule(original: Callable[..., None], scheduler: Any, /, *args: Any, **kwargs: Any) -> None:
-        original(scheduler, *args, **kwargs)
-        _schedules[scheduler.optimizer] = site_of(sys._getframe())
-
-    patches.wrap(torch.optim.lr_scheduler.LRScheduler, "__init__", schedule)

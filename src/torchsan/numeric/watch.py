@@ -1,34 +1,42 @@
 """When to look, and when a non-finite value counts.
 
-After each `backward`, one reading covers the loss, the gradients and the buffers. A bad loss or gradient is only a
-suspicion at first, because GradScaler or the script may skip the step. It is traced once it is about to do harm.
+Each `backward` hands in the norms of the loss, the gradients and the buffers, and one reading covers all the passes of
+a step. A bad loss or gradient is only a suspicion at first, because GradScaler or the script may skip the step. It is
+traced once it is about to do harm.
 """
 
+import functools
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase
 from torchsan.numeric import entries, measure, weight_edits
+from torchsan.numeric.batches import Batches
 from torchsan.numeric.births import Birth, Way
 from torchsan.numeric.models import Models
+from torchsan.numeric.recorder import stop_taping
 from torchsan.numeric.scales import ScaleWatch
 from torchsan.numeric.search import Lead, Search
-from torchsan.numeric.tape import Tapes, site_of
+from torchsan.numeric.tape import MOST_KEPT_BYTES, Tape, Tapes, site_of
 from torchsan.numeric.troubles import Harm, NonFinite
-from torchsan.numeric.updates import Updates, parameters_of
-from torchsan.probe import bus, optimizers
+from torchsan.numeric.updates import Updates
+from torchsan.probe import bus, core, optimizers
 from torchsan.probe.frames import Site
+from torchsan.probe.optimizers import parameters_of
+from torchsan.probe.readings import Readings
 
 HOPELESS_SCALE = 2.0**-10
 """GradScaler has halved its scale 26 times by then."""
 HOPELESS_SKIPS = 200
+MOST_UNREAD = 64
 SKIPS_AT_EXIT = 3
 _gradient_of = TensorBase.grad.__get__
 
@@ -44,11 +52,27 @@ class Suspicion:
     """What the replay needs, and `main` would take with it when it returns."""
 
 
+class Pass(NamedTuple):
+    """A backward pass whose norms have not been read. It keeps neither the graph nor the model alive."""
+
+    lead: Lead
+    site: Site | None
+    step: int
+    norms: measure.Norms
+    """Of the losses, the gradients, the buffers, and a GradScaler's scale."""
+    trained: list[int]
+    """The ids of the weights that have those gradients."""
+    buffers: list[Tensor]
+    is_scaled: bool
+    is_sampled: bool
+
+
 class Watch:
     def __init__(self) -> None:
-        self.tapes, self.models, self.updates = Tapes(), Models(), Updates()
+        self.tapes, self.models, self.updates = core.of_episode(Tapes), Models(), Updates()
         self.scales = ScaleWatch(self.models, self.updates, self.weights)
         self.search = Search(self.models, self.updates)
+        core.of_episode(Batches).search = self.search.trace_in_batch
         self.suspicion: Suspicion | None = None
         self.found: NonFinite | None = None
         self.loss_scale: Tensor | None = None
@@ -56,10 +80,14 @@ class Watch:
         self._backward_count_at_update = self._skips = 0
         self._were_gradients_cleared = False
         self._about_to_spoil: NonFinite | None = None
+        self._readings = core.of_episode(Readings)
+        self._unread = self._unread_bytes = 0
+        """The passes whose norms have not been read, and what their tapes keep."""
+        self._weight_norm: Callable[[], float | None] = self.scales.weight_norm
 
     @property
     def step(self) -> int:
-        return optimizers.steps_done if optimizers.all_optimizers() else self.backward_count
+        return core.steps_done() if optimizers.all_optimizers() else self.backward_count
 
     def weights(self) -> list[Tensor]:
         if trainers := optimizers.all_optimizers():
@@ -74,30 +102,70 @@ class Watch:
     def hold_on(self, suspicion: Suspicion) -> Suspicion:
         return replace(suspicion, held=[*self.models.roots(), *self.weights(), *optimizers.all_optimizers()])
 
-    def after_backward(self, outputs: Sequence[Tensor], seeds: Any) -> None:
-        site, weights = site_of(sys._getframe(2)), self.weights()
-        losses = list(outputs) if seeds is None else []
-        gradients = [each for weight in weights if weight.is_leaf and (each := _gradient_of(weight)) is not None]
-        watched = [*losses, *gradients, *self.models.changing_buffers()]
-        norms = measure.norms(watched if self.loss_scale is None else [*watched, self.loss_scale])
-        scale = 1.0 if self.loss_scale is None else norms.pop() or 1.0
-        first, last = len(losses), len(losses) + len(gradients)
-        loss, gradient = sum(norms[:first]) / scale, math.hypot(*norms[first:last]) / scale
-        was_sampled = self.scales.note_step(site, self.step, loss, gradient)
-        if math.isfinite(sum(norms)):
-            self.suspicion, self._skips = None, 0
-        else:
-            bad = set(map(id, measure.non_finite(watched, norms)))
-            spoiled = [weight for weight in weights if weight.is_leaf and id(_gradient_of(weight)) in bad]
-            harm = Harm.LOSS if bad.intersection(map(id, losses)) else Harm.GRADIENT
-            suspicion = replace(self.suspect(harm, outputs, site, seeds=seeds, spoiled=spoiled), scale=scale)
-            self._weigh(suspicion, [buffer for buffer in watched[last:] if id(buffer) in bad])
-        if was_sampled and self.suspicion is None:
-            self.look_at_weights(site)
+    def after_backward(self, outputs: list[Tensor], seeds: Any) -> None:
+        site, tape, is_sampled = site_of(sys._getframe(2)), self.tapes.current, bool(core.current.episode.pace)
+        trained = [weight for weight in self.weights() if weight.is_leaf and _gradient_of(weight) is not None]
+        with dispatcher.excluded(dispatcher.INNER):
+            detached = [output.detach() for output in outputs]
+        buffers, scale = self.models.changing_buffers(), [] if self.loss_scale is None else [self.loss_scale]
+        norms = measure.start_norms(
+            [*detached[: len(outputs) * (seeds is None)], *map(_gradient_of, trained), *buffers, *scale]
+        )
+        lead = Lead(self.tapes.latest_first(), detached, seeds, values=list(map(tape.name, outputs)))
+        unread = Pass(lead, site, self.step, norms, list(map(id, trained)), buffers, bool(scale), is_sampled)
+        self.scales.hand_in_layers(site, unread.step)
+        if not self._unread:
+            self._weight_norm = functools.cache(self.scales.weight_norm)
+        self._readings.hand_in(norms.vectors, functools.partial(self._judge, unread))
+        self._unread, self._unread_bytes = self._unread + 1, self._unread_bytes + tape.kept_bytes
         self.backward_count += 1
-        self.loss_scale, self._were_gradients_cleared = None, False
+        self.loss_scale = None
         self.tapes.cut()
         entries.start_afresh()
+        # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
+        can_wait = seeds is None and tape.is_whole and self._unread_bytes < MOST_KEPT_BYTES
+        if not (can_wait and self._unread < MOST_UNREAD and optimizers.all_optimizers()):
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Judge the passes that are still unread. This waits for a real GPU."""
+        if self._unread:
+            self._readings.read()
+
+    def _judge(self, unread: Pass, values: list[float]) -> None:
+        self._unread -= 1
+        norms, lead = unread.norms.arrange(values), unread.lead
+        scale = (norms.pop() or 1.0) if unread.is_scaled else 1.0
+        last = len(norms) - len(unread.buffers)
+        first = last - len(unread.trained)
+        if self.found is None:
+            loss, gradient = sum(norms[:first]) / scale, math.hypot(*norms[first:last]) / scale
+            self.scales.note_pass(
+                unread.site, unread.step, loss, gradient, self._weight_norm, is_sampled=unread.is_sampled
+            )
+            if math.isfinite(sum(norms)):
+                self.suspicion, self._skips = None, 0
+            elif weights := {id(weight): weight for weight in self.weights()}:  # Else the model is gone.
+                has_bad_loss = bool(measure.non_finite(lead.tensors[:first], norms[:first]))
+                measured = zip(map(weights.get, unread.trained), norms[first:last], strict=True)
+                spoiled = [
+                    each for each, norm in measured if each is not None and _is_spoiled(each, norm, has_bad_loss)
+                ]
+                harm = Harm.LOSS if has_bad_loss else Harm.GRADIENT
+                suspicion = Suspicion(harm, replace(lead, spoiled=spoiled), unread.site, unread.step, scale)
+                self._weigh(suspicion, measure.non_finite(unread.buffers, norms[last:]))
+        self._were_gradients_cleared = False
+        if not self._unread:
+            self._unread_bytes = 0
+            self.tapes.release_first()
+            if unread.is_sampled and self.suspicion is None:
+                self.look_at_weights(unread.site)
+
+    def forget(self) -> None:
+        """Drop every reference to the script's tensors."""
+        self.catch_up()
+        self.tapes.forget()
+        self.suspicion = None
 
     def _weigh(self, suspicion: Suspicion, bad_buffers: list[Tensor]) -> None:
         if suspicion.harm is Harm.GRADIENT and not suspicion.lead.spoiled:
@@ -105,11 +173,12 @@ class Watch:
         elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass has left them so.
             self.suspicion, self._skips = self.hold_on(suspicion), self._skips + 1
         for buffer in bad_buffers:
-            self._on_bad_buffer(buffer, suspicion.site)
+            self._on_bad_buffer(buffer, suspicion.site, suspicion.lead.tapes)
         if self.suspicion is not None and (suspicion.scale < HOPELESS_SCALE or self._skips >= HOPELESS_SKIPS):
-            self.tell(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
+            self.publish_first(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
 
-    def on_gradients_cleared(self) -> None:
+    def end_accumulation(self) -> None:
+        self.catch_up()
         self._were_gradients_cleared = True
 
     def before_update(self, optimizer: Optimizer) -> None:
@@ -124,45 +193,49 @@ class Watch:
                     suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe()))
                 )
             elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.lead.spoiled:
-                self.tell(self.explain(suspicion))
+                self.publish_first(self.explain(suspicion))
         self.updates.note_step(optimizer)
 
     def after_update(self) -> None:
         found, self._about_to_spoil = self._about_to_spoil, None
         if found is not None and measure.non_finite(self.weights()):
-            self.tell(found)
+            self.publish_first(found)
         if self.tapes.current.has_graph and self._backward_count_at_update == self.backward_count:
             self.tapes.cut()  # The gradients come from `autograd.grad`.
+            self.tapes.release_first()
         self._backward_count_at_update = self.backward_count
 
     def look_at_weights(self, site: Site | None) -> None:
         for weight in self.updates.spoiled_weights()[:1]:
-            self.tell(self._found(self.suspect(Harm.WEIGHT, [], site), self.search.of_weight(weight)))
+            self.publish_first(self._found(self.suspect(Harm.WEIGHT, [], site), self.search.of_weight(weight)))
 
     def at_exit(self) -> None:
-        self.scales.read_layers(None, self.step)
+        self._read_layers(None, self.step)
         if (suspicion := self.suspicion) is not None and self._skips >= min(SKIPS_AT_EXIT, self.backward_count) > 1:
             # A short run may end before GradScaler has found its scale. Then the unscaled gradients are finite.
             lead = suspicion.lead
             if suspicion.harm is Harm.GRADIENT and lead.seeds is None:
                 lead = replace(lead, seeds=[torch.full_like(each, 1 / suspicion.scale) for each in lead.tensors])
             if (found := self.explain(replace(suspicion, harm=Harm.STALLED, lead=lead))).birth is not None:
-                self.tell(found)
+                self.publish_first(found)
         for buffer in measure.non_finite(self.models.changing_buffers()):
-            self._on_bad_buffer(buffer, None)
+            self._on_bad_buffer(buffer, None, self.tapes.latest_first())
         self.look_at_weights(None)
 
     def explain(self, suspicion: Suspicion) -> NonFinite:
-        self.scales.read_layers(suspicion.site, suspicion.step)
+        self._read_layers(suspicion.site, suspicion.step)
         return self._found(suspicion, None if self.tapes.obstacle else self.search.trace(suspicion.lead))
 
-    def tell(self, found: NonFinite) -> None:
-        """Everything after the first is its echo."""
+    def _read_layers(self, site: Site | None, step: int) -> None:
+        self.scales.hand_in_layers(site, step)
+        self._readings.read()
+
+    def publish_first(self, found: NonFinite) -> None:
+        """Publish the first NaN and stop taping. Later ones follow from it."""
         if self.found is None:
             self.found = found
             bus.publish(found)
-            self.tapes.obstacle = "a NaN has been found"
-            self.scales.layers.stop()
+            stop_taping(self.tapes, "a NaN has been found")
 
     def _found(self, suspicion: Suspicion, birth: Any) -> NonFinite:
         victims = suspicion.lead.tensors if suspicion.harm is Harm.BUFFER else suspicion.lead.spoiled or []
@@ -179,16 +252,23 @@ class Watch:
             history=self.scales.history,
         )
 
-    def _on_bad_buffer(self, buffer: Tensor, site: Site | None) -> None:
+    def _on_bad_buffer(self, buffer: Tensor, site: Site | None, tapes: list[Tape]) -> None:
         if self.found is None:
-            found = self.explain(self.suspect(Harm.BUFFER, [buffer], site))
+            found = self.explain(Suspicion(Harm.BUFFER, Lead(tapes, [buffer]), site, self.step))
             if found.birth is not None and _is_deliberate(found.birth, measure.extent_of(buffer)):
                 self.models.stop_watching(buffer)
             else:
-                self.tell(found)
+                self.publish_first(found)
 
     def _name_among(self, tensors: Sequence[Tensor]) -> str | None:
         return next((name for tensor in tensors for name, _, _ in self.models.holders_of(tensor)), None)
+
+
+def _is_spoiled(weight: Tensor, norm: float, has_bad_loss: bool) -> bool:
+    """Whether its gradient was non-finite. An infinite norm may be the overflow of finite elements."""
+    if math.isfinite(norm) or math.isnan(norm) or has_bad_loss:
+        return not math.isfinite(norm)
+    return (gradient := _gradient_of(weight)) is not None and not measure.extent_of(gradient).is_finite
 
 
 def _is_deliberate(birth: Birth, buffer: measure.Extent) -> bool:

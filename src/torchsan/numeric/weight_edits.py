@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.numeric.tape import site_of
-from torchsan.probe import optimizers
+from torchsan.probe import core
 from torchsan.probe.frames import Owner, Site, outward, owner_of
 
 GO_BETWEENS = (os.path.join("torch", "_tensor.py"), os.path.join("torch", "nn", "init.py"))
@@ -21,8 +21,9 @@ class WeightEdit(NamedTuple):
     last_step: int
 
 
-_edits = WeakIdKeyDictionary()
-_loads = WeakIdKeyDictionary()
+class _Writes:
+    def __init__(self) -> None:
+        self.edits, self.loads = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 def is_weight(tensor: Tensor) -> bool:
@@ -31,31 +32,32 @@ def is_weight(tensor: Tensor) -> bool:
 
 def note(weight: Tensor, function: str) -> bool:
     """Whether the write is the user's own."""
-    site, step = _users_call(), optimizers.steps_done
+    site, step = _users_call(), core.steps_done()
     if site is None:
         if function == "copy_":  # Loaded: the edit is gone.
-            _edits.pop(weight, None)
-            _loads[weight] = site_of(sys._getframe())
+            core.of_episode(_Writes).edits.pop(weight, None)
+            core.of_episode(_Writes).loads[weight] = site_of(sys._getframe())
         return False
     earlier = edit_of(weight)
     is_repeat = earlier is not None and (earlier.site.code, earlier.site.line) == (site.code, site.line)
-    _edits[weight] = WeightEdit(site, function, earlier.first_step if earlier and is_repeat else step, step)
+    core.of_episode(_Writes).edits[weight] = WeightEdit(
+        site, function, earlier.first_step if earlier and is_repeat else step, step
+    )
     return True
 
 
 def edit_of(weight: Tensor) -> WeightEdit | None:
-    edit: WeightEdit | None = _edits.get(weight)
+    edit: WeightEdit | None = core.of_episode(_Writes).edits.get(weight)
     return edit
 
 
 def load_of(weight: Tensor) -> Site | None:
-    site: Site | None = _loads.get(weight)
+    site: Site | None = core.of_episode(_Writes).loads.get(weight)
     return site
 
 
 def forget() -> None:
-    _edits.clear()
-    _loads.clear()
+    core.current.episode.state.pop(_Writes, None)
 
 
 def _users_call() -> Site | None:

@@ -1,6 +1,5 @@
 """Modules, autograd Functions and TorchScript. What runs only torch's own code is one call on the tape."""
 
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,9 +13,12 @@ from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, mode_count, po
 from torchsan.numeric import conditions
 from torchsan.numeric.layers import LayerScales
 from torchsan.numeric.models import Models
-from torchsan.numeric.recorder import Recorder, active_recorder, resume, untaped
+from torchsan.numeric.recorder import Recorder, active_recorder
 from torchsan.numeric.tape import Scope, storage_of
+from torchsan.probe import bus, core
 from torchsan.probe.data_parallel import running_replica
+from torchsan.probe.function_mode import FunctionMode, active_mode, resume, unwatched
+from torchsan.probe.loop_events import LossCalled
 from torchsan.probe.patches import Patches
 
 STOCK = {
@@ -26,6 +28,7 @@ STOCK = {
 }
 MAY_DRAW = {kind for kind in STOCK if not kind.__module__.endswith(("linear", "conv", "norm", "normalization", "loss"))}
 MAY_DRAW -= {nn.Sequential, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Flatten, nn.Embedding, nn.MaxPool2d}
+LOSSES = {kind for kind in STOCK if kind.__module__.endswith("loss")}
 PLAIN_DATA = (Tensor, int, float, str, type(None), torch.dtype)
 CALLS_WORTH_A_CUT = 500
 
@@ -35,11 +38,11 @@ class StockModule(NamedTuple):
     was_training: bool
 
 
-def _kinds_if_stock(module: nn.Module) -> set[type] | None:
+def _kinds_if_among(module: nn.Module, stock: set[type]) -> set[type] | None:
     kinds, waiting = set(), [module]
     for part in waiting:
         state = part.__dict__
-        if type(part) not in STOCK or has_hooks(state) or "forward" in state or "_is_replica" in state:
+        if type(part) not in stock or has_hooks(state) or "forward" in state or "_is_replica" in state:
             return None
         kinds.add(type(part))
         if children := state["_modules"]:
@@ -47,7 +50,8 @@ def _kinds_if_stock(module: nn.Module) -> set[type] | None:
     return None if any(GLOBAL_MODULE_HOOKS) else kinds
 
 
-def _call_stock(recorder: Recorder, call: Any, module: nn.Module, may_draw: bool, args: Any, kwargs: Any) -> Any:
+def _call_stock(mode: FunctionMode, call: Any, module: nn.Module, may_draw: bool, args: Any, kwargs: Any) -> Any:
+    recorder = mode.tape
     pop_mode()
     try:
         randomness = conditions.randomness() if may_draw else None
@@ -57,10 +61,10 @@ def _call_stock(recorder: Recorder, call: Any, module: nn.Module, may_draw: bool
         stock = tuple.__new__(StockModule, (get, module.training))
         recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=4)
     except Exception as error:
-        recorder.listener.on_error(error, args)
+        recorder.on_error(error, args)
         raise
     finally:
-        resume(recorder)
+        resume(mode)
     return output
 
 
@@ -69,8 +73,8 @@ def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any
         return original(kind, *args, **kwargs)
     if all(isinstance(leaf, PLAIN_DATA) for leaf in tree_leaves((args, kwargs))):
         randomness = conditions.randomness()
-        output = untaped(original, kind, *args, **kwargs)
-        untaped(recorder.record, kind.apply, kind.__name__, args, kwargs, output, randomness)
+        output = unwatched(original, kind, *args, **kwargs)
+        unwatched(recorder.record, kind.apply, kind.__name__, args, kwargs, output, randomness)
         return output
     # It is handed code or state, as a checkpoint is, and must not run again. Its calls stand for it.
     outer, recorder.is_checkpointing = recorder.is_checkpointing, torch.is_grad_enabled()
@@ -78,7 +82,7 @@ def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any
         output = original(kind, *args, **kwargs)
     finally:
         recorder.is_checkpointing = outer
-    untaped(_record_passed_through, recorder, args, output)
+    unwatched(_record_passed_through, recorder, args, output)
     return output
 
 
@@ -86,8 +90,8 @@ def _call_script(original: Callable[..., Any], script: Any, /, *args: Any, **kwa
     if is_dynamo_compiling() or (recorder := active_recorder()) is None:
         return original(script, *args, **kwargs)
     randomness = conditions.randomness()
-    output = untaped(original, script, *args, **kwargs)
-    untaped(recorder.record, script, script.name, args, kwargs, output, randomness)
+    output = unwatched(original, script, *args, **kwargs)
+    unwatched(recorder.record, script, script.name, args, kwargs, output, randomness)
     return output
 
 
@@ -100,53 +104,58 @@ def _record_passed_through(recorder: Recorder, args: Any, output: Any) -> None:
             recorder.record(Tensor.view_as, "view", (source, source), None, leaf)
 
 
-def install(patches: Patches, main: Recorder, models: Models, layers: LayerScales) -> None:
-    original, tapes = nn.Module._call_impl, main.tapes
+class ModuleCalls:
+    """Fills the probe's slot around the calls of modules."""
 
-    def in_replica(module: nn.Module, args: Any, kwargs: Any) -> Any:
-        """A new thread has no modes."""
+    def __init__(self, main: Recorder, models: Models, layers: LayerScales) -> None:
+        self._main, self._tapes, self._models, self._layers = main, main.tapes, models, layers
+        self._episode = core.current.episode
+        self._stock = STOCK - LOSSES if bus.is_wanted(LossCalled) else STOCK
+
+    def surround(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if mode_count() and (mode := active_mode()) is not None and mode.tape is not None:
+            output = self._taped(mode, call, module, args, kwargs)
+        elif "_is_replica" in module.__dict__:
+            output = self._in_replica(call, module, args, kwargs)
+        else:
+            output = call(module, *args, **kwargs)
+        if self._episode.pace and not self._tapes.obstacle:
+            unwatched(self._layers.note, module, args, output)
+        return output
+
+    def _in_replica(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Give the replica's thread a mode of its own, since a new thread has none."""
         parallel, replica = running_replica() or (None, None)
-        if parallel is None or replica is None or module is not replica.module or tapes.obstacle:
-            return original(module, *args, **kwargs)
-        recorder = Recorder(tapes, main.listener, parallel.stack[0] if parallel.stack else None, replica.device)
-        recorder.scope = main.scope
-        push_mode(recorder)
+        if parallel is None or replica is None or module is not replica.module or self._tapes.obstacle:
+            return call(module, *args, **kwargs)
+        recorder = Recorder(self._tapes, self._main.listener, parallel.site, replica.device)
+        recorder.scope = self._main.scope
+        push_mode(mode := FunctionMode(recorder))
         try:
-            return taped(recorder, module, args, kwargs)
+            return self._taped(mode, call, module, args, kwargs)
         finally:
-            remove_modes(Recorder)
+            remove_modes(FunctionMode)
 
-    def taped(recorder: Recorder, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _taped(self, mode: FunctionMode, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        recorder, tapes = mode.tape, self._tapes
         outer = recorder.scope
         if outer is None:
             tape = tapes.current
             if not tape.has_graph and len(tape.calls) > CALLS_WORTH_A_CUT and tape is not tapes.first:
                 tapes.cut()  # In a loop with no backward.
+                tapes.release_first()
             tapes.current.has_graph |= torch.is_grad_enabled()
-            models.note(module)
-        if (kinds := _kinds_if_stock(module)) is not None:
-            return _call_stock(recorder, original, module, not MAY_DRAW.isdisjoint(kinds), args, kwargs)
-        recorder.scope = Scope(weakref.ref(models.original_of(module)), recorder.device)
+            self._models.note(module)
+        if (kinds := _kinds_if_among(module, self._stock)) is not None:
+            return _call_stock(mode, call, module, not MAY_DRAW.isdisjoint(kinds), args, kwargs)
+        recorder.scope = Scope(weakref.ref(self._models.original_of(module)), recorder.device)
         try:
-            return original(module, *args, **kwargs)
+            return call(module, *args, **kwargs)
         finally:
             recorder.scope = outer
 
-    @functools.wraps(original)
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return original(module, *args, **kwargs)
-        if mode_count() and (recorder := active_recorder()) is not None:
-            output = taped(recorder, module, args, kwargs)
-        elif "_is_replica" in module.__dict__:
-            output = in_replica(module, args, kwargs)
-        else:
-            output = original(module, *args, **kwargs)
-        if layers.is_sampling:
-            untaped(layers.note, module, args, output)
-        return output
 
-    patches.set(nn.Module, _call_impl=call)
+def install(patches: Patches) -> None:
     patches.wrap(torch.autograd.Function, "apply", _apply)
     for kind in torch.jit.ScriptFunction, torch.ScriptMethod:
         patches.wrap(kind, "__call__", _call_script)

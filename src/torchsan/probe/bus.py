@@ -1,15 +1,16 @@
-"""Carries happenings from where they are seen to whoever listens."""
+"""Carry events from where they are seen to the current probe's listeners."""
 
-import functools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torchsan.probe.episodes import NewEpisode
-from torchsan.probe.patches import Patches
+from torchsan.compat.interception import hide_from_compiler
+from torchsan.probe import core
+from torchsan.probe.core import Subscription, When
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., object])
 
 
 @dataclass
@@ -21,34 +22,74 @@ class _Thread(threading.local):
     is_muted = False
 
 
-_subscribed: dict[type, list[Callable[[Any], object]]] = {}
-_listeners: dict[type, list[Callable[[Any], object]]] = {}
-"""Those that have not failed in this episode. The lists are replaced, never changed."""
 _thread = _Thread()
 
 
-def subscribe(patches: Patches, kind: type[T], listener: Callable[[T], object]) -> None:
-    """The listener also hears of subclasses."""
-    for table in _subscribed, _listeners:
-        table[kind] = [*table.get(kind, ()), listener]
-        patches.on_undo(functools.partial(_remove, table, kind, listener))
+def subscribe(kind: type[T], listener: Callable[[T], object], when: When = When.ALWAYS) -> None:
+    """Call the listener with each event of this class or a subclass, until the probe is closed."""
+    _add(Subscription((kind,), listener, when, None))
 
 
-def _remove(table: dict[type, list[Any]], kind: type, listener: object) -> None:
-    table[kind] = [other for other in table[kind] if other is not listener]
+def on(*kinds: type, when: When = When.ALWAYS) -> Callable[[F], F]:
+    """Mark a method as a listener, for `attach`."""
+
+    def mark(method: F) -> F:
+        vars(method)["listens_to"] = kinds, when
+        return method
+
+    return mark
 
 
-def publish(happening: object) -> None:
-    if type(happening) is NewEpisode:
-        _listeners.update(_subscribed)
-    if not _thread.is_muted:
-        for kind in type(happening).__mro__:
-            for listener in _listeners.get(kind, ()):
-                try:
-                    listener(happening)
-                except Exception as error:  # Our fault must not end the user's training.
-                    _remove(_listeners, kind, listener)
-                    publish(ListenerFailed(error))
+def attach(owner: type) -> None:
+    """Subscribe the marked methods of a class. Each episode begins with a new instance."""
+    core.current.episode.state[owner]
+    for method in vars(owner).values():
+        if marked := getattr(method, "listens_to", None):
+            _add(Subscription(marked[0], method, marked[1], owner))
+
+
+def _add(subscription: Subscription) -> None:
+    core.current.subscriptions.append(subscription)
+    core.current.episode.listeners = {}
+
+
+def is_wanted(*kinds: type) -> bool:
+    """Whether anything listens to one of these in any step. An observer whose events nobody wants need not start."""
+    return any(issubclass(kind, each.kinds) for kind in kinds for each in core.current.subscriptions)
+
+
+def is_heard(kind: type) -> bool:
+    """Whether anything listens now. Frequent events are made only then."""
+    listeners = core.current.episode.listeners.get(kind)
+    return bool(_find_listeners(kind) if listeners is None else listeners) and not _thread.is_muted
+
+
+def publish(event: object) -> None:
+    if _thread.is_muted:
+        return
+    episode = core.current.episode
+    listeners = episode.listeners.get(type(event))
+    for subscription, listener in _find_listeners(type(event)) if listeners is None else listeners:
+        try:
+            listener(event)
+        except Exception as error:  # Our fault must not end the user's training.
+            episode.failed.append(subscription)
+            episode.listeners = {}
+            publish(ListenerFailed(error))
+
+
+def _find_listeners(kind: type) -> list[tuple[Subscription, Callable[[Any], object]]]:
+    episode = core.current.episode
+    found = episode.listeners[kind] = [
+        (each, each.function.__get__(episode.state[each.owner]) if each.owner else each.function)
+        for each in core.current.subscriptions
+        if issubclass(kind, each.kinds) and each.when <= episode.pace and each not in episode.failed
+    ]
+    return found
+
+
+hide_from_compiler(publish)
+hide_from_compiler(is_heard)
 
 
 def is_muted() -> bool:
@@ -56,7 +97,7 @@ def is_muted() -> bool:
 
 
 class muted:
-    """What torchsan does to look into a fault is not the script's doing. A class, because every step enters it."""
+    """Publish nothing inside: what torchsan runs to look into a fault is not the script's doing."""
 
     def __enter__(self) -> None:
         self._previous, _thread.is_muted = _thread.is_muted, True

@@ -17,6 +17,6 @@ def install(patches: Patches) -> None:
 
 def _restore(original: Callable[..., Any], storage: Any, location: str) -> Any:
     restored = original(storage, location)
-    if rank.current is not None and rank.current.world > 1 and restored.device.type == "cuda":
+    if (me := rank.current()) is not None and me.world > 1 and restored.device.type == "cuda":
         bus.publish(LoadedOntoGpu(restored.device.index))
     return restored

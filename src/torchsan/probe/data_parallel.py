@@ -3,7 +3,6 @@
 import functools
 import importlib
 import inspect
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,8 +11,7 @@ import torch
 from torch import nn
 
 from torchsan.compat.internals import tree_leaves, tree_map
-from torchsan.probe import bus, faults, optimizers
-from torchsan.probe.episodes import NewEpisode
+from torchsan.probe import bus, core, faults
 from torchsan.probe.frames import Site, hide_own_frames, user_stack
 from torchsan.probe.origins import How, Origin, origin_of, set_origin
 from torchsan.probe.parallel_call import (
@@ -37,8 +35,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-latest_call: ParallelCall | None = None
-"""The last to succeed. Its outputs can still make the script fail."""
+
+
+class _Latest:
+    call: ParallelCall | None = None
+
+
+def latest_call() -> ParallelCall | None:
+    """The last to succeed. Its outputs can still make the script fail."""
+    return core.of_episode(_Latest).call
 
 
 def running_replica() -> tuple[ParallelCall, Replica] | None:
@@ -51,8 +56,6 @@ def note_write(module: nn.Module, name: str, value: Any, site: Site) -> None:
 
 
 def install(patches: Patches) -> None:
-    patches.set(sys.modules[__name__], latest_call=None)
-    bus.subscribe(patches, NewEpisode, lambda _: globals().update(latest_call=None))
     stock = importlib.import_module("torch.nn.parallel.data_parallel")
     patches.wrap(nn.DataParallel, "forward", _forward)
     patches.wrap(nn.parallel, "data_parallel", _functional)
@@ -76,25 +79,25 @@ def _functional(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _record(run: Callable[[], Any], module: nn.Module, arguments: Arguments, dim: int, devices: Sequence[Any]) -> Any:
-    global latest_call
     device_ids = [device if isinstance(device, int) else torch.device(device).index or 0 for device in devices]
-    call = ParallelCall(module, arguments, dim, device_ids, user_stack(), optimizers.steps_done)
+    call = ParallelCall(module, arguments, dim, device_ids, user_stack(), core.steps_done())
     outer, _thread.call = _thread.call, call
-    forgiven = faults.forgiven_count
+    episode = core.current.episode
+    forgiven = episode.forgiven
     try:
         output = run()
     except Exception as error:
-        if faults.forgiven_count == forgiven and not faults.forgives(ParallelFailure.of(error, call)):
+        if episode.forgiven == forgiven and not faults.report_fault(ParallelFailure.of(error, call)):
             raise
     finally:
         _thread.call = outer
-    if faults.forgiven_count != forgiven:  # Under `--keep-going`, the script goes on with what one GPU makes of it.
+    if episode.forgiven != forgiven:  # Under `--keep-going`, the script goes on with what one GPU makes of it.
         device = next((weight.get_device() for weight in module.parameters() if weight.is_cuda), device_ids[0])
         args, kwargs = moved_to(device, tuple(arguments))
         return module.to(device)(*args, **kwargs)
     if call.replicas:
         _note_gathered(call, output)
-        latest_call = call
+        episode.state[_Latest].call = call
     return output
 
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from torchsan.probe import bus
-from torchsan.probe.patches import Patches
+from torchsan.probe import bus, core
 from torchsan.probe.scene import Scene
 
 ISSUES = "https://github.com/pytorch/pytorch/issues"
@@ -181,11 +180,9 @@ DEFECTS = [
     ),
 ]
 
-_reads: Counter[Defect] = Counter()
 
-
-def install(patches: Patches) -> None:
-    patches.on_undo(_reads.clear)
+class _Reads(Counter[Defect]):
+    """How often each defect's condition has been asked of values."""
 
 
 def defects_of(operator: str) -> list[Defect]:
@@ -196,13 +193,14 @@ def defects_of(operator: str) -> list[Defect]:
 
 def look_for(defects: list[Defect], given: Arguments) -> None:
     """For a call on a GPU."""
+    reads = core.of_episode(_Reads)
     for defect in defects:
-        if _reads[defect] >= MOST_READS or not defect.is_met(given):
+        if reads[defect] >= MOST_READS or not defect.is_met(given):
             continue
         if defect.is_met_by_values is not None:
             if torch.cuda.is_current_stream_capturing():
                 continue
-            _reads[defect] += 1
+            reads[defect] += 1
             if not defect.is_met_by_values(given):
                 continue
         bus.publish(DefectExposed(defect))

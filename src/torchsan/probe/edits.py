@@ -8,8 +8,6 @@ from torchsan.compat.internals import is_in_backward
 from torchsan.probe.frames import Stack, caller, user_stack
 from torchsan.probe.origins import storages_of
 
-are_wanted = False
-
 
 def note_edit(tensors: Iterable[torch.Tensor]) -> None:
     frame = None if is_in_backward() else caller()

@@ -5,13 +5,11 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.frames import Site, Stack
 from torchsan.probe.scene import Scene
 
 DEVICE_ASSERT = "CUDA error: device-side assert triggered"
-
-forgiven_count = 0
 
 
 @dataclass(eq=False)
@@ -30,14 +28,14 @@ class Fault:
 
 def refuse(fault: Fault) -> None:
     """Raise the fault's error. Returns only if the run is to go on past it."""
-    if not forgives(fault):
+    if not report_fault(fault):
         raise fault.error
 
 
-def forgives(fault: Fault) -> bool:
-    global forgiven_count
+def report_fault(fault: Fault) -> bool:
+    """Publish the fault. Return whether `--keep-going` goes past it."""
     bus.publish(fault)
-    forgiven_count += fault.is_forgiven
+    core.current.episode.forgiven += fault.is_forgiven
     return fault.is_forgiven
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from torchsan.compat.modes import MODE_DISPATCH_CODE
+from torchsan.probe import core
 from torchsan.probe.patches import Patches
 
 
@@ -66,16 +67,12 @@ _INSTALLED = _folders(*site.getsitepackages(), site.getusersitepackages(), sysco
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
 TYPED_IN = ("<ipython-input-", "<python-input-", "<stdin>")
 PACKAGE_FOLDERS = re.compile(r".*/(?:site|dist)-packages/")
-_user_code: list[str] = []
 
 
-def install(patches: Patches, user_code: Iterable[str]) -> None:
-    """Installed code that counts as the user's is given by its absolute path, or by the name of its package."""
-    for entry in user_code:
-        _user_code.extend(_folders(entry) if os.path.isabs(entry) else [os.path.join(*entry.split("."), "")])
+def install(patches: Patches) -> None:
+    """Forget the files' owners, which depend on the probe's options."""
     owner_of.cache_clear()
     patches.on_undo(owner_of.cache_clear)
-    patches.on_undo(_user_code.clear)
 
 
 @functools.cache
@@ -105,10 +102,11 @@ def owner_of(filename: str) -> Owner:
 
 
 def _is_listed(path: str, installed_in: str) -> bool:
-    """A listed folder does not make the libraries of an environment inside it the user's."""
-    listed = tuple(
-        entry for entry in (os.path.join(installed_in, e) for e in _user_code) if entry.startswith(installed_in)
-    )
+    """Whether the setting `user-code` names it. A listed folder does not include an environment inside it."""
+    given = core.current.options.user_code
+    folders = [*_folders(*filter(os.path.isabs, given))]
+    folders += [os.path.join(installed_in, *name.split("."), "") for name in given if not os.path.isabs(name)]
+    listed = tuple(folder for folder in folders if folder.startswith(installed_in))
     return any(f"{name}{os.sep}".startswith(listed) for name in (path, path.removesuffix(".py")))
 
 

@@ -11,17 +11,6 @@ from torchsan.probe.scene import Scene
 
 
 @dataclass
-class OptimizerCreated:
-    pass
-
-
-@dataclass
-class Step:
-    optimizer: torch.optim.Optimizer
-    count: int
-
-
-@dataclass
 class Exit:
     """The interpreter is shutting down."""
 
@@ -36,6 +25,11 @@ class Uncaught:
     """This error is about to end the process, and is not explained yet."""
 
     error: BaseException
+
+
+@dataclass
+class RankLeaving:
+    """The rank's log is about to end."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Batches and epochs. A batch comes into being where it leaves its DataLoader, whatever it was collated from."""
+"""Observe batches and epochs. A batch's origin is where it leaves its DataLoader, whatever it was collated from."""
 
 import weakref
 from collections.abc import Callable
@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import DataLoader
 
-from torchsan.probe import bus, optimizers
+from torchsan.compat.internals import LoaderIterator, batches_yielded
+from torchsan.probe import bus, core
 from torchsan.probe.frames import Stack, user_stack
+from torchsan.probe.loop_events import Batch, BatchRequested, NoBatch
 from torchsan.probe.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.probe.patches import Patches
+from torchsan.probe.progress import thread
 from torchsan.probe.values import tensors_in
 
 INDICES_KEPT = 16
@@ -28,32 +31,34 @@ class TrainingPass:
     is_published: bool = False
 
 
-_created: "weakref.WeakKeyDictionary[DataLoader[Any], Stack]" = weakref.WeakKeyDictionary()
-_latest: list[Stack] = []
+class _Loaders:
+    def __init__(self) -> None:
+        self.created: weakref.WeakKeyDictionary[DataLoader[Any], Stack] = weakref.WeakKeyDictionary()
+        self.latest: Stack = ()
 
 
 def creation_of(loader: "DataLoader[Any]") -> Stack:
-    return _created.get(loader, ()) if type(loader).__hash__ is not None else ()
+    return core.of_probe(_Loaders).created.get(loader, ()) if type(loader).__hash__ is not None else ()
 
 
 def latest_loader_stack() -> Stack:
     """Where the DataLoader was created that gave the latest batch."""
-    return _latest[0] if _latest else ()
+    return core.of_probe(_Loaders).latest
 
 
 def install(patches: Patches) -> None:
     patches.wrap(DataLoader, "__init__", _init)
-    patches.wrap(dataloader._BaseDataLoaderIter, "__next__", _next_batch)
-    patches.wrap(dataloader._BaseDataLoaderIter, "_next_index", _next_index)
-    patches.wrap(dataloader._BaseDataLoaderIter, "__init__", _start)
-    patches.wrap(dataloader._BaseDataLoaderIter, "_reset", _start)
-    patches.on_undo(_latest.clear)
+    patches.wrap(LoaderIterator, "__next__", _next_batch)
+    if bus.is_wanted(TrainingPass):
+        patches.wrap(LoaderIterator, "_next_index", _next_index)
+    patches.wrap(LoaderIterator, "__init__", _start)
+    patches.wrap(LoaderIterator, "_reset", _start)
 
 
 def _init(original: Callable[..., None], loader: "DataLoader[Any]", /, *args: Any, **kwargs: Any) -> None:
     original(loader, *args, **kwargs)
     if type(loader).__hash__ is not None:
-        _created[loader] = user_stack()
+        core.of_probe(_Loaders).created[loader] = user_stack()
 
 
 def _start(
@@ -71,16 +76,27 @@ def _next_index(original: Callable[..., Any], iterator: Any) -> Any:
 
 
 def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
-    batch = original(iterator)
+    if bus.is_heard(BatchRequested):
+        bus.publish(BatchRequested())
+    was_loading, thread.is_loading = thread.is_loading, True
+    try:
+        batch = original(iterator)
+    except Exception as error:
+        bus.publish(NoBatch(is_end=isinstance(error, StopIteration)))
+        raise
+    finally:
+        thread.is_loading = was_loading
     stack = user_stack()
     for tensor in tensors_in(batch):
         if (origin := origin_of(tensor)).place == CPU:
             set_origin(tensor, Origin(CPU, How.BATCH, stack, is_pinned=origin.is_pinned))
     if (this_pass := getattr(iterator, "_torchsan_pass", None)) and (loader := this_pass.loader()) is not None:
-        _latest[:] = [creation_of(loader)]
-        has_trained = this_pass.step is not None and this_pass.step < optimizers.steps_done
-        this_pass.step = optimizers.steps_done
+        core.of_probe(_Loaders).latest = creation_of(loader)
+        has_trained = this_pass.step is not None and this_pass.step < core.steps_done()
+        this_pass.step = core.steps_done()
         if has_trained and torch.is_grad_enabled() and not this_pass.is_published:
             this_pass.is_published = True
             bus.publish(this_pass)
+    if bus.is_heard(Batch):
+        bus.publish(Batch(batch, batches_yielded(iterator)))
     return batch

@@ -44,7 +44,7 @@ class LostWrites:
     def __init__(self, patches: Patches) -> None:
         self._patches = patches
         self._stale: dict[tuple[int, str], tuple[Any, Site]] = {}
-        bus.subscribe(patches, ReplicasReturned, self._on_return)
+        bus.subscribe(ReplicasReturned, self._on_return)
 
     def _on_return(self, returned: ReplicasReturned) -> None:
         call = returned.call

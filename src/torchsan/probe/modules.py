@@ -1,6 +1,7 @@
 """What is assigned to modules, and what is loaded into them."""
 
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,19 +10,21 @@ import torch
 from torch import nn
 
 from torchsan.compat.internals import MODULE_CALL_CODE, is_buffer, is_replica
-from torchsan.probe import bus, data_parallel
-from torchsan.probe.faults import StateRejected, forgives
+from torchsan.probe import bus, core, data_parallel
+from torchsan.probe.faults import StateRejected, report_fault
 from torchsan.probe.frames import Site, outward, user_caller
 from torchsan.probe.happenings import StateLoaded, TensorAssigned
 from torchsan.probe.origins import CPU, Attribute, origin_of, set_origin
 from torchsan.probe.patches import Patches
 
-_assignments: dict[tuple[type, str], Site] = {}
+
+class Assignments(weakref.WeakKeyDictionary[type, dict[str, Site]]):
+    """For each class of module, the user's line that last set each attribute."""
 
 
 def assignment_of(module: nn.Module, name: str) -> Site | None:
     """The user's line that last set this attribute on a module of this class."""
-    return _assignments.get((type(module), name))
+    return core.of_probe(Assignments).get(type(module), {}).get(name)
 
 
 def assignments_along(module: nn.Module, path: str) -> list[Site]:
@@ -47,7 +50,7 @@ def _setattr(original: Callable[..., None], module: nn.Module, name: str, value:
     if is_replica(module):
         data_parallel.note_write(module, name, value, site)
         return
-    _assignments[type(module), name] = site
+    core.of_probe(Assignments).setdefault(type(module), {})[name] = site
     if not isinstance(value, torch.Tensor) or isinstance(value, nn.Parameter) or is_buffer(module, name):
         return
     origin, is_lasting = origin_of(value), not _in_forward()
@@ -68,7 +71,7 @@ def _load_state_dict(
     try:
         result = original(module, state_dict, *args, **kwargs)
     except RuntimeError as error:
-        if not forgives(StateRejected.of(error, module, list(state_dict))):
+        if not report_fault(StateRejected.of(error, module, list(state_dict))):
             raise
         own_keys = {without_wrappers(key): key for key in module.state_dict()}
         renamed = OrderedDict((own_keys.get(without_wrappers(key), key), value) for key, value in state_dict.items())

@@ -34,7 +34,6 @@ def install(patches: Patches) -> None:
     if torch.version.cuda is None:  # To ask whether there is a GPU would start CUDA, and so break a later fork.
         return
     rnn_modes.install(patches)
-    defects.install(patches)
     registrations = Registrations()
     patches.on_undo(registrations.close)
     for name in {defect.operator for defect in defects.DEFECTS}:

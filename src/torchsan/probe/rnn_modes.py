@@ -6,30 +6,32 @@ from typing import Any
 
 from torch import nn
 
+from torchsan.probe import core
 from torchsan.probe.frames import Stack, user_stack
 from torchsan.probe.patches import Patches
 from torchsan.probe.scene import Scene
 
-_set_to_eval: weakref.WeakKeyDictionary[nn.RNNBase, Stack] = weakref.WeakKeyDictionary()
+
+class _SetToEval(weakref.WeakKeyDictionary[nn.RNNBase, Stack]):
+    pass
 
 
 def install(patches: Patches) -> None:
     patches.wrap(nn.RNNBase, "train", _train)
-    patches.on_undo(_set_to_eval.clear)
 
 
 def _train(original: Callable[..., Any], rnn: nn.RNNBase, mode: bool = True) -> Any:
-    _set_to_eval.pop(rnn, None)
+    core.of_probe(_SetToEval).pop(rnn, None)
     if not mode:
-        _set_to_eval[rnn] = user_stack()
+        core.of_probe(_SetToEval)[rnn] = user_stack()
     return original(rnn, mode)
 
 
 def latest_eval() -> Stack:
     """Of the RNNs that are still in that mode."""
-    return next(reversed(list(_set_to_eval.values())), ())
+    return next(reversed(list(core.of_probe(_SetToEval).values())), ())
 
 
 def eval_of_running_rnn() -> Stack:
     """A replica or a copy has inherited its mode, most likely from the latest."""
-    return next((_set_to_eval[rnn] for rnn in Scene.here().selves(nn.RNNBase) if rnn in _set_to_eval), latest_eval())
+    return next(filter(None, map(core.of_probe(_SetToEval).get, Scene.here().selves(nn.RNNBase))), latest_eval())

@@ -2,7 +2,7 @@
 
 from torchsan.compat.dispatcher import Registrations
 from torchsan.compat.self_test import run_self_test
-from torchsan.probe import defects, rnn_modes
+from torchsan.probe import rnn_modes
 from torchsan.probe.patches import Patches
 from torchsan.virtual import (
     attention,
@@ -66,7 +66,6 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
         cores,
         interop,
         unsupported,
-        defects,
         rnn_modes,
         threads,
     ):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchsan.compat.internals import TensorBase
-from torchsan.probe import edits
+from torchsan.probe import core, edits
 from torchsan.probe.patches import Patches
 from torchsan.virtual.gradients import leave_gradient_behind
 
@@ -14,18 +14,18 @@ from torchsan.virtual.gradients import leave_gradient_behind
 def _set_data(parameter: Tensor, data: Tensor) -> None:
     leave_gradient_behind(parameter)
     TensorBase.data.__set__(parameter, data)
-    if edits.are_wanted:
+    if core.current.tracks_edits:
         edits.note_edit([parameter])
 
 
 def _set_requires_grad(parameter: Tensor, requires_grad: bool) -> None:
-    if edits.are_wanted and requires_grad and not parameter.requires_grad:
+    if core.current.tracks_edits and requires_grad and not parameter.requires_grad:
         edits.note_unfreezing(parameter)
     TensorBase.requires_grad.__set__(parameter, requires_grad)
 
 
 def _requires_grad_(original: Callable[..., Any], parameter: Tensor, requires_grad: bool = True) -> Any:
-    if edits.are_wanted and requires_grad and not parameter.requires_grad:
+    if core.current.tracks_edits and requires_grad and not parameter.requires_grad:
         edits.note_unfreezing(parameter)
     return original(parameter, requires_grad)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
 from torchsan.compat.internals import TensorBase
-from torchsan.probe import bus, edits
+from torchsan.probe import bus, core, edits
 from torchsan.probe.faults import MisplacedGradient, refuse
 from torchsan.probe.frames import user_caller
 from torchsan.probe.happenings import NonLeafGradientRead
@@ -69,7 +69,7 @@ def _set_grad(self: Tensor, gradient: Any) -> None:
         refuse(MisplacedGradient(RuntimeError(message), gradient, own))
         gradient = move(gradient, index_of(self))
     TensorBase.grad.__set__(self, gradient)
-    if edits.are_wanted and gradient is not None:
+    if core.current.tracks_edits and gradient is not None:
         edits.note_edit([gradient])
 
 

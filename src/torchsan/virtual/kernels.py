@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher, relay
 from torchsan.compat.dispatcher import INNER, PYTHON, KeySet, Operator, Registrations, include
-from torchsan.probe import defects, edits
+from torchsan.probe import core, defects, edits
 from torchsan.probe.faults import CudaAfterFork, refuse
 from torchsan.probe.frames import user_stack
 from torchsan.probe.origins import (
@@ -86,7 +86,7 @@ class Kernel(Operator):
             target = _take_device(kwargs) or target
         origin = target or (_on_one_gpu(args) if self.is_foreach else None)
         origin = origin or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
-        if edits.are_wanted and self.edits_first_argument:
+        if core.current.tracks_edits and self.edits_first_argument:
             edits.note_edit(tensors_among(args[:1]))
         include(INNER, False)  # What the CPU's kernel calls is its own business.
         try:

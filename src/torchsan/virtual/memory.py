@@ -21,7 +21,7 @@ from torchsan.compat.internals import StorageBase
 from torchsan.probe import bus
 from torchsan.probe.faults import Holder, OutOfMemory, refuse
 from torchsan.probe.frames import Site, user_stack
-from torchsan.probe.happenings import Step
+from torchsan.probe.loop_events import Step
 from torchsan.probe.origins import CPU, Origin
 from torchsan.probe.patches import Patches
 from torchsan.probe.sizes import in_units
@@ -255,4 +255,4 @@ def install(patches: Patches, limit: int | None) -> None:
     ledger = Ledger(limit)
     ledger.start()
     patches.on_undo(ledger.stop)
-    bus.subscribe(patches, Step, ledger.on_step)
+    bus.subscribe(Step, ledger.on_step)

@@ -8,7 +8,7 @@ from torchsan.compat.internals import ENGINE_CODE, is_inside_torchscript
 from torchsan.compat.sources import generated_device_check
 from torchsan.probe.faults import MixedDevices, refuse
 from torchsan.probe.frames import caller
-from torchsan.probe.module_returns import note_write_from_gpu
+from torchsan.probe.module_calls import note_write_from_gpu
 from torchsan.probe.origins import ANYWHERE, CPU, UNKNOWN, Origin, origin_of, set_origin
 from torchsan.probe.values import tensors_among
 from torchsan.virtual.gradients import send_gradient_home

@@ -20,7 +20,7 @@ MOST_NAMED = 6
 @on(Failure)
 def unused_parameters(failure: Failure) -> Finding | None:
     wrappers = failure.scene.selves(DistributedDataParallel)
-    if UNFINISHED not in str(failure.error) or not wrappers or (model := replicas.wrapped.get(wrappers[0])) is None:
+    if UNFINISHED not in str(failure.error) or not wrappers or (model := replicas.wrapped_by(wrappers[0])) is None:
         return None
     module, listed = wrappers[0].module, INDICES.search(str(failure.error))
     known = [name for name, parameter in module.named_parameters() if id(parameter) in model.synchronised]

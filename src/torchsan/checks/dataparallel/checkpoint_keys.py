@@ -7,7 +7,8 @@ from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import CHECKPOINT_KEYS
 from torchsan.probe.faults import StateRejected
-from torchsan.probe.happenings import Exit, StateLoaded, Step
+from torchsan.probe.happenings import Exit, StateLoaded
+from torchsan.probe.loop_events import Step
 from torchsan.probe.modules import without_wrappers
 from torchsan.probe.scene import Scene
 

@@ -13,7 +13,7 @@ from torchsan.checks.labels import label, labels, shape_of
 from torchsan.compat.internals import tree_leaves
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.dataparallel import UNGATHERABLE_OUTPUT
-from torchsan.probe import data_parallel, optimizers
+from torchsan.probe import core, data_parallel
 from torchsan.probe.faults import DeviceAssert, Failure, Fault
 from torchsan.probe.origins import How, origin_of
 from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica
@@ -99,8 +99,8 @@ def _differ_alike(one: torch.Size, another: torch.Size, sizes: set[tuple[int, in
 @on(Failure, DeviceAssert)
 def gathered_shape_fails_later(failure: Fault) -> Finding | None:
     """The gather went through, but gave another shape than one GPU does, and the script then trips over it."""
-    call = data_parallel.latest_call
-    if call is None or call.step != optimizers.steps_done or isinstance(failure, ParallelFailure):
+    call = data_parallel.latest_call()
+    if call is None or call.step != core.steps_done() or isinstance(failure, ParallelFailure):
         return None
     if not uses_output_of(call, failure) or (whole := unsplit(call)).error:
         return None

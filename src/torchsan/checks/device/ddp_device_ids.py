@@ -17,7 +17,7 @@ FIX = "move the module to this rank's GPU, and give that one as `device_ids`"
 @on(MixedDevices)
 def inputs_sent_elsewhere(fault: MixedDevices) -> Finding | None:
     for ddp in fault.scene.selves(DistributedDataParallel):
-        weight, model = next(ddp.parameters()), replicas.wrapped.get(ddp)
+        weight, model = next(ddp.parameters()), replicas.wrapped_by(ddp)
         if model and model.stack and ddp.device_ids and ddp.device_ids[0] != weight.get_device():
             return finding(
                 DDP_DEVICE_IDS,

@@ -11,7 +11,8 @@ from torchsan.findings import Finding, Label
 from torchsan.findings.rules.device import NON_LEAF_PARAMETER
 from torchsan.probe.faults import ParametersRejected
 from torchsan.probe.frames import Site
-from torchsan.probe.happenings import Exit, NonLeafGradientRead, Step, TensorAssigned
+from torchsan.probe.happenings import Exit, NonLeafGradientRead, TensorAssigned
+from torchsan.probe.loop_events import Step
 from torchsan.probe.origins import How, origin_of
 
 

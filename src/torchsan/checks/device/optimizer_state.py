@@ -8,7 +8,7 @@ from torchsan.compat.internals import tree_leaves
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import OPTIMIZER_STATE
 from torchsan.probe.faults import MixedDevices
-from torchsan.probe.optimizers import state_placement
+from torchsan.probe.optimizers import history_of
 from torchsan.probe.origins import origin_of
 
 VERBS = {"load_state_dict": "loads", "constructor": "creates", "first step": "creates"}
@@ -28,7 +28,7 @@ def optimizer_state(fault: MixedDevices) -> Finding | None:
 def _finding(
     fault: MixedDevices, optimizer: torch.optim.Optimizer, parameter: torch.Tensor, state: torch.Tensor
 ) -> Finding:
-    placement = state_placement(optimizer)
+    placement = history_of(optimizer).placement
     site = placement.stack[0] if placement and placement.stack else None
     verb = VERBS[placement.by] if placement else "creates"
     return finding(

@@ -5,7 +5,8 @@ from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import LOADED_ONTO_OTHER_GPU
 from torchsan.probe.frames import Site
-from torchsan.probe.happenings import Collective, Exit, LoadedOntoGpu, Step
+from torchsan.probe.happenings import Collective, Exit, LoadedOntoGpu
+from torchsan.probe.loop_events import Step
 
 
 class OtherRanksGpu:

@@ -10,7 +10,6 @@ from torchsan.findings import Finding, remedies
 from torchsan.findings.chart import Chart, Series
 from torchsan.findings.rules.numeric import EXPLODING_SCALE
 from torchsan.numeric.growth import Explosion, History, LayerGrowth
-from torchsan.numeric.updates import schedule_of
 from torchsan.probe import optimizers
 from torchsan.probe.modules import assignment_of
 
@@ -67,9 +66,9 @@ def _over_steps(explosion: Explosion) -> Finding:
         group = max(optimizer.param_groups, key=lambda group: float(group.get("lr") or 0))
         now = float(group.get("lr") or 0)
         initial = float(group.get("initial_lr", now))
-        site, text = next(iter(optimizers.creation_of(optimizer)), None), "sets the learning rate"
-        if now > initial and (schedule := schedule_of(optimizer)):
-            site, text = schedule, "raises the learning rate"
+        site, text = next(iter(optimizers.history_of(optimizer).created), None), "sets the learning rate"
+        if now > initial and (schedule := optimizers.history_of(optimizer).scheduled):
+            site, text = schedule[0], "raises the learning rate"
         rate = f"{type(optimizer).__name__} with a learning rate of {max(now, initial):.3g}"
     notes, fix = [], "lower the learning rate (try a tenth), warm it up, or clip the gradients"
     if (explosion.input_scale or 0) > LARGE_INPUT:

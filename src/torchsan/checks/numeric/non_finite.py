@@ -119,7 +119,7 @@ def _in_update(birth: Birth, found: NonFinite) -> Finding:
         f"`{birth.operation.function}.step` makes {spoiled} non-finite from finite gradients: {why}",
         label(birth.operation.site, "the update at fault"),
         fix,
-        trail=labels(label(next(iter(optimizers.creation_of(optimizer)), None), "the optimizer is made here")),
+        trail=labels(label(next(iter(optimizers.history_of(optimizer).created), None), "the optimizer is made here")),
         notes=notes,
     )
 

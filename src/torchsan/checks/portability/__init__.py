@@ -4,4 +4,4 @@ from torchsan.checks.portability import cudnn_rnn, device_assert, known_defect, 
 
 
 def members() -> list[object]:
-    return [refused, device_assert.DeviceAsserts(), device_assert, nondeterministic, cudnn_rnn, known_defect]
+    return [refused, device_assert.DeviceAsserts, device_assert, nondeterministic, cudnn_rnn, known_defect]

@@ -23,7 +23,7 @@ class SameShuffle:
     @on(TrainingPass)
     def repeated(self, this_pass: TrainingPass) -> Finding | None:
         loader = this_pass.loader()
-        if rank.current is None or loader is None or (sampler := _shuffler(loader)) is None:
+        if rank.current() is None or loader is None or (sampler := _shuffler(loader)) is None:
             return None
         previous, self._last[sampler] = self._last.get(sampler, []), this_pass.first_indices
         shared = min(len(previous), len(this_pass.first_indices))

@@ -8,27 +8,28 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.replica import STALE_OPTIMIZER
-from torchsan.probe.distributed import rank
-from torchsan.probe.distributed.landmarks import latest
+from torchsan.probe import core
+from torchsan.probe.core import When
 from torchsan.probe.frames import user_stack
-from torchsan.probe.happenings import Step
-from torchsan.probe.optimizers import all_optimizers, creation_of
+from torchsan.probe.loop_events import BeforeUpdate
+from torchsan.probe.optimizers import all_optimizers, history_of, parameters_of
+from torchsan.probe.progress import Progress
 
 
 class StaleOptimizer:
     def __init__(self) -> None:
         self._has_worked: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
-    @on(Step)
-    def stepped(self, step: Step) -> Finding | None:
-        optimizer, model = step.optimizer, latest.model()
-        if rank.current is None or model is None or optimizer in self._has_worked:
+    @on(BeforeUpdate, when=When.SAMPLED)
+    def updating(self, update: BeforeUpdate) -> Finding | None:
+        optimizer, model = update.optimizer, core.of_episode(Progress).model
+        if model is None or optimizer in self._has_worked:
             return None
-        if any(parameter.grad is not None for parameter in _parameters(optimizer)):
+        if any(map(_has_gradient, parameters_of(optimizer))):
             self._has_worked.add(optimizer)
             return None
-        held = {id(parameter) for other in all_optimizers() for parameter in _parameters(other)}
-        trained = [parameter for parameter in model.parameters() if parameter.grad is not None]
+        held = set(map(id, parameters_of(*all_optimizers())))
+        trained = list(filter(_has_gradient, model.parameters()))
         if not trained or any(id(parameter) in held for parameter in trained):
             return None
         return Finding(
@@ -37,11 +38,13 @@ class StaleOptimizer:
                 f"`{type(optimizer).__name__}` holds none of the parameters that get "
                 "gradients, so the model does not learn"
             ),
-            cause=label(next(iter(creation_of(optimizer)), None), "takes parameters that the model no longer uses"),
+            cause=label(
+                next(iter(history_of(optimizer).created), None), "takes parameters that the model no longer uses"
+            ),
             symptom=label(next(iter(user_stack()), None), "changes nothing"),
-            fix="build the optimizer after the model has been sharded or wrapped",
+            fix="build the optimizer after the model has been copied, replaced, sharded or wrapped",
         )
 
 
-def _parameters(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+def _has_gradient(parameter: torch.Tensor) -> bool:
+    return (parameter.is_leaf or parameter.retains_grad) and parameter.grad is not None

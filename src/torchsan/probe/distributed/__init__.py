@@ -3,17 +3,16 @@
 import torch.distributed as dist
 
 from torchsan.compat.dispatcher import Registrations
-from torchsan.events import RunDirectory
 from torchsan.probe.patches import Patches
 
 
-def install(patches: Patches, run: RunDirectory) -> None:
+def install(patches: Patches) -> None:
     if not dist.is_available():
         return
     from torchsan.probe.distributed import collectives, membership, replicas
 
     registrations = Registrations()
     patches.on_undo(registrations.close)
-    membership.install(patches, run)
+    membership.install(patches)
     collectives.install(patches, registrations)
     replicas.install(patches)

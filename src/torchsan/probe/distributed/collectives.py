@@ -15,7 +15,7 @@ from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
 from torchsan.compat.internals import ENGINE_CODE, at_end_of_backward, is_in_backward
 from torchsan.events.ranks import Waited
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.terms import OPERATORS, terms_of
@@ -34,9 +34,12 @@ FILE_ROLES = {
 }
 WAITED_FOR_IN_CPP = ("buffers", "buckets", "setup")
 
-_calls: "weakref.WeakKeyDictionary[dist.Work, tuple[Rank, int]]" = weakref.WeakKeyDictionary()
-_latest_work: list[Any] = []
-"""Kept alive until the caller has it, so that both are one Python object."""
+
+class _Unawaited:
+    def __init__(self) -> None:
+        self.calls: weakref.WeakKeyDictionary[dist.Work, tuple[Rank, int]] = weakref.WeakKeyDictionary()
+        self.latest: Any = None
+        """Kept alive until the caller has it, so that both are one Python object."""
 
 
 def install(patches: Patches, registrations: Registrations) -> None:
@@ -49,7 +52,7 @@ def install(patches: Patches, registrations: Registrations) -> None:
 
 
 def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    me, arguments = rank.current, {schema.name: value for schema, value in operator.named(args, kwargs)}
+    me, arguments = rank.current(), {schema.name: value for schema, value in operator.named(args, kwargs)}
     process_group = dist.ProcessGroup.unbox(arguments["process_group"])
     group = me.group_id(process_group.group_name) if me else None
     if me is None or group is None or any(tensor.is_meta for tensor in tensors_among(args[:1])):
@@ -67,9 +70,10 @@ def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     if role == "gradients" and is_in_backward():
         at_end_of_backward(functools.partial(_log_wait, me, call))
     elif not is_blocking and (work := result[-1] if isinstance(result, tuple) else result) is not None:
-        _latest_work[:] = [dist.Work.unbox(work)]
-        if _latest_work[0] is not None:
-            _calls[_latest_work[0]] = me, call
+        unawaited = core.of_probe(_Unawaited)
+        unawaited.latest = unboxed = dist.Work.unbox(work)
+        if unboxed is not None:
+            unawaited.calls[unboxed] = me, call
     return result
 
 
@@ -100,8 +104,8 @@ def _role_of_file(filename: str) -> str:
 
 
 def _wait(original: Callable[..., bool], work: "dist.Work", /, *args: Any, **kwargs: Any) -> bool:
-    issued = _calls.pop(work, None)
-    _latest_work.clear()
+    unawaited = core.of_probe(_Unawaited)
+    issued, unawaited.latest = unawaited.calls.pop(work, None), None
     if issued and not any((*args, *kwargs.values())):  # A wait with a time limit ends by itself.
         _log_wait(*issued)
     return original(work, *args, **kwargs)

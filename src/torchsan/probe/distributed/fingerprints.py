@@ -1,24 +1,55 @@
-"""Short digests of tensors."""
+"""Make short digests of tensors: sums of their bits as integers, which no order of summation changes."""
 
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
 from torchsan.compat import dispatcher
-from torchsan.compat.internals import TensorBase
+from torchsan.compat.internals import TensorBase, no_torch_function
+from torchsan.probe import core
+from torchsan.probe.readings import Readings, read_now
 
 AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+PRIME = 2**53 - 111
+"""What is left of a sum modulo this is exact in float64."""
+Tensors = Sequence[torch.Tensor | None]
 
 
-def fingerprints(tensors: Sequence[torch.Tensor | None], *, is_ordered: bool = False) -> list[str]:
-    """Sums of the bits as integers: exact, so the order of summation and the number of threads do not matter."""
-    with torch.no_grad(), dispatcher.excluded(dispatcher.INNER):
-        sums = [_sum_of_bits(tensor, is_ordered) for tensor in tensors]
-        known = [total for total in sums if total is not None]
-        # One transfer for all, as each makes a real GPU wait.
-        values = iter(_read(known))
-    return ["" if total is None else f"{zlib.crc32(str(next(values)).encode()):08x}" for total in sums]
+def fingerprints(tensors: Tensors, *, is_ordered: bool = False) -> list[str]:
+    """Empty for a tensor whose bits cannot be read. This waits for a real GPU."""
+    vectors, order = _start(tensors, is_ordered)
+    return _digests(len(tensors), order, read_now(vectors))
+
+
+def hand_in_fingerprints(tensors: Tensors, receiver: Callable[[list[str]], object]) -> None:
+    """As `fingerprints`, but those from a real GPU come with the next reading, and so cost no wait of their own."""
+    vectors, order = _start(tensors, is_ordered=False)
+    count = len(tensors)
+    if any(map(TensorBase.is_cuda.__get__, vectors)):
+        core.of_episode(Readings).hand_in(vectors, lambda sums: receiver(_digests(count, order, sums)))
+    else:
+        receiver(_digests(count, order, read_now(vectors)))
+
+
+def digest_of(parts: Sequence[str]) -> str:
+    return f"{zlib.crc32(''.join(parts).encode()):08x}"
+
+
+def _start(tensors: Tensors, is_ordered: bool) -> tuple[list[torch.Tensor], list[int]]:
+    """A vector of sums for each device, and the position of each sum's tensor."""
+    by_device: dict[int, dict[int, torch.Tensor]] = {}
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        for position, tensor in enumerate(tensors):
+            if (total := _sum_of_bits(tensor, is_ordered)) is not None:
+                by_device.setdefault(TensorBase.get_device(total), {})[position] = total
+        vectors = [torch.stack(list(sums.values())).remainder(PRIME).double() for sums in by_device.values()]
+    return vectors, [position for sums in by_device.values() for position in sums]
+
+
+def _digests(count: int, order: list[int], sums: list[float]) -> list[str]:
+    known = dict(zip(order, sums, strict=True))
+    return [digest_of([str(int(known[position]))]) if position in known else "" for position in range(count)]
 
 
 def _sum_of_bits(tensor: torch.Tensor | None, is_ordered: bool) -> torch.Tensor | None:
@@ -28,9 +59,3 @@ def _sum_of_bits(tensor: torch.Tensor | None, is_ordered: bool) -> torch.Tensor 
     if is_ordered:
         bits = bits.flatten() * torch.arange(1, bits.numel() + 1, device=TensorBase.device.__get__(bits))
     return bits.sum()
-
-
-def _read(totals: list[torch.Tensor]) -> list[int]:
-    if len({TensorBase.device.__get__(total) for total in totals}) == 1:
-        return torch.stack(totals).tolist()
-    return [int(total) for total in totals]

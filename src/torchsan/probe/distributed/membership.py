@@ -10,58 +10,60 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchsan.events import RunDirectory
 from torchsan.events.ranks import Joined, RankWriter
-from torchsan.probe import bus
-from torchsan.probe.distributed import landmarks, rank
+from torchsan.probe import bus, core
+from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.frames import Stack, user_stack
-from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.happenings import Crash, Exit, RankLeaving
 from torchsan.probe.patches import Patches
 
 WITHOUT_PEERS = ("fake", "mpi")
 """These backends have no store that the ranks share."""
 
 
-def install(patches: Patches, run: RunDirectory) -> None:
-    patches.set(rank, current=None)
+class _ExitRequest:
+    """The latest call of `sys.exit`."""
+
+    stack: Stack = ()
+    has_failed = False
+
+
+def install(patches: Patches) -> None:
     # Landmarks cost a little in every step, so a process that never becomes a rank goes without them.
-    watch_landmarks = functools.cache(lambda: landmarks.install(patches))
-    patches.wrap(c10d, "_new_process_group_helper", functools.partial(_new_group, run, watch_landmarks))
+    watch_landmarks = functools.cache(lambda: bus.attach(Landmarks))
+    patches.wrap(c10d, "_new_process_group_helper", functools.partial(_new_group, watch_landmarks))
     for module in dist, c10d:
         patches.wrap(module, "destroy_process_group", _destroy)
     patches.wrap(sys, "exit", _exit)
-    bus.subscribe(patches, Crash, lambda _: _leave((), has_failed=True))
-    bus.subscribe(patches, Exit, lambda _: _leave(_exit_request[0], has_failed=_exit_request[1]))
+    request = core.of_probe(_ExitRequest)
+    bus.subscribe(Crash, lambda _: _leave((), has_failed=True))
+    bus.subscribe(Exit, lambda _: _leave(request.stack, has_failed=request.has_failed))
+    core.current.after_fork.append(lambda: rank.become(None))
 
 
-os.register_at_fork(after_in_child=lambda: setattr(rank, "current", None))
-_exit_request: tuple[Stack, bool] = (), False
-
-
-def _new_group(
-    run: RunDirectory, on_join: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _new_group(on_join: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     members, name = list(given["global_ranks_in_group"]), str(given["group_name"])
     if not members:
         if given["backend"] in WITHOUT_PEERS:
             return original(*args, **kwargs)
-        rank.current = _join(run, given["store"], given["group_rank"], given["group_size"])
-        rank.current.pass_landmark("start", user_stack())
+        rank.become(joined := _join(given["store"], given["group_rank"], given["group_size"]))
+        joined.pass_landmark("start", user_stack())
         on_join()
-    if (me := rank.current) is not None:
+    if (me := rank.current()) is not None:
         group = me.define_group(name, members or None)
         if me.number in members:
             me.issue(group, "new_group", "", is_blocking=True)
     return original(*args, **kwargs)
 
 
-def _join(run: RunDirectory, store: Any, number: int, world: int) -> Rank:
+def _join(store: Any, number: int, world: int) -> Rank:
     """The ranks agree on a name for the job through their store, which torchrun keeps across restarts."""
     generation = store.add(f"torchsan/joins/{world}/{number}", 1)
     job = store.compare_set(f"torchsan/job/{world}/{generation}", "", os.urandom(8).hex()).decode()
-    log = RankWriter(run)
+    log = RankWriter(core.current.options.run)
     log.write(Joined(job, number, world, may_restart=os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"))
     return Rank(log, number, world, store)
 
@@ -74,9 +76,9 @@ def _destroy(original: Callable[..., None], group: Any = None) -> None:
 
 
 def _exit(original: Callable[..., None], status: Any = None, /) -> None:
-    global _exit_request
-    if rank.current is not None:
-        _exit_request = user_stack(), _is_failure(status)
+    if rank.current() is not None:
+        request = core.of_probe(_ExitRequest)
+        request.stack, request.has_failed = user_stack(), _is_failure(status)
     original(status)
 
 
@@ -85,6 +87,7 @@ def _is_failure(status: Any) -> bool:
 
 
 def _leave(stack: Stack, *, has_failed: bool, is_exit: bool = True) -> None:
-    me, rank.current = rank.current, None
-    if me is not None:
+    if (me := rank.current()) is not None:
+        bus.publish(RankLeaving())
+        rank.become(None)
         me.leave(stack, has_failed=has_failed, is_exit=is_exit)

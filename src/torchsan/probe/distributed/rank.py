@@ -11,7 +11,7 @@ from torchsan.compat.internals import is_in_backward
 from torchsan.events.marks import outline
 from torchsan.events.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
 from torchsan.events.secrets import KnownValues, known_values
-from torchsan.probe import optimizers, source
+from torchsan.probe import core, source
 from torchsan.probe.frames import Owner, Site, Stack, outward, owner_of, user_stack
 
 MOST_LANDMARKS = 48
@@ -68,7 +68,7 @@ class Rank:
         with self.lock:
             stack, progress = self.stack_id(user_stack()), [self.batch_position, *counters]
             details = {
-                "step": optimizers.steps_done,
+                "step": core.steps_done(),
                 "progress": progress,
                 "path": self._take_path(),
                 "key": key and _masked_key(key, self._secrets),
@@ -92,8 +92,17 @@ class Rank:
         return [[kind, self.stack_id(stack)] for kind, stack in list(landmarks)]
 
 
-current: Rank | None = None
-"""None outside `init_process_group` and `destroy_process_group`, and in a forked child."""
+class Membership:
+    rank: Rank | None = None
+
+
+def current() -> Rank | None:
+    """None outside `init_process_group` and `destroy_process_group`, and in a forked child."""
+    return core.current.state[Membership].rank
+
+
+def become(rank: Rank | None) -> None:
+    core.current.state[Membership].rank = rank
 
 
 def _loop_variables() -> tuple[list[int], str]:

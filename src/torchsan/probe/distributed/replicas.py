@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,25 +11,28 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Stepped
-from torchsan.probe import bus, edits, loaders
+from torchsan.probe import bus, core, edits, loaders
 from torchsan.probe.distributed import rank
-from torchsan.probe.distributed.fingerprints import fingerprints
-from torchsan.probe.distributed.landmarks import latest
+from torchsan.probe.distributed.averaging import Averaging
+from torchsan.probe.distributed.fingerprints import digest_of, fingerprints, hand_in_fingerprints
+from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.frames import Stack, user_stack
-from torchsan.probe.happenings import Collective, StateLoaded, Step
+from torchsan.probe.happenings import Collective, RankLeaving, StateLoaded
+from torchsan.probe.loop_events import SchedulerStepped, Step
 from torchsan.probe.modules import assignments_along
+from torchsan.probe.optimizers import parameters_of
 from torchsan.probe.origins import PLAIN_TYPES, origin_of, storages_of
 from torchsan.probe.patches import Patches
+from torchsan.probe.progress import Phase, Progress
+from torchsan.probe.readings import Readings
 from torchsan.probe.values import tensors_in
 
 EVERY_STEP_UNTIL, THEN_EVERY = 256, 64
 BATCHES_COMPARED = 6
-METRIC_SIZE = 64
-"""A collective of at most this many elements carries metrics, not activations."""
+POINT_TO_POINT = ("send", "recv")
 KEEP_REPLICAS_EQUAL = ("default_hooks", "powerSGD_hook", "quantization_hooks")
 
 
@@ -64,48 +66,49 @@ class Tracked:
     members: list[int] = field(default_factory=list)
 
 
-wrapped: "weakref.WeakKeyDictionary[DistributedDataParallel, Wrapped]" = weakref.WeakKeyDictionary()
+def wrapped_by(ddp: DistributedDataParallel) -> Wrapped | None:
+    return core.of_probe(Replicas).wrapped.get(ddp)
 
 
 class Replicas:
-    def __init__(self, patches: Patches) -> None:
-        self._patches = patches
+    def __init__(self) -> None:
+        self.wrapped: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapped] = weakref.WeakKeyDictionary()
+        self._averaging = Averaging()
         self._tracked: weakref.WeakKeyDictionary[Optimizer, Tracked] = weakref.WeakKeyDictionary()
         self._rate_set: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionary()
         self._names: Counter[object] = Counter()
         self._syncs: Counter[int] = Counter()
         self._last_sync: dict[int, int] = {}
-        self._weight_shapes: set[tuple[int, ...]] = set()
         self._shares_activations = self._chose_to_differ = False
 
     def _new_name(self, stack: Stack, kind: str) -> str:
         """The same on every rank, even if some rank has models of its own."""
-        place = rank.current, kind, stack[0].line if stack else 0
+        place = rank.current(), kind, stack[0].line if stack else 0
         self._names[place] += 1
         return f"{kind}:{place[2]}:{self._names[place]}"
 
     def wrap(self, original: Callable[..., None], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
         original(ddp, *args, **kwargs)
-        me = rank.current
+        me = rank.current()
         if me is None or (group := me.group_id(ddp.process_group.group_name)) is None:
             return
         named, stack = dict(ddp.module.named_parameters()), user_stack()
         ignored = {id(p) for name, p in named.items() if name in ddp.parameters_to_ignore}
         frozen = {id(p) for p in named.values() if not p.requires_grad}
         known = set(map(id, named.values())) - ignored - frozen
-        wrapped[ddp] = Wrapped(
+        self.wrapped[ddp] = Wrapped(
             weakref.ref(ddp.module), me, group, self._new_name(stack, "ddp"), stack, known, frozen, ignored
         )
         for parameter in named.values():
             edits.take_edit(parameter)  # DDP has just made them equal.
-        self._patches.set(edits, are_wanted=True)
+        core.current.tracks_edits = True
 
     def forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled():
-            model = wrapped.get(ddp)
+            model = self.wrapped.get(ddp)
             if model and model.fed < BATCHES_COMPARED and (inputs := _plain(tensors_in((args, kwargs)))):
                 model.fed += 1
-                digest = f"{zlib.crc32(''.join(fingerprints(inputs, is_ordered=True)).encode()):08x}"
+                digest = digest_of(fingerprints(inputs, is_ordered=True))
                 stack = loaders.latest_loader_stack() or user_stack()
                 model.rank.write(Fed(model.group, model.name, digest, model.rank.stack_id(stack)))
         return original(ddp, *args, **kwargs)
@@ -115,18 +118,18 @@ class Replicas:
         if not str(getattr(hook, "__module__", "")).endswith(KEEP_REPLICAS_EQUAL):
             self._choose_to_differ()
 
-    def set_rate(self, original: Callable[..., None], scheduler: LRScheduler, /, *args: Any, **kwargs: Any) -> None:
-        original(scheduler, *args, **kwargs)
-        if not torch.compiler.is_compiling() and rank.current is not None:
-            self._rate_set[scheduler.optimizer] = user_stack()
+    def on_schedule(self, stepped: SchedulerStepped) -> None:
+        if rank.current() is not None:
+            self._rate_set[stepped.scheduler.optimizer] = user_stack()
 
     def on_load(self, load: StateLoaded) -> None:
-        if edits.are_wanted:
+        if core.current.tracks_edits:
             edits.note_edit(load.module.parameters())
 
     def on_collective(self, collective: Collective) -> None:
-        if collective.role == "gradients" and self._last_sync.get(collective.group) != latest.backward_count:
-            self._last_sync[collective.group] = latest.backward_count
+        progress = core.of_episode(Progress)
+        if collective.role == "gradients" and self._last_sync.get(collective.group) != progress.backward_passes:
+            self._last_sync[collective.group] = progress.backward_passes
             self._syncs[collective.group] += 1
         if collective.role == "join":  # Join makes the weights equal again when it ends.
             self._choose_to_differ()
@@ -134,20 +137,23 @@ class Replicas:
             return
         tensor = collective.tensors[0]
         storage = next(storages_of(tensor), None)
-        self._shares_activations |= tensor.numel() > METRIC_SIZE and tensor.is_floating_point()
-        is_reduction = collective.operation == "all_reduce"
-        if hasattr(storage, "_is_trained") or (is_reduction and tuple(tensor.shape) in self._weight_shapes):
+        # Activations have a row for each sample, and are exchanged within a pass or between the stages of a pipeline.
+        is_within_pass = progress.phase in (Phase.FORWARD, Phase.BACKWARD) or collective.operation in POINT_TO_POINT
+        self._shares_activations |= is_within_pass and tensor.dim() > 1 and tensor.is_floating_point()
+        if hasattr(storage, "_is_trained"):
             self._choose_to_differ()
-        if is_reduction and storage is not None:
+        elif tensor.is_floating_point() and not self._chose_to_differ:
+            self._averaging.on_exchange(tensor)
+        if collective.operation == "all_reduce" and storage is not None:
             storage._reduced_in = collective.group
 
     def _choose_to_differ(self) -> None:
-        if rank.current is not None and not self._chose_to_differ:
+        if (me := rank.current()) is not None and not self._chose_to_differ:
             self._chose_to_differ = True
-            rank.current.write(ChoseToDiffer())
+            me.write(ChoseToDiffer())
 
     def on_step(self, step: Step) -> None:
-        me, optimizer = rank.current, step.optimizer
+        me, optimizer = rank.current(), step.optimizer
         if me is None or me.world == 1:
             return
         tracked = self._tracked.get(optimizer) or self._tracked.setdefault(
@@ -156,8 +162,8 @@ class Replicas:
         tracked.steps += 1
         if tracked.steps > EVERY_STEP_UNTIL and tracked.steps % THEN_EVERY:
             return
-        parameters = _plain(parameter for group in optimizer.param_groups for parameter in group["params"])
-        model = next((m for m in wrapped.values() if m.rank is me and _holds_any(m, parameters)), None)
+        parameters = _plain(parameters_of(optimizer))
+        model = next((m for m in self.wrapped.values() if m.rank is me and _holds_any(m, parameters)), None)
         group, parameters = (
             (model.group, self._replicated(model, parameters)) if model else _reduced_by_hand(parameters)
         )
@@ -166,32 +172,29 @@ class Replicas:
         if tracked.members != (members := [id(p) * 2 + (p.grad is not None) for p in parameters]):
             tracked.members = members
             me.write(_definition(me, tracked.name, model, parameters))
-            self._weight_shapes |= _shapes_of_copies(parameters) if model else set()
+            if model:
+                self._averaging.watch(model.module)
             for storage in (storage for parameter in parameters for storage in storages_of(parameter)):
                 storage._is_trained = True
-        gradients = [parameter.grad for parameter in parameters]
+        gradients, latest = [parameter.grad for parameter in parameters], core.of_episode(Landmarks)
         stacks = {"step": user_stack(), "forward": _outside_of(model, latest.forward), "backward": latest.backward}
         stacks["rate"] = self._rate_set.get(optimizer, ())
         for kind, tensors in ("w", parameters), ("g", gradients):
             stacks.update((f"{kind}{at}", edits.take_edit(t)) for at, t in enumerate(tensors) if t is not None)
         rates = [float(settings.get("lr") or 0) for settings in optimizer.param_groups]
         suspects = {name: me.stack_id(stack) for name, stack in stacks.items() if stack}
-        prints = fingerprints(parameters), fingerprints(gradients)
-        me.write(Stepped(group, tracked.name, tracked.steps, self._syncs[group], rates, *prints, suspects))
+        head, count = (group, tracked.name, tracked.steps, self._syncs[group], rates), len(parameters)
+        hand_in_fingerprints(
+            [*parameters, *gradients], lambda prints: me.write(Stepped(*head, prints[:count], prints[count:], suspects))
+        )
 
     def _replicated(self, model: Wrapped, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
         """What lies outside the wrapped module is a shard if the script exchanges activations, else a replica too."""
         module = model.module()
         inside = set(map(id, module.parameters())) if module is not None else set()
-        elsewhere = {key for other in wrapped.values() if other is not model for key in other.synchronised}
+        elsewhere = {key for other in self.wrapped.values() if other is not model for key in other.synchronised}
         wanted = (p for p in parameters if id(p) in inside or not (self._shares_activations or id(p) in elsewhere))
         return [parameter for parameter in wanted if id(parameter) not in model.ignored]
-
-
-def _shapes_of_copies(parameters: Sequence[torch.Tensor]) -> set[tuple[int, ...]]:
-    """Weights are averaged one by one, or flattened together. A short vector could be metrics."""
-    total = sum(parameter.numel() for parameter in parameters)
-    return {tuple(p.shape) for p in parameters if p.dim() > 1} | ({(total,)} if total > METRIC_SIZE else set())
 
 
 def _outside_of(model: Wrapped | None, stack: Stack) -> Stack:
@@ -224,7 +227,7 @@ def _reduced_by_hand(parameters: Sequence[torch.Tensor]) -> tuple[int | None, li
 
 
 def _definition(me: Rank, name: str, model: Wrapped | None, parameters: Sequence[torch.Tensor]) -> ModelDefined:
-    module = model.module() if model else latest.model()
+    module = model.module() if model else core.of_episode(Progress).model
     paths = {id(parameter): path for path, parameter in module.named_parameters()} if module is not None else {}
     names = [paths.get(id(p), f"parameter {at} of the optimizer") for at, p in enumerate(parameters)]
     if model is None or module is None:
@@ -246,12 +249,12 @@ def _assignment_stack(module: nn.Module, path: str) -> Stack:
 
 
 def install(patches: Patches) -> None:
-    replicas = Replicas(patches)
+    replicas = core.of_probe(Replicas)
     patches.wrap(DistributedDataParallel, "__init__", replicas.wrap)
     patches.wrap(DistributedDataParallel, "forward", replicas.forward)
     patches.wrap(DistributedDataParallel, "register_comm_hook", replicas.add_hook)
-    for scheduler in LRScheduler, ReduceLROnPlateau:
-        patches.wrap(scheduler, "step", replicas.set_rate)
-    bus.subscribe(patches, Collective, replicas.on_collective)
-    bus.subscribe(patches, StateLoaded, replicas.on_load)
-    bus.subscribe(patches, Step, replicas.on_step)
+    bus.subscribe(SchedulerStepped, replicas.on_schedule)
+    bus.subscribe(RankLeaving, lambda _: core.of_episode(Readings).read())
+    bus.subscribe(Collective, replicas.on_collective)
+    bus.subscribe(StateLoaded, replicas.on_load)
+    bus.subscribe(Step, replicas.on_step)

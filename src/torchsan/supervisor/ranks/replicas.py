@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Stepped
+from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Rewrote, Stepped
 from torchsan.findings import Finding, Label, Rule, remedies
 from torchsan.findings.rules import replica as rules
 from torchsan.supervisor.ranks.explain import AGREE
@@ -40,6 +40,7 @@ class Replicas:
     _drift: dict[tuple[Group, str], Finding] = field(default_factory=dict)
     _batches: dict[tuple[Group, str], dict[int, list[str]]] = field(default_factory=dict)
     _loaders: dict[tuple[Group, str], Stack] = field(default_factory=dict)
+    _rewritten_from: dict[str, str] = field(default_factory=dict)
     _chose_to_differ: bool = False
 
     def take(self, rank: Rank, record: Record) -> None:
@@ -53,6 +54,8 @@ class Replicas:
             self._loaders.setdefault(key, rank.stacks[record.stack])
         elif isinstance(record, ChoseToDiffer):
             self._chose_to_differ = True
+        elif isinstance(record, Rewrote):  # The script has made weights equal that were not.
+            self._chose_to_differ |= self._rewritten_from.setdefault(record.after, record.before) != record.before
 
     def findings(self, ranks: dict[int, Rank]) -> list[Finding]:
         """Only at the end: a later record may show that the ranks differ on purpose."""

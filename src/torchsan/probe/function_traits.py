@@ -1,4 +1,4 @@
-"""What the tape has to know about a torch function before it is called."""
+"""What the function mode and its tape have to know about a torch function before it is called."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -18,6 +18,8 @@ ENTRIES = {"tensor", "as_tensor", "asarray", "new_tensor"}
 READS = {"item", "__bool__", "__float__", "__format__", "__repr__"}
 TESTS = {"isnan", "isinf", "isfinite"}
 WRITING_OPERATORS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")}
+LOSS_ENDINGS = ("loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
+"""Of the names of torch's own losses."""
 CHANGE_NO_VALUE = {"requires_grad_", "detach_"}
 
 
@@ -34,6 +36,7 @@ class Traits(NamedTuple):
     """It brings in data from outside torch."""
     is_read: bool = False
     is_test: bool = False
+    is_loss: bool = False
     native: Callable[..., Any] | None = None
     """The C method behind a replaced one. A mode is handed the replacement even where the C method was called."""
 
@@ -55,9 +58,8 @@ def traits_of(function: Any) -> Traits:
         "is_read": name in READS,
         "is_test": name in TESTS,
     }
-    return Traits(
-        name, is_plain=native is None and not any(special.values()), is_method=is_method, native=native, **special
-    )
+    is_plain, is_loss = native is None and not any(special.values()), name.endswith(LOSS_ENDINGS)
+    return Traits(name, is_plain=is_plain, is_method=is_method, is_loss=is_loss, native=native, **special)
 
 
 def _of_property(name: str, access: str) -> Traits:

@@ -1,0 +1,83 @@
+"""Run the checks on events, and decide whether `--keep-going` goes past a fault."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torchsan.activation.finding_log import FindingLog
+from torchsan.checks.check import Check
+from torchsan.checks.labels import label
+from torchsan.findings import Finding
+from torchsan.probe import bus, core
+from torchsan.probe.faults import Failure, Fault
+from torchsan.probe.handlers import would_be_handled
+from torchsan.probe.patches import Patches
+
+
+class _FailedChecks(set[Check]):
+    """Those that are off for the rest of an episode."""
+
+
+def install(patches: Patches, checks: Sequence[Check]) -> None:
+    for check in checks:
+        for kind in check.kinds:
+            if not issubclass(kind, Fault):
+                bus.subscribe(kind, functools.partial(_on_event, check), check.when)
+    bus.subscribe(Fault, functools.partial(_on_fault, checks))
+    patches.wrap(threading, "excepthook", _on_thread_death)
+
+
+def _on_event(check: Check, event: object) -> None:
+    if finding := _run(check, event):
+        core.of_episode(FindingLog).add(finding)
+
+
+def _on_fault(checks: Sequence[Check], fault: Fault) -> None:
+    """Give the error one explanation: that of the first check to offer any."""
+    log, is_failure = core.of_episode(FindingLog), isinstance(fault, Failure)
+    # A refusal passes through `backward` or DataParallel on its way out.
+    if (is_failure and any(known in str(fault.error) for known in log.refusals)) or fault.scene.is_at_debugger_prompt:
+        return
+    offers = (_run(check, fault) for check in checks if isinstance(fault, check.kinds))
+    finding = next(filter(None, offers), None) or (_warning_at(fault, log) if is_failure else None)
+    if finding is None:
+        return
+    finding = replace(finding, raises=True)
+    if core.current.options.keep_going and fault.can_go_on and not would_be_handled(fault.error, fault.scene):
+        fault.is_forgiven = True
+    else:
+        log.add_raised(finding, fault)
+    if fault.is_forgiven or fault.is_beyond_recovery:
+        log.add(finding)
+
+
+def _warning_at(fault: Fault, log: FindingLog) -> Finding | None:
+    """An earlier warning whose symptom is the line that now fails. It has turned out to be an error."""
+    failed = label(fault.scene.site)
+    for finding in log.found.values():
+        if failed and finding.symptom and (finding.symptom.file, finding.symptom.line) == (failed.file, failed.line):
+            return None if finding.raises or finding.rule.severity != "warning" else finding
+    return None
+
+
+def _run(check: Check, event: object) -> Finding | None:
+    failed = core.of_episode(_FailedChecks)
+    if check in failed:
+        return None
+    try:
+        with bus.muted():
+            return check.function(core.of_episode(check.owner), event) if check.owner else check.function(event)
+    except Exception as error:
+        failed.add(check)
+        core.of_episode(FindingLog).add_internal_error(f"the check `{check.function.__qualname__}`, now off,", error)
+        return None
+
+
+def _on_thread_death(original: Callable[[Any], None], death: Any) -> None:
+    """Count an error that nobody caught in a thread, though the command may yet end well."""
+    log = core.of_episode(FindingLog)
+    for finding in log.explanations_of(death.exc_value) if death.exc_value is not None else ():
+        log.add(finding)
+    original(death)

@@ -1,0 +1,41 @@
+"""Write the count of optimizer steps to the log: ever less often, so that a month's log holds about a thousand."""
+
+import os
+import time
+
+from torchsan.activation.finding_log import FindingLog
+from torchsan.events import Kind
+from torchsan.probe import bus, core
+from torchsan.probe.happenings import Exit
+from torchsan.probe.loop_events import OptimizerCreated, Step
+
+STEPS_ALL_LOGGED, LEAST_SECONDS, SHARE_OF_RUN = 100, 5, 0.01
+
+
+class StepLog:
+    def __init__(self) -> None:
+        self._log, self._findings = core.current.log, core.of_episode(FindingLog)
+        self._began, self._next_time = time.monotonic(), 0.0
+        self._raises_logged = 0
+        self._stepped_in: int | None = None
+        self._has_optimizer = False
+
+    @bus.on(OptimizerCreated)
+    def on_optimizer(self, _: OptimizerCreated) -> None:
+        if not core.steps_done() and not self._has_optimizer:
+            self._has_optimizer = True
+            self._log.write(Kind.OPTIMIZER_CREATED)
+
+    @bus.on(Step)
+    def on_step(self, step: Step) -> None:
+        self._stepped_in, now = os.getpid(), time.monotonic()
+        has_survived_error = self._raises_logged != self._findings.raises_logged
+        if now >= self._next_time or step.count <= STEPS_ALL_LOGGED or has_survived_error:
+            self._next_time = now + max(LEAST_SECONDS, (now - self._began) * SHARE_OF_RUN)
+            self._raises_logged = self._findings.raises_logged
+            self._log.write(Kind.STEP, count=step.count)
+
+    @bus.on(Exit)
+    def on_exit(self, _: Exit) -> None:
+        if self._stepped_in == os.getpid():  # Each epoch's DataLoader workers inherit the count.
+            self._log.write(Kind.STEP, count=core.steps_done(), at_exit=True)

@@ -1,0 +1,117 @@
+"""Connect one episode's watch to the probe: its events, its function mode and its calls of modules."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torchsan.compat.internals import loss_scale_of, no_torch_function
+from torchsan.compat.modes import dispatch_mode_count
+from torchsan.numeric import weight_edits
+from torchsan.numeric.reactions import Reactions
+from torchsan.numeric.recorder import Recorder, stop_taping
+from torchsan.numeric.tape import storage_of
+from torchsan.numeric.troubles import Harm
+from torchsan.numeric.watch import Watch
+from torchsan.numeric.whole_calls import ModuleCalls
+from torchsan.probe import bus, core
+from torchsan.probe.frames import user_stack
+from torchsan.probe.function_mode import MainMode, unwatched
+from torchsan.probe.happenings import Collective, Exit, Uncaught
+from torchsan.probe.loop_events import (
+    BackwardEnded,
+    BackwardFailed,
+    BeforeUpdate,
+    LossScaled,
+    ModeEnded,
+    OptimizerCreated,
+    ScalerStepped,
+    Step,
+    ZeroGrad,
+)
+from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
+
+
+class NumericListener:
+    def __init__(self) -> None:
+        watch = self._watch = core.of_episode(Watch)
+        self._reactions = Reactions(watch)
+        self._recorder = core.of_episode(MainMode).mode.tape = Recorder(watch.tapes, self._reactions)
+        core.current.surround_module = ModuleCalls(self._recorder, watch.models, watch.scales.layers).surround
+        self._has_failed = False
+
+    def forget(self) -> None:
+        self._watch.forget()
+        self._reactions.after_backward()
+        weight_edits.forget()
+
+    @bus.on(BackwardEnded)
+    def after_backward(self, ended: BackwardEnded) -> None:
+        self._safely(self._watch.after_backward, ended.backward.outputs, ended.backward.seeds)
+        self._reactions.after_backward()
+
+    @bus.on(BackwardFailed)
+    def on_failed_backward(self, failed: BackwardFailed) -> None:
+        def suspect() -> None:
+            watch, backward, site = self._watch, failed.backward, next(iter(user_stack()), None)
+            watch.catch_up()
+            watch.suspicion = watch.suspect(Harm.GRADIENT, backward.outputs, site, seeds=backward.seeds, spoiled=[])
+
+        if "returned nan" in str(failed.error):  # `detect_anomaly`
+            self._safely(suspect)
+
+    @bus.on(LossScaled)
+    def on_scaled(self, scaled: LossScaled) -> None:
+        self._watch.loss_scale = loss_scale_of(scaled.scaler)
+
+    @bus.on(ZeroGrad, ScalerStepped)
+    def end_accumulation(self, _: object) -> None:
+        self._safely(self._watch.end_accumulation)
+
+    @bus.on(BeforeUpdate)
+    def before_update(self, event: BeforeUpdate) -> None:
+        self._safely(self._watch.before_update, event.optimizer)
+
+    @bus.on(Step)
+    def after_update(self, _: Step) -> None:
+        self._safely(self._watch.after_update)
+
+    @bus.on(OptimizerCreated)
+    def on_optimizer(self, _: OptimizerCreated) -> None:
+        self._watch.scales.on_new_optimizer()
+
+    @bus.on(ReplicasStarting, ReplicasReturned)
+    def on_replicas(self, event: ReplicasStarting | ReplicasReturned) -> None:
+        self._watch.models.on_replicas(event)
+
+    @bus.on(Collective)
+    def mark_received(self, collective: Collective) -> None:
+        for tensor in collective.tensors if collective.role in ("", "batchnorm", "fsdp") else ():
+            if (storage := storage_of(tensor)) is not None:
+                storage._is_received = True
+
+    @bus.on(ModeEnded)
+    def on_mode_ended(self, ended: ModeEnded) -> None:
+        self._safely(self._watch.catch_up)
+        self._watch.tapes.forget()
+        stop_taping(self._watch.tapes, ended.reason)
+
+    @bus.on(Uncaught)
+    def on_uncaught(self, uncaught: Uncaught) -> None:
+        if not self._has_failed:
+            self._safely(self._watch.catch_up)
+            unwatched(self._reactions.on_crash, uncaught.error)
+
+    @bus.on(Exit)
+    def on_exit(self, _: Exit) -> None:
+        for action in self._watch.catch_up, self._reactions.at_exit, self._watch.at_exit:
+            self._safely(action)
+
+    def _safely(self, action: Callable[..., None], *args: Any) -> None:
+        """Run it unless a dispatch mode of the script's would see our operators. A failure ends the whole watch."""
+        if self._has_failed or self._watch.found is not None or dispatch_mode_count():
+            return
+        try:
+            with no_torch_function():
+                action(*args)
+        except Exception as error:
+            self._has_failed = True
+            self._recorder.fail(error)

@@ -1,0 +1,106 @@
+"""The probe and its episodes, which own all that torchsan remembers in a watched process."""
+
+import os
+from collections.abc import Callable
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from torchsan.config import ProbeOptions
+from torchsan.events import EventWriter, RunDirectory
+from torchsan.probe.patches import Patches
+
+T = TypeVar("T")
+SurroundModule = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Takes torch's own `__call__`, the module and its arguments, and makes the call."""
+
+
+class When(IntEnum):
+    """In which steps an observer looks. The first steps are sampled too."""
+
+    ALWAYS = 0
+    SAMPLED = 1
+    FIRST = 2
+
+
+class Subscription(NamedTuple):
+    kinds: tuple[type, ...]
+    function: Callable[..., object]
+    when: When
+    owner: type | None
+    """For a method: the class, of which each episode has one instance."""
+
+
+class State(dict[type, Any]):
+    """One instance of each class, made on first use."""
+
+    def __missing__(self, kind: type) -> Any:
+        return self.setdefault(kind, kind())
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, kind: type[T]) -> T: ...
+
+
+class Episode:
+    """What one program, test or block has seen."""
+
+    def __init__(self) -> None:
+        self.state = State()
+        self.patches = Patches()
+        self.steps = 0
+        self.forgiven = 0
+        """The faults that `--keep-going` has gone past."""
+        self.pace = When.FIRST
+        """What the present step is. The schedule sets it."""
+        self.listeners: dict[type, list[tuple[Subscription, Callable[[Any], object]]]] = {}
+        """For each kind of event that has been asked about at this pace."""
+        self.failed: list[Subscription] = []
+
+
+class Probe:
+    """One activation: its patches, its listeners, and what it knows of objects that outlive an episode."""
+
+    def __init__(self, options: ProbeOptions, log: EventWriter) -> None:
+        self.options, self.log = options, log
+        self.patches, self.state, self.episode = Patches(), State(), Episode()
+        self.subscriptions: list[Subscription] = []
+        self.after_fork: list[Callable[[], object]] = []
+        """Called in a forked child."""
+        self.surround_module: SurroundModule = lambda call, module, args, kwargs: call(module, *args, **kwargs)
+        # These are read for every operator or module, hence not in `state`.
+        self.tracks_edits = False
+        self.writes_from_gpu = 0
+
+    def open(self) -> None:
+        """Make this the current probe, until `close`."""
+        global current
+        self.patches.on_undo(lambda previous=current: globals().update(current=previous))  # type: ignore[misc]
+        current = self
+
+    def close(self) -> None:
+        self.episode.patches.undo()
+        self.patches.undo()
+
+    def begin_episode(self) -> None:
+        self.episode.patches.undo()
+        self.episode = Episode()
+        for subscription in self.subscriptions:
+            if subscription.owner:
+                self.episode.state[subscription.owner]
+
+
+current = Probe(ProbeOptions(""), EventWriter(RunDirectory("")))
+"""Nobody listens to this first one. It serves the wrappers that other code still holds once a probe is closed."""
+os.register_at_fork(after_in_child=lambda: [action() for action in current.after_fork])
+
+
+def of_probe(kind: type[T]) -> T:
+    return current.state[kind]
+
+
+def of_episode(kind: type[T]) -> T:
+    return current.episode.state[kind]
+
+
+def steps_done() -> int:
+    return current.episode.steps

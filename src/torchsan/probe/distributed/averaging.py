@@ -1,0 +1,58 @@
+"""Notice a script that averages the weights itself, through a copy of them, as local SGD does."""
+
+import weakref
+
+import torch
+from torch import nn
+
+from torchsan.events.ranks import Rewrote
+from torchsan.probe import bus
+from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.fingerprints import digest_of, fingerprints
+from torchsan.probe.happenings import RankLeaving
+from torchsan.probe.loop_events import BeforeUpdate, ModelCall
+from torchsan.probe.origins import PLAIN_TYPES
+
+MOST_RECORDS = 64
+
+
+class Averaging:
+    """Logs what the weights were and became, if they change after an exchange of what may be their copy.
+
+    A shape proves nothing. The supervisor takes it for averaging only if weights that differed have become equal.
+    """
+
+    def __init__(self) -> None:
+        self._modules: list[weakref.ref[nn.Module]] = []
+        self._sizes: set[int] = set()
+        self._before: list[str] = []
+        self._records = 0
+
+    def watch(self, module: weakref.ref[nn.Module]) -> None:
+        if not self._modules:
+            for kind in BeforeUpdate, ModelCall, RankLeaving:
+                bus.subscribe(kind, self._compare)
+        if module not in self._modules:
+            self._modules.append(module)
+        self._sizes = {weight.numel() for weight in self._weights() if weight.dim() > 1}
+
+    def on_exchange(self, tensor: torch.Tensor) -> None:
+        """Weights travel one by one, or flattened together."""
+        if self._sizes and not self._before and self._records < MOST_RECORDS:
+            is_flat = tensor.dim() == 1 and tensor.numel() >= min(self._sizes)
+            self._before = fingerprints(self._weights()) if is_flat or tensor.numel() in self._sizes else []
+
+    def _compare(self, event: object) -> None:
+        if self._before and (me := rank.current()) is not None:
+            pairs = zip(self._before, fingerprints(self._weights()), strict=False)
+            if changed := [(before, after) for before, after in pairs if before != after]:
+                me.write(Rewrote(*map(digest_of, zip(*changed, strict=True))))
+                self._records += 1
+            if not isinstance(
+                event, BeforeUpdate
+            ):  # That may be an outer optimizer's, whose result is yet to be copied.
+                self._before = []
+
+    def _weights(self) -> list[torch.Tensor]:
+        modules = (module for reference in self._modules if (module := reference()) is not None)
+        return [weight for module in modules for weight in module.parameters() if type(weight) in PLAIN_TYPES]
