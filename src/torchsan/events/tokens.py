@@ -78,8 +78,9 @@ def _named_values(text: str) -> Iterator[Span]:
         name, sign, group = found["name"], found["sign"], "quoted" if found["quote"] else "bare"
         value = found[group]
         secrecy = Secrecy.MAYBE if name == "Basic" else secrecy_of(name)
-        if not secrecy:
-            continue
+        words_before = text[max(found.start() - 20, 0) : found.start()].split()
+        if not secrecy or (words_before and not secrecy_of(f"{words_before[-1]} {name}") and name != "Basic"):
+            continue  # Also "the forward pass: float32".
         is_prose = sign.strip() in ("", "is") and not name.startswith("--") and name not in ("Bearer", "Basic", "login")
         if is_prose:  # "wrong password 'abc'", but not "unknown token 'abc'".
             is_masked = "pass" in name.lower()[:-2] and (group == "quoted" or _is_odd(value))
