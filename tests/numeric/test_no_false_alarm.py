@@ -168,7 +168,18 @@ HEALTHY = {
     "large weights between normalisations": """
         layers = [layer for i in range(6) for layer in (nn.Linear(64 if i else 4, 64), nn.LayerNorm(64))]
         model = nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for layer in model[::2]:
+            nn.init.normal_(layer.weight)
+        train(lambda _: F.cross_entropy(model(x), y))
+        """,
+    "growth that a layer of the script's own normalises, whatever its name": """
+        class Rescale(nn.Module):
+            def forward(self, h):
+                return h / h.square().mean(1, keepdim=True).sqrt()
+        model = nn.Sequential(*(nn.Linear(64 if i else 4, 64) for i in range(4)), Rescale()).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for layer in model[:4]:
             nn.init.normal_(layer.weight)
         train(lambda _: F.cross_entropy(model(x), y))
         """,

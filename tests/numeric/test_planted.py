@@ -1,4 +1,4 @@
-"""One source of NaN or infinity, planted at a random line and step of a random model."""
+"""One source of NaN or infinity, planted at a random line, step and micro-batch of a random model."""
 
 import math
 
@@ -52,11 +52,12 @@ class Net(nn.Module):
 self = Net().to(device)
 optimizer = torch.optim.Adam(self.parameters())
 for step in range({step} + 2):
-    ok = float(step != {step})
-    h = self(torch.randn(6, 8, device=device), ok)
-    {outside}
     optimizer.zero_grad()
-    F.mse_loss(h, torch.rand_like(h)).backward()
+    for part in range({parts}):
+        ok = float((step, part) != ({step}, {part}))
+        h = self(torch.randn(6, 8, device=device), ok)
+        {outside}
+        F.mse_loss(h, torch.rand_like(h)).backward()
     optimizer.step()
 """
 
@@ -66,17 +67,20 @@ for step in range({step} + 2):
     lines=st.lists(st.sampled_from(HARMLESS), min_size=2, max_size=8),
     fault=st.sampled_from(PLANTED),
     places=st.tuples(st.floats(0, 1), st.floats(0, 1)),
-    step=st.integers(0, 5),
+    step=st.sampled_from([0, 1, 2, 3, 6, 11]),
+    micro_batches=st.tuples(st.integers(1, 4), st.integers(0, 3)),
     seed=st.integers(0, 99),
     gpus=st.integers(0, 1),
 )
-def test_the_planted_operation_is_named(tmp_path_factory, lines, fault, places, step, seed, gpus):
+def test_the_planted_operation_is_named(tmp_path_factory, lines, fault, places, step, micro_batches, seed, gpus):
     phase, operator, line = fault
     position, end_of_forward = (math.floor(place * len(lines)) for place in places)
     lines = [*lines[:position], f"{line}  # cause", *lines[position:]]
-    inside, outside = "\n        ".join(lines[:end_of_forward]), "\n    ".join(lines[end_of_forward:])
+    inside, outside = "\n        ".join(lines[:end_of_forward]), "\n        ".join(lines[end_of_forward:])
     folder = tmp_path_factory.mktemp("planted")
-    script = write_script(folder, PROGRAM.format(inside=inside, outside=outside, step=step, seed=seed))
+    parts, part = micro_batches[0], micro_batches[1] % micro_batches[0]
+    source = PROGRAM.format(inside=inside, outside=outside, step=step, parts=parts, part=part, seed=seed)
+    script = write_script(folder, source)
 
     (finding,) = verdict_on(folder, script, gpus).findings
 

@@ -1,0 +1,130 @@
+"""The probe owns its state, and tells checks of the training loop."""
+
+import gc
+import sys
+import weakref
+
+import pytest
+import torch
+from harness import marked_lines, watched, write_script
+from torch import nn
+
+from torchsan.activation import activate
+from torchsan.checks.check import checks_of, on
+from torchsan.checks.labels import label
+from torchsan.findings import Finding, Rule, Severity
+from torchsan.probe import bus, core
+from torchsan.probe.core import When
+from torchsan.probe.frames import user_stack
+from torchsan.probe.loop_events import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
+
+NEVER_CLEARED = Rule("device/never-cleared", Severity.WARNING, "Gradients pile up", "", wrong="", right="")
+LOOP = """
+    model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    for batch in torch.utils.data.DataLoader(torch.ones(2, 2)):
+        nn.MSELoss()(model(batch), batch).backward()  # cause
+        optimizer.step()
+        scheduler.step()
+"""
+
+
+class MissingZeroGrad:
+    are_used = False
+
+    @on(Step, ZeroGrad)
+    def note(self, event):
+        self.are_used = isinstance(event, Step)
+
+    @on(Backward)
+    def accumulates(self, _):
+        return Finding(NEVER_CLEARED, "piles up", label(user_stack()[0]), "clear") if self.are_used else None
+
+
+def train(model, steps, micro_batches=1, around=lambda step: step()):
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step():
+        for _ in range(micro_batches):
+            model(torch.randn(4, 8, dtype=model[0].weight.dtype)).float().square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return [around(step) for _ in range(steps)]
+
+
+@pytest.mark.parametrize("clearing", ["", "        optimizer.zero_grad()"])
+def test_a_check_finds_a_missing_zero_grad_from_events_alone(check, tmp_path, monkeypatch, clearing):
+    monkeypatch.setattr(activate, "all_checks", lambda: checks_of(MissingZeroGrad))
+    lines = [{finding.cause.line} for finding in check(LOOP + clearing, gpus=0).findings]
+    assert lines == [marked_lines(tmp_path / "train.py")] * (not clearing)
+
+
+def test_the_loop_is_told_in_order_without_the_numeric_family(tmp_path, monkeypatch):
+    heard = []
+
+    @on(Batch, ModelCall, LossCalled, Backward, Step, SchedulerStepped)
+    def listen(event):
+        heard.append(type(event))
+
+    monkeypatch.setattr(activate, "all_checks", lambda: checks_of(listen))
+    with watched(tmp_path, 0):
+        exec(write_script(tmp_path, LOOP).read_text(), {})
+    assert heard == [SchedulerStepped, *[Batch, ModelCall, ModelCall, LossCalled, Backward, Step, SchedulerStepped] * 2]
+
+
+def test_the_schedule_thins_out_and_starts_again_when_the_program_changes(tmp_path):
+    first, sampled = [], []
+    with watched(tmp_path, 0):
+        bus.subscribe(Step, lambda step: first.append(step.count), When.FIRST)
+        bus.subscribe(Step, lambda step: sampled.append(step.count), When.SAMPLED)
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for rows in [4] * 12 + [3] * 4:
+            model(torch.ones(rows, 2)).sum().backward()
+            optimizer.step()
+    assert (first, sampled) == ([1, 2, 3, 13, 14, 15], [1, 2, 3, 5, 9, 13, 14, 15])
+
+
+@pytest.mark.parametrize(("micro_batches", "dtype"), [(1, torch.float32), (8, torch.float32), (8, torch.bfloat16)])
+def test_a_steady_step_reads_values_once_and_a_sampled_one_three_times_at_most(tmp_path, micro_batches, dtype):
+    def count_reads(step):
+        reads = []
+
+        def profile(frame, event, function):
+            if event == "c_call" and function.__name__ in ("item", "tolist"):
+                reads.append(frame.f_globals["__name__"].startswith("torchsan"))
+
+        sys.setprofile(profile)
+        try:
+            step()
+        finally:
+            sys.setprofile(None)
+        return sum(reads)
+
+    with watched(tmp_path, 0):
+        model = nn.Sequential(*(part for _ in range(5) for part in (nn.Linear(8, 8), nn.LayerNorm(8)))).to(dtype)
+        reads = train(model, 8, micro_batches, count_reads)
+    assert (reads[5:], max(reads)) == ([1, 1, 1], 3)
+
+
+@pytest.mark.parametrize("gpus", [0, 1])
+def test_a_closed_probe_is_collected(tmp_path, gpus):
+    with watched(tmp_path, gpus):
+        model = nn.Sequential(nn.Linear(8, 8))
+        train(model, 2)
+        probe, episode = weakref.ref(core.current), weakref.ref(core.current.episode)
+    gc.collect()
+    assert (probe(), episode()) == (None, None)
+
+
+def test_an_unread_backward_pass_does_not_keep_the_model_alive(tmp_path):
+    with watched(tmp_path, 0):
+        model = nn.Linear(8, 8)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(1, 8)).sum().backward()
+        weight = weakref.ref(model.weight)
+        del model, optimizer
+        gc.collect()
+        assert weight() is None
