@@ -35,7 +35,7 @@ def verdict_with(text):
         text,
         symptom=replace(label, line=9, text=f"`{text}` on the cpu"),
         notes=[text],
-        edit=Edit(3, text, text),
+        edits=[Edit(label.file, 3, 1, 3, 2, text, text), Edit(f"/other/{text}.py", 1, 1, 2, 1, text, f"{text}\nb")],
         module=text,
         charts=[chart],
         remedy=text,

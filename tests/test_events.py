@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchsan.events import EventReader, EventWriter, Kind, RunDirectory, UnreadableRun, writer
-from torchsan.findings import Outcome
+from torchsan.findings import Edit, Outcome
 from torchsan.supervisor import judge
 
 STORED = Path(__file__).parent / "stored"
@@ -66,4 +66,5 @@ def test_stored_run_of_format_1_opens_whole():
     verdict = judge([RunDirectory(str(STORED / "run-format-1"))])
     (finding,) = verdict.findings
     assert (finding.rule.id, finding.severity, finding.cause.line) == ("device/output-left-gpu", "error", 13)
-    assert finding.edit.after.strip() == "out = torch.zeros(x.shape, device=x.device)"
+    before, after = "        out = torch.zeros(x.shape)", "        out = torch.zeros(x.shape, device=x.device)"
+    assert finding.edits == [Edit("/project/train.py", 13, 1, 13, 35, after, before)]

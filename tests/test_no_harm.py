@@ -51,7 +51,7 @@ def test_faulty_check_is_switched_off_and_the_others_go_on(tmp_path, check, monk
         raise ZeroDivisionError("our mistake")
 
     others = activate.all_checks
-    monkeypatch.setattr(activate, "all_checks", lambda: [*checks_of(faulty), *others()])
+    monkeypatch.setattr(activate, "all_checks", lambda *given: [*checks_of(faulty), *others(*given)])
     verdict = check(TRAIN, keep_going=True)
     (problem,) = verdict.problems
     assert (calls, verdict.steps, (tmp_path / "trained").exists()) == ([1], 3, True)

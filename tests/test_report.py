@@ -23,7 +23,7 @@ WARNING = Finding(
     "keep it",
     symptom=Label("/code/main.py", 120, "shows here", "flow(x)", 0, 7),
     trail=[Label("/code/flow.py", 12, "copied here", "    z[:] = x", 4, 8)],
-    edit=Edit(9, SOURCE, "    z = x.new_zeros(n)"),
+    edits=[Edit("/code/flow.py", 9, 9, 9, 20, "x.new_zeros", SOURCE)],
     module="`blocks.0` (Coupling)",
     step=0,
     ranks=[0, 1, 2, 5],

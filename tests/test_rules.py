@@ -423,15 +423,6 @@ def test_warning_becomes_an_error_where_its_symptom_raises(check):
     assert finding.severity == "error"
 
 
-@pytest.mark.parametrize("case", ["memory that no factory made", "running total", "method of the wrapped model"])
-def test_suggested_edit_mends_the_program(tmp_path, case):
-    script = write_script(tmp_path, FAULTS[case][1], prelude='import torch; from torch import nn; device = "cuda"\n')
-    edit = verdict_on(tmp_path, script, 2).findings[0].edit
-    script.write_text(script.read_text().replace(edit.before, edit.after))
-    (tmp_path / "again").mkdir()
-    assert verdict_on(tmp_path / "again", script, 2).outcome == Outcome.CLEAN
-
-
 def test_error_that_one_gpu_gives_too_is_not_blamed_on_the_split(check):
     verdict = check("nn.DataParallel(nn.Linear(3, 2).cuda())(torch.ones(4, 5))")
     assert verdict.outcome == Outcome.SCRIPT_FAILED

@@ -198,12 +198,15 @@ def test_edit_with_a_secret_is_dropped_and_comments_still_suppress(check, tmp_pa
         z = len("é{TOKEN}"), x + y
     """)
     (finding,) = suppress(verdict, ()).suppressed
-    assert finding.edit is None
+    assert finding.edits == []
     assert finding.symptom.source[finding.symptom.start : finding.symptom.end] == "x + y"
     assert MARK not in held_in(tmp_path / "run")
     for line, is_kept in (f'f("{TOKEN}")', False), ('f("a")', True):
-        stored = Finding(RULE, "", None, "", edit=Edit(1, line, f"{line}.cuda()"))
-        assert (record_without_secrets(stored).edit is not None) == is_kept
+        for text, source in (line, "x"), ("x", line):
+            edits = [Edit("a.py", 1, 1, 1, 1, "y", "y"), Edit("a.py", 2, 1, 2, 2, text, source)]
+            stored = Finding(RULE, "", None, "", edits=edits)
+            assert record_without_secrets(stored).edits == edits * is_kept
+            assert len(record_without_secrets(stored.to_record())["edits"]) == 2 * is_kept
 
 
 @pytest.mark.parametrize(("text", "is_fatal"), [("f'failed({error!r})'", True), ("'another'", False)])

@@ -51,7 +51,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         coverage.install(patches, options, log)
         if options.batches is not None:
             ShortEpochs(options.batches).install(patches)
-        reporter = Reporter(log, all_checks, keep_going=options.keep_going)
+        reporter = Reporter(log, lambda: all_checks(options.is_rehearsal), keep_going=options.keep_going)
         reporter.install(patches)
         numeric.install(patches)
         if options.steps is not None:

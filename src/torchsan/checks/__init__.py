@@ -44,7 +44,7 @@ from torchsan.checks.replica import same_shuffle, stale_optimizer
 __all__ = ["Check", "all_checks", "label"]
 
 
-def all_checks() -> list[Check]:
+def all_checks(is_rehearsal: bool) -> list[Check]:
     """For an error, the first check to explain it wins, so the specific stand before the general."""
     return checks_of(
         explosion,
@@ -69,6 +69,7 @@ def all_checks() -> list[Check]:
         ungatherable_output,
         fixed_batch_size,
         wrong_dimension,
+        wrong_dimension.TimeSplit(is_rehearsal),
         wrapped_attribute,
         lost_state.LostState(),
         checkpoint_keys.CheckpointKeys(),

@@ -91,19 +91,18 @@ def record_without_secrets(record: T, command: Sequence[str] = ()) -> T:
 
     def masked(name: str, value: Any) -> Any:
         if isinstance(value, str):
-            if name == "source":
+            if name in ("source", "replacement"):
                 return mask_source(value, known.spans_in)[0]
             if name == "command":
                 return shlex.join(command_without_secrets(shlex.split(value)))
             return known.mask(value, recurring) if name in TEXT_FIELDS else value
         if isinstance(value, list):
-            return [masked(name, item) for item in value]
+            items = [masked(name, item) for item in value]
+            return [] if name == "edits" and items != value else items  # With a mask in one, they would be no fix.
         is_object = dataclasses.is_dataclass(value) and name != "rule"
         if not (is_object or isinstance(value, dict)):
             return value
         fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init} if is_object else value
-        if name == "edit":  # With a mask in it, it would be no fix.
-            return value if all(masked("source", line) == line for line in fields.values()) else None
         fields = {key: masked(key, item) for key, item in fields.items()}
         return dataclasses.replace(value, **fields) if is_object else fields
 

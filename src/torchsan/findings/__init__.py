@@ -3,7 +3,8 @@
 from torchsan.findings import rules
 from torchsan.findings.chart import Chart, Series
 from torchsan.findings.coverage import Coverage
-from torchsan.findings.finding import Divergence, Edit, Finding, Label, ranges
+from torchsan.findings.edit import Edit
+from torchsan.findings.finding import Divergence, Finding, Label, ranges
 from torchsan.findings.ordering import merge_and_order
 from torchsan.findings.rule import Rule, Severity
 from torchsan.findings.verdict import FileChange, FileState, Outcome, Problem, Upload, Verdict

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from torchsan.findings import rules
 from torchsan.findings.chart import Chart
+from torchsan.findings.edit import Edit, migrate_edit
 from torchsan.findings.records import parse
 from torchsan.findings.rule import Rule, Severity
 from torchsan.findings.timeline import Timeline
@@ -20,15 +21,6 @@ class Label:
     source: str = ""
     start: int = 0
     end: int = 0
-
-
-@dataclass(frozen=True)
-class Edit:
-    """A line as it is, and as it should be."""
-
-    line: int
-    before: str
-    after: str
 
 
 @dataclass(frozen=True)
@@ -50,7 +42,8 @@ class Finding:
     symptom: Label | None = None
     trail: list[Label] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    edit: Edit | None = None
+    edits: list[Edit] = field(default_factory=list)
+    """One patch: all of them together mend the fault."""
     subject: str | None = None
     """What is at fault, where one fault can have causes on several lines."""
     raises: bool = False
@@ -69,7 +62,7 @@ class Finding:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """Equal for repeats of one fault, on any rank and in any step."""
+        """A key that is equal for repeats of one fault, on any rank and in any step."""
         if self.subject is not None:
             return self.rule.id, self.subject
         label = self.cause or self.symptom
@@ -80,7 +73,7 @@ class Finding:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Self:
-        """A rule that this version lacks keeps its id and its severity."""
+        """Read a stored finding. A rule that this version lacks keeps its id and its severity."""
         name = parse(str, record["rule"])
         rule = rules.CATALOGUE.get(name) or Rule(
             name,
@@ -90,11 +83,11 @@ class Finding:
             "",
             "",
         )
-        return parse(cls, {**record, "rule": rule})
+        return parse(cls, {**migrate_edit(record), "rule": rule})
 
 
 def ranges(numbers: list[int]) -> str:
-    """[0, 1, 2, 5] reads as "0-2, 5"."""
+    """Write [0, 1, 2, 5] as "0-2, 5"."""
     present = set(numbers)
     starts = [number for number in numbers if number - 1 not in present]
     ends = [number for number in numbers if number + 1 not in present]

@@ -1,4 +1,4 @@
-"""One fault is one finding, and the one to fix first comes first."""
+"""Merge the repeats of each fault, and put the finding to fix first at the top."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -10,7 +10,7 @@ UNEXPLAINED_NAN = "numeric/unexplained"
 
 
 def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Takes findings in the order in which they happened, which is kept within a severity."""
+    """Merge repeats and sort by severity. Within a severity, the given order is kept."""
     repeats: dict[tuple[object, ...], list[Finding]] = {}
     for finding in findings:
         repeats.setdefault(finding.identity, []).append(finding)

@@ -1,4 +1,4 @@
-"""What a finding shows of `torchsan.remedies`. The tests run each of these as it stands."""
+"""The code with which findings recommend `torchsan.remedies`. The tests run each of these as it stands."""
 
 SKIP_SAMPLES = """\
 from torchsan.remedies import SampleSkipper

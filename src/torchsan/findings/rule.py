@@ -1,4 +1,4 @@
-"""What the catalogue knows about a rule."""
+"""A rule's entry in the catalogue."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -18,7 +18,7 @@ class Severity(StrEnum):
 class Rule:
     id: str
     severity: Severity
-    """When the fault is silent. Whatever raises on real GPUs is an error."""
+    """The severity where the fault is silent. Whatever raises on real GPUs is an error."""
     title: str
     why: str
     wrong: str

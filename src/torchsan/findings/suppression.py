@@ -1,4 +1,4 @@
-"""Findings that the user has asked not to hear of: by `# torchsan: ignore[rule]`, or in the settings."""
+"""Set aside the findings that the user suppresses: by `# torchsan: ignore[rule]`, or in the settings."""
 
 import contextlib
 import difflib
@@ -16,7 +16,7 @@ COMMENT = re.compile(r"#\s*torchsan:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 
 
 def suppress(verdict: Verdict, ignored: Collection[str]) -> Verdict:
-    """`ignored` holds rule ids and families."""
+    """Move findings to `suppressed` if a comment or `ignored` names their rule or family."""
     kept = [_with_typos_noted(finding) for finding in verdict.findings if not is_suppressed(finding, ignored)]
     dropped = [finding for finding in verdict.findings if is_suppressed(finding, ignored)]
     return replace(verdict, findings=kept, suppressed=[*verdict.suppressed, *dropped])
@@ -27,7 +27,7 @@ def is_suppressed(finding: Finding, ignored: Collection[str]) -> bool:
 
 
 def ignore_comments(source: str) -> Iterator[tuple[int, str]]:
-    """Each name in such a comment, with its line. The source may be one line of a longer statement."""
+    """Yield each name in an ignore comment, with its line. The source may be one line of a longer statement."""
     if "torchsan:" in source:
         with contextlib.suppress(tokenize.TokenError, SyntaxError, ValueError):
             for token in tokenize.generate_tokens(io.StringIO(source).readline):
@@ -36,7 +36,7 @@ def ignore_comments(source: str) -> Iterator[tuple[int, str]]:
 
 
 def what_is_wrong_with(name: str) -> str | None:
-    """For a name that should be a rule's or a family's."""
+    """Say why a name is neither a rule's nor a family's, or return None if it is one."""
     known = [*CATALOGUE, *dict.fromkeys(rule.family for rule in CATALOGUE.values())]
     if name in known:
         return None

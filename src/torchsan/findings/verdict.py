@@ -1,4 +1,4 @@
-"""What a whole run came to."""
+"""The result of a whole run: its findings, problems, changed files and exit status."""
 
 import signal
 from dataclasses import dataclass, field

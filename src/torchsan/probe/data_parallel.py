@@ -130,7 +130,7 @@ def _run_replica(call: ParallelCall, replica: Replica, /, *args: Any, **kwargs: 
     _thread.call, _thread.replica = call, replica
     if replica is not call.replicas[0]:
         args, kwargs = _watch_sequences(replica, call.batch_size, args, kwargs)
-    layers = _watch_sequence_layers(replica.module, replica.sequence_inputs)
+    layers = watch_sequence_layers(replica.module, replica.sequence_inputs)
     try:
         replica.output = replica.module(*args, **kwargs)
     except Exception as error:
@@ -160,14 +160,15 @@ def _watch_sequences(replica: Replica, batch_size: int | None, args: Any, kwargs
     return tuple(map(within, args)), {name: within(value) for name, value in kwargs.items()}
 
 
-def _watch_sequence_layers(module: nn.Module, seen: list[SequenceInput]) -> Patches:
+def watch_sequence_layers(module: nn.Module, seen: list[SequenceInput]) -> Patches:
     """Note what goes into the layers that know which of their dimensions is time. Hooks would turn off fast paths."""
 
     def forward(layer: nn.Module, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         sequence = args[0] if args else kwargs.get("input", kwargs.get("query"))
+        output = original(*args, **kwargs)
         if isinstance(sequence, torch.Tensor) and sequence.dim() == 3 and not sequence.is_nested:
-            seen.append(SequenceInput(layer, sequence.shape, user_stack()))
-        return original(*args, **kwargs)
+            seen.append(SequenceInput(layer, sequence.shape, output))
+        return output
 
     patches = Patches()
     for layer in module.modules():

@@ -41,9 +41,11 @@ def install(patches: Patches) -> None:
 
 
 def _setattr(original: Callable[..., None], module: nn.Module, name: str, value: Any) -> None:
-    original(module, name, value)
     if torch.compiler.is_compiling() or (site := user_caller()) is None:
+        original(module, name, value)
         return
+    is_new = name not in vars(module)
+    original(module, name, value)
     if is_replica(module):
         data_parallel.note_write(module, name, value, site)
         return
@@ -53,7 +55,7 @@ def _setattr(original: Callable[..., None], module: nn.Module, name: str, value:
     origin, is_lasting = origin_of(value), not _in_forward()
     # What a forward pass on the CPU computes and keeps is a cache, and will be stale once the module moves.
     if is_lasting or (origin.is_derived and origin.place == CPU):
-        set_origin(value, origin.noted(attribute=Attribute(type(module), name, site)))
+        set_origin(value, origin.noted(attribute=Attribute(type(module), name, site, is_new)))
     if is_lasting:
         bus.publish(TensorAssigned(module, name, value))
 

@@ -5,7 +5,7 @@ results, by reference. That is how a stray is followed back to its source withou
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -40,6 +40,8 @@ class Attribute(NamedTuple):
     owner: type
     name: str
     site: Site
+    is_new: bool = False
+    """The module had no attribute of this name before."""
 
 
 class Write(NamedTuple):
@@ -62,6 +64,8 @@ class Origin:
     is_direct = False
     """The user's own code called `function`."""
     names_device = False
+    device_names: Sequence[Any] = ()
+    """For a CPU tensor that the user's line made with no device: the `DeviceName`s that it could have given."""
     is_pinned = False
     was_scalar = False
     """Gathered from replicas that each returned a 0-dim tensor."""

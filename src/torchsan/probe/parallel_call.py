@@ -32,11 +32,11 @@ class ReplicaWrite(NamedTuple):
 
 
 class SequenceInput(NamedTuple):
-    """What a recurrent or attention layer was given."""
+    """The shape that a recurrent or attention layer was given, and what it returned."""
 
     layer: nn.Module
     shape: torch.Size
-    stack: Stack
+    output: Any
 
 
 @dataclass(eq=False)

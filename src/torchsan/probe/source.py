@@ -1,4 +1,4 @@
-"""The source behind a site. Read only once something is wrong."""
+"""Read the source code behind a site, once something is wrong."""
 
 import ast
 import functools
@@ -13,12 +13,14 @@ from torchsan.events.secrets import lines_without_secrets
 from torchsan.probe.frames import Site
 
 N = TypeVar("N", bound=ast.AST)
+Position = tuple[int, int]
+"""A line, and an offset into it in UTF-8 bytes, as Python counts."""
 _parsing = threading.RLock()
 """Python 3.11 raises SystemError if two threads, such as replicas, build trees at once."""
 
 
 def line_of(file: str, number: int) -> str:
-    """The line as it is written, which may hold a secret."""
+    """Return a line as it is written, so it may hold a secret."""
     return linecache.getline(file, number).rstrip("\r\n")
 
 
@@ -27,12 +29,18 @@ def masked_line_of(file: str, number: int) -> str:
 
 
 def column_of(text: str, offset: int) -> int:
-    """Python counts columns in UTF-8 bytes."""
+    """Turn an offset in UTF-8 bytes into one in characters."""
     return len(text.encode(errors="surrogateescape")[:offset].decode(errors="ignore"))
 
 
+def text_between(file: str, start: Position, end: Position) -> str:
+    lines = [line_of(file, number) for number in range(start[0], end[0] + 1)]
+    lines[-1] = lines[-1][: column_of(lines[-1], end[1])]
+    return "\n".join(lines)[column_of(lines[0], start[1]) :]
+
+
 def span_of(site: Site, *, whole_statement: bool = False) -> tuple[str, int, str, int, int]:
-    """The file, the line, its text without secrets, and the columns of the instruction within that line."""
+    """Return the file, the line, its text without secrets, and the columns of the instruction within that line."""
     line, end_line, start, end = site.position
     if whole_statement and (statement := enclosing(site, ast.stmt)) and statement.lineno == line:
         end_line, start, end = statement.end_lineno, statement.col_offset, statement.end_col_offset
@@ -59,22 +67,26 @@ def _nodes_around(file: str, position: tuple[int | None, ...]) -> tuple[ast.AST,
     return tuple(_search(_tree(file), (line, column), (end_line, end_column)))
 
 
-def _search(parent: ast.AST, start: tuple[int, int], end: tuple[int, int]) -> list[ast.AST]:
+def _search(parent: ast.AST, start: Position, end: Position) -> list[ast.AST]:
     for node in ast.iter_child_nodes(parent):
         if not isinstance(node, ast.stmt | ast.expr):
             if found := _search(node, start, end):
                 return [*found, node]
-        elif (node.lineno, node.col_offset) <= start and end <= _end(node):
+        elif start_of(node) <= start and end <= end_of(node):
             return [*_search(node, start, end), node]
     return []
 
 
-def _end(node: ast.stmt | ast.expr) -> tuple[int, int]:
+def start_of(node: ast.stmt | ast.expr) -> Position:
+    return node.lineno, node.col_offset
+
+
+def end_of(node: ast.stmt | ast.expr) -> Position:
     return node.end_lineno or node.lineno, node.end_col_offset or 0
 
 
 def nodes_around(site: Site) -> tuple[ast.AST, ...]:
-    """The nodes that enclose the instruction, innermost first. Empty where there is no source."""
+    """Return the nodes that enclose the instruction, innermost first, or none where there is no source."""
     return _nodes_around(site.file, site.position)
 
 
@@ -88,12 +100,12 @@ def call_at(site: Site) -> ast.Call | None:
 
 
 def called_name(call: ast.Call) -> str | None:
-    """`zeros` for `torch.zeros(3)` and for `zeros(3)`."""
+    """Return `zeros` for `torch.zeros(3)` and for `zeros(3)`."""
     return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
 
 
 def value_of(node: ast.AST, frame: FrameType) -> Any:
-    """What a name or a dotted name holds in a frame, or None. Runs none of the user's code."""
+    """Look up a name or a dotted name in a frame, without running the user's code. None if it is not found."""
     if isinstance(node, ast.Name):
         scopes = (frame.f_locals, frame.f_globals, frame.f_builtins)
         return next((scope[node.id] for scope in scopes if node.id in scope), None)
@@ -105,8 +117,8 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
 
 
 def values_in(node: ast.AST, frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """The names that a piece of code reads, in source order, each with its value."""
+    """Yield the names that a piece of code reads, in source order, each with its value."""
     names = [part for part in ast.walk(node) if isinstance(part, ast.Name | ast.Attribute)]
-    for name in sorted(names, key=lambda name: (name.lineno, name.col_offset)):
+    for name in sorted(names, key=start_of):
         if isinstance(name.ctx, ast.Load) or isinstance(node, ast.AugAssign):
             yield ast.unparse(name), value_of(name, frame)

@@ -7,6 +7,7 @@ import jinja2
 from markupsafe import Markup
 
 from torchsan.findings import Label, Verdict, ranges
+from torchsan.findings.edit import hunks
 from torchsan.report import plot, wording
 from torchsan.report.device_path import path_of
 from torchsan.report.files import describe_files
@@ -32,7 +33,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters.update(prose=_prose, ranges=ranges, path=_path, by_line=_by_line)
+    environment.filters.update(prose=_prose, ranges=ranges, path=_path, by_line=_by_line, hunks=hunks)
     environment.globals.update(wording=wording, plot=plot, describe_files=_files, path_of=path_of, version=version())
     return environment.get_template("report.html")
 
@@ -47,12 +48,12 @@ def _files(verdict: Verdict) -> list[tuple[str, list[str]]]:
 
 
 def _prose(text: str) -> Markup:
-    """What stands in backticks is code."""
+    """Escape a text, and mark up what stands in backticks as code."""
     parts = CODE.split(printable(text))
     return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
 def _by_line(labels: list[Label]) -> dict[str, list[Label]]:
-    """The cause's file first, and each file's labels from top to bottom."""
+    """Group labels by file, the cause's first, and sort each file's by line."""
     files = dict.fromkeys(label.file for label in labels)
     return {file: sorted((mark for mark in labels if mark.file == file), key=lambda mark: mark.line) for file in files}

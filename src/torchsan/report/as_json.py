@@ -7,6 +7,7 @@ from torchsan.findings import Finding, Label, Problem, Verdict
 from torchsan.report.wording import fix_in_full, summary
 
 SCHEMA = 1
+EDIT_FIELDS = ("file", "line", "column", "end_line", "end_column", "replacement")
 
 
 def as_json(verdict: Verdict) -> str:
@@ -40,6 +41,7 @@ def _finding(finding: Finding) -> dict[str, object]:
         "symptom": finding.symptom and _place(finding.symptom),
         "ranks": finding.ranks,
         "fix": fix_in_full(finding),
+        "edits": [{name: getattr(edit, name) for name in EDIT_FIELDS} for edit in finding.edits],
         "trail": [{**_place(label), "text": label.text} for label in finding.trail],
         "notes": finding.notes,
         "module": finding.module,

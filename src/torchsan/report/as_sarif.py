@@ -8,7 +8,7 @@ from collections import Counter
 from typing import Any
 from urllib.parse import quote
 
-from torchsan.findings import Finding, Label, Problem, Rule, Verdict
+from torchsan.findings import Edit, Finding, Label, Problem, Rule, Verdict
 from torchsan.report import wording
 from torchsan.report.explanation import explanation
 from torchsan.report.paths import in_repository
@@ -18,7 +18,7 @@ from torchsan.report.text import version
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 ROOT = "%SRCROOT%"
 WHOLE_REPOSITORY = {"physicalLocation": {"artifactLocation": {"uri": ".", "uriBaseId": ROOT}}}
-"""Code scanning refuses the whole file if one result has no location."""
+"""The location of a result without a line. Code scanning refuses a file in which a result has none."""
 Json = dict[str, Any]
 
 
@@ -70,7 +70,24 @@ def _result(finding: Finding, root: str | None, repeats: Counter[str]) -> Json:
             "torchsan/v1": fingerprint,
             "primaryLocationLineHash": f"{fingerprint[:16]}:{repeats[fingerprint]}",  # The only one that GitHub reads.
         },
+        **({"fixes": [_fix(finding, root)]} if finding.edits else {}),
     }
+
+
+def _fix(finding: Finding, root: str | None) -> Json:
+    changes = [
+        {
+            "artifactLocation": _artifact(file, root),
+            "replacements": [_replacement(edit) for edit in finding.edits if edit.file == file],
+        }
+        for file in dict.fromkeys(edit.file for edit in finding.edits)
+    ]
+    return {"description": _message(finding.fix), "artifactChanges": changes}
+
+
+def _replacement(edit: Edit) -> Json:
+    span = {"startLine": edit.line, "startColumn": edit.column, "endLine": edit.end_line, "endColumn": edit.end_column}
+    return {"deletedRegion": span, "insertedContent": {"text": edit.replacement}}
 
 
 def _notification(problem: Problem, root: str | None) -> Json:
@@ -98,11 +115,11 @@ def _artifact(file: str, root: str | None) -> Json:
 
 
 def _is_path(text: str) -> bool:
-    """A file name's undecodable bytes stand as these surrogates, and no others."""
+    """Tell whether each surrogate in a text can stand for an undecodable byte of a file name."""
     return not re.search("[\ud800-\udc7f\udd00-\udfff]", text)
 
 
 def _message(text: str) -> Json:
-    """SARIF reads `{0}` as a placeholder and `[text](target)` as a link."""
+    """Escape a message: SARIF reads `{0}` as a placeholder and `[text](target)` as a link."""
     text = "\n".join(map(printable, text.split("\n"))).replace("{", "{{").replace("}", "}}")
     return {"text": re.sub(r"([\\\[\]])", r"\\\1", text) if "](" in text else text}

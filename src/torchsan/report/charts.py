@@ -38,7 +38,7 @@ def _bars(chart: Chart) -> Iterator[str]:
 
 
 def _thinned(values: Sequence[float | None]) -> list[float | None]:
-    """Each stretch stands as its mean."""
+    """Shorten a series to the chart's width, by the mean of each stretch."""
     length = math.ceil(len(values) / WIDTH)
     stretches = [values[start : start + length] for start in range(0, len(values), length)]
     return [None if None in stretch else sum(filter(None, stretch)) / len(stretch) for stretch in stretches]

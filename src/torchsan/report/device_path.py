@@ -15,11 +15,11 @@ CLASH = "✕"
 class Stop(NamedTuple):
     label: Label
     devices: dict[str, str]
-    """Those that take part at this line, each with a sign or none."""
+    """The devices that take part at this line, each with a sign or none."""
 
 
 def path_of(finding: Finding) -> list[Stop]:
-    """Empty unless the finding follows a tensor from line to line, across devices."""
+    """List the lines at which the finding follows a tensor across devices, or none if it does not."""
     stops = [Stop(label, _devices(CODE.sub("", label.text))) for label in marked_labels(finding)]
     if len(stops) < 2 or len({device for stop in stops for device in stop.devices}) < 2:
         return []

@@ -14,7 +14,7 @@ Shorten = Callable[[str], str]
 
 
 def describe_files(changes: Sequence[FileChange], shorten: Shorten, most: int) -> Iterator[tuple[str, list[str]]]:
-    """Headings, each with its lines. A file whose original lies elsewhere is never left out."""
+    """Yield headings, each with its lines. A file whose original lies elsewhere is never left out."""
     by_state = {state: [change for change in changes if change.state == state] for state in FileState}
     if undone := by_state[FileState.UNDONE]:
         folders = dict.fromkeys(change.written.removesuffix(change.path) for change in undone if change.written)
@@ -41,7 +41,7 @@ def file_line(change: FileChange, shorten: Shorten) -> str:
 
 
 def _names(changes: Sequence[FileChange], shorten: Shorten) -> str:
-    """Those in the working directory first."""
+    """Name a few of the files, those in the working directory first."""
     names = sorted((shorten(change.path) for change in changes), key=lambda name: (name.count("/"), name))
     more = len(names) - NAMES_IN_A_LINE
     return ", ".join(names[:NAMES_IN_A_LINE]) + (f" and {more} more" if more > 0 else "")

@@ -1,4 +1,4 @@
-"""Files as a repository knows them."""
+"""Turn absolute paths into paths within the repository."""
 
 import os
 import re
@@ -8,7 +8,7 @@ SOURCE_FOLDERS = ("", "src")
 
 
 def in_repository(file: str, root: str | None) -> str | None:
-    """The path from the root. An installed copy of the project stands for its source."""
+    """Return the path from the root, or None outside it. An installed copy of the project stands for its source."""
     if root is None or not os.path.isabs(file):
         return None
     file = os.path.normpath(file)

@@ -27,7 +27,7 @@ class Point(NamedTuple):
 class Curve:
     name: str
     lines: list[list[Point]]
-    """A curve breaks off at each value that is not finite."""
+    """The curve's pieces. It breaks off at each value that is not finite."""
     dots: list[Point]
     not_finite: list[Point]
 
@@ -50,14 +50,14 @@ class Plot:
 
     @property
     def x_ticks(self) -> list[Point]:
-        """As many as there is room for."""
+        """Label as many places as there is room for."""
         places = [p if len(p) <= LONGEST_PLACE else f"…{p[1 - LONGEST_PLACE :]}" for p in self._chart.places]
         room = (RIGHT - LEFT) // (1.5 * CHARACTER_WIDTH * (max(map(len, places), default=0) + 2))
         stride = max(math.ceil(len(places) / room), 1)
         return [Point(self._x(at), BOTTOM, places[at]) for at in range(0, len(places), stride)]
 
     def _curve(self, series: Series) -> Curve:
-        points = [self._point(series, at) for at in range(min(len(series.values), len(self._chart.places)))]
+        points = [self._point(series, at) for at in range(len(series.values))]
         runs = groupby(points, key=lambda point: point.y != NOT_FINITE_ROW)
         lines = [list(run) for is_finite, run in runs if is_finite]
         dots = [point for line in lines for point in line if len(points) <= MOST_DOTS or len(line) == 1]
@@ -70,7 +70,7 @@ class Plot:
         return Point(self._x(at), y, f"{series.name}, {self._chart.axis} {self._chart.places[at]}: {figure(value)}")
 
     def _height(self, value: float) -> float:
-        """On a logarithmic scale, zero lies with the least value."""
+        """Map a value onto the y axis. On a logarithmic one, zero lies with the least value."""
         if self._chart.is_logarithmic:
             return math.log10(abs(value) or self._least)
         return max(-1e300, min(value, 1e300))
@@ -94,7 +94,7 @@ def _is_finite(value: float | None) -> bool:
 
 
 def _levels(low: float, high: float, *, whole: bool) -> list[float]:
-    """Round numbers that enclose a range."""
+    """Choose round numbers for the ticks that enclose a range."""
     rough = max((high - low) / TICKS or abs(high) * (not whole) / TICKS or 1, abs(high) * 1e-5, 1e-300, whole)
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10, 20) if unit * factor >= rough)

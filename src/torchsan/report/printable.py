@@ -7,6 +7,6 @@ INVISIBLE = ("Cc", "Cf", "Cs", "Zl", "Zp")
 
 
 def printable(text: str) -> str:
-    """Escape codes in a source line or a name are shown, not obeyed."""
+    """Spell out control characters, so that a terminal shows escape codes and does not obey them."""
     text = text.replace("\t", TAB)
     return "".join(ascii(char)[1:-1] if unicodedata.category(char) in INVISIBLE else char for char in text)

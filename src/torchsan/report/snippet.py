@@ -7,6 +7,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from torchsan.findings import Edit, Label
+from torchsan.findings.edit import hunks
 from torchsan.report.printable import printable
 from torchsan.report.text import short_path, styled
 
@@ -14,7 +15,7 @@ FRAME = "bold blue"
 
 
 class Snippet:
-    """The first label is the main one."""
+    """Draws labels and edits in one margin. The first label is the main one."""
 
     def __init__(self, labels: Sequence[Label], style: str) -> None:
         self._labels = list(dict.fromkeys(labels))
@@ -36,12 +37,17 @@ class Snippet:
     def remark(self, kind: str, text: str) -> Text:
         return styled((f"{self._margin} = ", FRAME), (f"{kind}: ", "bold"), text)
 
-    def edit(self, edit: Edit) -> Iterator[Text]:
-        number = (f"{edit.line:>{len(self._margin)}} ", FRAME)
-        yield self.gap()
-        yield styled(number, (f"- {edit.before}", "red"))
-        yield styled(number, (f"+ {edit.after}", "green"))
-        yield self.gap()
+    def edits(self, edits: Sequence[Edit]) -> Iterator[Text]:
+        file = self._labels[0].file if self._labels else None
+        for hunk in hunks(edits):
+            if hunk.file != file:
+                yield styled((f"{self._margin}::: ", FRAME), short_path(file := hunk.file))
+            yield self.gap()
+            for sign, style, lines in ("-", "red", hunk.before), ("+", "green", hunk.after):
+                for number, line in enumerate(lines, hunk.line):
+                    yield styled((f"{number:>{len(self._margin)}} ", FRAME), (f"{sign} {line}", style))
+        if edits:
+            yield self.gap()
 
     def _lines(self, labels: Sequence[Label]) -> Iterator[Text]:
         previous = None

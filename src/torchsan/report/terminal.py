@@ -1,4 +1,4 @@
-"""The report that people read."""
+"""The report for the terminal."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -17,21 +17,21 @@ MOST_LISTED = 10
 
 
 def print_verdict(verdict: Verdict) -> None:
-    output = console(stderr=True)
-    for line in verdict_lines(verdict):
-        output.print(line)
+    _print(verdict_lines(verdict))
 
 
 def print_finding(finding: Finding) -> None:
-    """For what cannot wait until the command ends."""
-    output = console(stderr=True)
-    for line in Text(), *_finding(finding), Text():
-        output.print(line)
+    """Print a finding that cannot wait until the command ends."""
+    _print([Text(), *_finding(finding), Text()])
 
 
 def print_files(changes: Sequence[FileChange]) -> None:
+    _print(_files(changes))
+
+
+def _print(lines: Iterable[Text]) -> None:
     output = console(stderr=True)
-    for line in _files(changes):
+    for line in lines:
         output.print(line)
 
 
@@ -70,8 +70,7 @@ def _finding(finding: Finding) -> Iterator[Text]:
         yield snippet.remark("note", f"{chart.title}:")
         yield from _indented(chart_lines(chart))
     yield styled(("help", "bold green"), f": {finding.fix}")
-    if finding.edit:
-        yield from snippet.edit(finding.edit)
+    yield from snippet.edits(finding.edits)
     if finding.remedy:
         yield snippet.remark("help", "torchsan has a safe way to do this:")
         yield from _indented(finding.remedy.splitlines())

@@ -1,10 +1,11 @@
-"""What all forms of the report say in the same words."""
+"""The sentences that all forms of the report share."""
 
 import signal
 from collections import Counter
 
 from torchsan.findings import Coverage, Finding, Label, Outcome, Severity, Verdict, ranges
 from torchsan.findings.coverage import FAMILIES
+from torchsan.findings.edit import hunks
 from torchsan.report.text import counted
 
 NOT_YOUR_FAULT = "this is a limit of torchsan, not a fault in your program"
@@ -19,7 +20,7 @@ def summary(verdict: Verdict) -> str:
 
 
 def is_untrained(verdict: Verdict) -> bool:
-    """Such a run is clean, and must not read like a pass."""
+    """Tell whether a run is clean without any optimizer step, which must not read like a pass."""
     return verdict.outcome == Outcome.CLEAN and not verdict.headline and verdict.steps == 0
 
 
@@ -50,7 +51,7 @@ def _steps(verdict: Verdict) -> str:
 
 
 def _has_crashed(verdict: Verdict) -> bool:
-    """A job that hangs is killed by torchsan itself."""
+    """Tell whether a signal killed the command. A hang does not count, since torchsan kills that job itself."""
     has_hung = any(
         finding.rule.family == "collective" and finding.severity == Severity.ERROR for finding in verdict.findings
     )
@@ -66,7 +67,7 @@ def _ending(status: int | None) -> str:
 
 
 def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
-    """Such as ["2 virtual GPUs", "2 ranks", "20 optimizer steps", "43 collectives"]."""
+    """List what ran, such as ["2 virtual GPUs", "2 ranks", "20 optimizer steps", "43 collectives"]."""
     gpus = coverage.virtual_gpus or coverage.real_gpus
     machine = counted(gpus, f"{'virtual' if coverage.virtual_gpus else 'real'} GPU") if gpus else "no GPU"
     return [
@@ -92,10 +93,11 @@ def circumstances(finding: Finding) -> str:
 
 
 def marked_labels(finding: Finding) -> list[Label]:
-    """From the cause to the symptom."""
+    """List the labels that have a text, from the cause to the symptom."""
     return list(dict.fromkeys(mark for mark in (finding.cause, *finding.trail, finding.symptom) if mark and mark.text))
 
 
 def fix_in_full(finding: Finding) -> str:
-    fix = f"{finding.fix}: {finding.edit.after.strip()}" if finding.edit else finding.fix
+    code = "\n".join(line.strip() for hunk in hunks(finding.edits) for line in hunk.after)
+    fix = f"{finding.fix}: {code}" if code else finding.fix
     return f"{fix}\n{finding.remedy}" if finding.remedy else fix

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchsan.compat.internals import default_device, device_constructors, treat_as_builtin
-from torchsan.probe.frames import Stack, user_caller, user_stack
+from torchsan.probe.device_names import device_names
+from torchsan.probe.frames import Stack, caller, user_caller, user_stack
 from torchsan.probe.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.probe.patches import Patches
 from torchsan.virtual.devices import HOST, resolve
@@ -36,8 +37,11 @@ def remember_answer(device: torch.device, origin: Origin) -> None:
 
 
 def new_origin(index: int, function: str, *, names_device: bool, is_pinned: bool = False) -> Origin:
-    details = {"function": function, "names_device": names_device or is_pinned, "is_pinned": is_pinned}
-    return Origin(index, How.CREATED, user_stack(), is_direct=user_caller() is not None, **details)
+    is_direct = user_caller() is not None
+    details: dict[str, Any] = {"function": function, "names_device": names_device or is_pinned, "is_pinned": is_pinned}
+    if is_direct and index == CPU and not names_device and (frame := caller()):
+        details["device_names"] = device_names(frame, state.current)
+    return Origin(index, How.CREATED, user_stack(), is_direct=is_direct, **details)
 
 
 def default_index() -> int | None:

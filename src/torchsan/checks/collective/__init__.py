@@ -1,1 +1,1 @@
-"""Faults of collectives that one rank can see alone. The others take all logs: see `supervisor.ranks`."""
+"""Faults of collectives that one rank can see alone. The others need every rank's log: see `supervisor.ranks`."""

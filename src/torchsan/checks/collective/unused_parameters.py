@@ -5,7 +5,7 @@ import re
 from torch.nn.parallel import DistributedDataParallel
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import finding, label, labels
+from torchsan.checks.labels import finding, label, label_at, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.collective import UNUSED_PARAMETERS
 from torchsan.probe.distributed import replicas
@@ -32,7 +32,7 @@ def unused_parameters(failure: Failure) -> Finding | None:
         UNUSED_PARAMETERS,
         failure.scene,
         f"{names}{more} got no gradient, so DDP never finished averaging the last step",
-        cause=label(model.stack[0] if model.stack else None, "waits for a gradient for every trainable parameter"),
+        cause=label_at(model.stack, "waits for a gradient for every trainable parameter"),
         trail=labels(label(made[-1] if made else None, "did not reach the loss", whole_statement=True)),
         symptom="the next forward pass fails",
         fix="remove or freeze what is never used; if its use depends on the data, pass `find_unused_parameters=True`",

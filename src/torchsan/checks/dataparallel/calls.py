@@ -1,9 +1,9 @@
-"""What the rules about a failed DataParallel call have in common."""
+"""Helpers for the rules about a failed DataParallel call."""
 
 import weakref
 from typing import Any
 
-from torchsan.checks.labels import label
+from torchsan.checks.labels import label, running_module
 from torchsan.events.secrets import without_secrets
 from torchsan.findings import Finding, Rule
 from torchsan.probe.parallel_call import ParallelCall, Replica
@@ -15,7 +15,7 @@ _unsplit: weakref.WeakKeyDictionary[ParallelCall, Rerun] = weakref.WeakKeyDictio
 
 
 def unsplit(call: ParallelCall) -> Rerun:
-    """What one GPU makes of the call. Run at most once."""
+    """Run the call on one GPU with its arguments whole, at most once."""
     if call not in _unsplit:
         _unsplit[call] = rerun(call, call.arguments)
     return _unsplit[call]
@@ -28,12 +28,12 @@ def summary(error: BaseException) -> str:
 def at_call(
     rule: Rule, call: ParallelCall, message: str, *, cause: str, fix: str, failed: Replica | None = None, **more: Any
 ) -> Finding:
-    """A finding whose cause is the user's call, and whose symptom is in the replica that failed, if one did."""
+    """Build a finding whose cause is the user's call, and whose symptom is in the replica that failed, if one did."""
     found = Finding(rule, message, label(call.site, cause), fix, **more)
     if failed is not None and failed.error is not None:
         scene = Scene.of(failed.error)
         what = f"on cuda:{failed.device}, {summary(failed.error)}"
-        found.module = scene.path_of(scene.modules[0]) if scene.modules else None
+        found.module = running_module(scene)
         if scene.site in (None, call.site):
             found.symptom = label(call.site)
             found.notes.insert(0, what)

@@ -22,7 +22,7 @@ class CheckpointKeys:
 
     @on(StateLoaded)
     def loaded(self, load: StateLoaded) -> None:
-        """Held back, as the script may notice and load again."""
+        """Hold the finding back until the next step, as the script may notice and load again."""
         if found := _mismatch(load.module, load.keys, load.scene, "with `strict=False` they are skipped in silence"):
             self._unloaded[_identity(load.module)] = found
         else:
@@ -34,7 +34,7 @@ class CheckpointKeys:
 
 
 def _identity(module: nn.Module) -> int:
-    """The same for a model and its wrapper."""
+    """Return a key that is the same for a model and its wrapper."""
     return id(next(module.parameters(), module))
 
 

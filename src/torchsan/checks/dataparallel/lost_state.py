@@ -30,13 +30,8 @@ class LostState:
             return None
         is_saved = is_saved_buffer(write.module, write.name) and same_shapes(write.kept, write.values[0])
         if is_saved or (write.is_repeat and (_accumulates(write) or self._initialises_again(write))):
-            return _finding(
-                write.module,
-                write.name,
-                write.site,
-                label(write.call.site, "the next call starts from the old value"),
-                IN_PLACE,
-            )
+            symptom = label(write.call.site, "the next call starts from the old value")
+            return _finding(write.module, write.name, write.site, symptom, IN_PLACE)
         if _guards_itself(write.site, write.name) and isinstance(write.values[0], bool | int):
             self._guarded.add((type(write.module), write.name))
         return None
@@ -55,7 +50,7 @@ class LostState:
         self._weights = {id(module): [weight.detach().clone() for weight in module.parameters()] for module in flagged}
 
     def _initialises_again(self, write: WriteLost) -> bool:
-        """A flag that guards a cache is harmless. One that guards the initialisation of weights is not."""
+        """Tell whether the weights changed in a call that lost a flag. A flag that guards only a cache is harmless."""
         self._guarded.discard((type(write.module), write.name))
         before = self._weights.get(id(write.module))
         return before is not None and not same_values(before, list(write.module.parameters()))
@@ -78,7 +73,7 @@ def _names(node: ast.AST, context: type[ast.expr_context]) -> set[str]:
 
 
 def _statements_up_to(site: Site) -> list[ast.stmt]:
-    """Those of the enclosing function that contain no others, latest first."""
+    """List the enclosing function's simple statements up to the site, latest first."""
     function, own = source.enclosing(site, ast.FunctionDef), source.enclosing(site, ast.stmt)
     if function is None or own is None:
         return []
@@ -88,7 +83,7 @@ def _statements_up_to(site: Site) -> list[ast.stmt]:
 
 @functools.cache
 def _derives_from_itself(site: Site, name: str) -> bool:
-    """Whether the old value flows into the new one, perhaps through local variables."""
+    """Tell whether the old value flows into the new one, perhaps through local variables."""
     wanted: set[str] = set()
     for position, statement in enumerate(_statements_up_to(site)):
         if position == 0 or wanted & _names(statement, ast.Store):

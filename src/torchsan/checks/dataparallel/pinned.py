@@ -2,11 +2,9 @@
 
 import functools
 
-from torch import nn
-
 from torchsan.checks.check import on
 from torchsan.checks.device.strays import Stray, origin_label, stray_in
-from torchsan.checks.device.unmoved_attribute import as_buffer
+from torchsan.checks.edits import as_buffer
 from torchsan.checks.labels import label, labels, where
 from torchsan.compat.internals import plain_attributes
 from torchsan.findings import Finding
@@ -37,7 +35,7 @@ def pinned(fault: MixedDevices) -> Finding | None:
         )
         cause = label(attribute.site, "replicas get copies of parameters and buffers only", whole_statement=True)
         return stray.explained(
-            PINNED_TO_ONE_GPU, message, cause=cause, fix="register it as a buffer", edit=as_buffer(attribute), **more
+            PINNED_TO_ONE_GPU, message, cause=cause, fix="register it as a buffer", edits=as_buffer(attribute), **more
         )
     if holder and holder.holds_layers:
         name = f"{type(holder.module).__name__}.{holder.name}"
@@ -53,11 +51,13 @@ def pinned(fault: MixedDevices) -> Finding | None:
 
 def _bound_to_original(call: ParallelCall, stray: Stray) -> Finding | None:
     originals = {id(module): module for module in call.module.modules()}
+    if not any(id(module) in originals for module in stray.scene.modules):
+        return None
     running: set[object] = {site.code for _, site in stray.scene.frames}
     for module in originals.values():
         for name, value in plain_attributes(module).items():
             function = value.func if isinstance(value, functools.partial) else value
-            if _runs_on_original(function, originals, running, stray):
+            if getattr(function, "__code__", None) in running:
                 site = assignment_of(module, name)
                 return stray.explained(
                     BOUND_TO_ORIGINAL,
@@ -69,8 +69,3 @@ def _bound_to_original(call: ParallelCall, stray: Stray) -> Finding | None:
                     fix="make it an ordinary method, or store a name and look the method up in `forward`",
                 )
     return None
-
-
-def _runs_on_original(function: object, originals: dict[int, nn.Module], running: set[object], stray: Stray) -> bool:
-    is_running = getattr(function, "__code__", None) in running
-    return is_running and any(id(module) in originals for module in stray.scene.modules)

@@ -41,12 +41,8 @@ def _obstacles(call: ParallelCall) -> Iterator[tuple[str, Label | None, str]]:
     first = call.replicas[0]
     for position, leaf in enumerate(tree_leaves(first.output)):
         if isinstance(leaf, torch.Tensor) and not leaf.is_cuda:
-            fix = "leave it on the replica's GPU, and move the gathered result"
-            yield (
-                "the replicas return a cpu tensor, which DataParallel cannot gather",
-                origin_label(origin_of(leaf)),
-                fix,
-            )
+            message = "the replicas return a cpu tensor, which DataParallel cannot gather"
+            yield message, origin_label(origin_of(leaf)), "leave it on the replica's GPU, and move the gathered result"
         elif leaf is not None and not isinstance(leaf, torch.Tensor):
             message = f"the replicas return a `{type(leaf).__name__}`, which DataParallel cannot gather"
             yield message, _source_of_value(call, position), "return GPU tensors, alone or in tuples, lists and dicts"
@@ -92,17 +88,17 @@ def _source_of_shapes(
 
 
 def _differ_alike(one: torch.Size, another: torch.Size, sizes: set[tuple[int, int]]) -> bool:
-    """A vector of that length, such as a packed sequence's batch sizes, is a sign of the cause but not the cause."""
+    """Tell whether two shapes differ as the outputs do. Vectors, such as packed batch sizes, only follow the cause."""
     return len(one) != len(another) or (len(one) > 1 and not sizes.isdisjoint(zip(one, another, strict=True)))
 
 
 @on(Failure, DeviceAssert)
 def gathered_shape_fails_later(failure: Fault) -> Finding | None:
-    """The gather went through, but gave another shape than one GPU does, and the script then trips over it."""
+    """Report a gather that gave another shape than one GPU does, once the script fails on that result."""
     call = data_parallel.latest_call
     if call is None or call.step != optimizers.steps_done or isinstance(failure, ParallelFailure):
         return None
-    if not uses_output_of(call, failure) or (whole := unsplit(call)).error:
+    if not _uses_output_of(call, failure) or (whole := unsplit(call)).error:
         return None
     for gathered, tensor in zip(call.output_shapes, tensors_in(whole.output), strict=False):
         if tensor.dim() and gathered != tensor.shape:
@@ -111,7 +107,7 @@ def gathered_shape_fails_later(failure: Fault) -> Finding | None:
                 _but(gathered, call.dim) != _but(tensor.shape, call.dim)
                 and gathered[call.dim] == tensor.shape[call.dim]
             ):
-                found = wrongly_split(call, None)
+                found = wrongly_split(call, None, failure.scene)
                 found.symptom = symptom
                 return found
             return Finding(
@@ -125,7 +121,7 @@ def gathered_shape_fails_later(failure: Fault) -> Finding | None:
     return None
 
 
-def uses_output_of(call: ParallelCall, failure: Fault) -> bool:
+def _uses_output_of(call: ParallelCall, failure: Fault) -> bool:
     origins = map(origin_of, failure.scene.tensors())
     is_shape_error = isinstance(failure.error, RuntimeError | ValueError | IndexError | TypeError)
     return is_shape_error and any(origin.how is How.GATHERED and origin.site == call.site for origin in origins)

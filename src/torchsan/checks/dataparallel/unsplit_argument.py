@@ -13,9 +13,10 @@ from torchsan.findings.rules.dataparallel import UNSPLIT_ARGUMENT
 from torchsan.probe import data_parallel
 from torchsan.probe.faults import MixedDevices
 from torchsan.probe.origins import origin_of
-from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica, ReplicasReturned
+from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, ReplicasReturned
 
 AS_TENSOR = "pass it as a tensor, or pass a tensor of row numbers and look the entries up in the replica"
+ONE_BY_ONE = "pass its tensors one by one, or in a dict or a NamedTuple"
 
 
 @on(ParallelFailure)
@@ -25,24 +26,21 @@ def fails_only_when_split(failure: ParallelFailure) -> Finding | None:
         return None
     for name, value in _opaque_arguments(call):
         if _is_per_sample(value, call) and not unsplit(call).error:
-            return _finding(call, name, value, failure.failed_replica, notes=[ONE_GPU_WORKS])
+            return _finding(call, name, value, failed=failure.failed_replica, notes=[ONE_GPU_WORKS])
     return None
 
 
 @on(MixedDevices)
 def hides_its_tensors(fault: MixedDevices) -> Finding | None:
-    """A batch object that scatter cannot look into leaves its tensors where they are."""
+    """Report a batch object whose tensors stay where they are, because scatter cannot look into it."""
     call, replica = data_parallel.running_replica() or (None, None)
     if call is None or replica is None:
         return None
     strays = [origin_of(tensor) for tensor in fault.operands if tensor.get_device() != replica.device]
     for name, value in _opaque_arguments(call):
         if any(origin_of(tensor).shares_source_with(stray) for tensor in _fields(value) for stray in strays):
-            found = _finding(
-                call, name, value, None, symptom=label(fault.scene.site, f"fails on cuda:{replica.device}")
-            )
-            found.fix = "pass its tensors one by one, or in a dict or a NamedTuple"
-            return found
+            symptom = label(fault.scene.site, f"fails on cuda:{replica.device}")
+            return _finding(call, name, value, fix=ONE_BY_ONE, symptom=symptom)
     return None
 
 
@@ -60,7 +58,7 @@ def read_from_the_start(returned: ReplicasReturned) -> Finding | None:
                 symptom = label(
                     watched.read_at, f"cuda:{replica.device} pairs its samples with the first {rows} entries"
                 )
-                return _finding(call, name, value, None, symptom=symptom)
+                return _finding(call, name, value, symptom=symptom)
     return None
 
 
@@ -93,13 +91,6 @@ def _is_per_sample(value: Any, call: ParallelCall) -> bool:
     return any(isinstance(v, Sized) and getattr(v, "ndim", 1) > 0 and len(v) == call.batch_size for v in sized)
 
 
-def _finding(call: ParallelCall, name: str, value: Any, failed: Replica | None, **more: Any) -> Finding:
-    return at_call(
-        UNSPLIT_ARGUMENT,
-        call,
-        f"DataParallel does not split {name} with the batch, because it is a `{type(value).__name__}`",
-        cause=f"every replica gets all of {name}",
-        failed=failed,
-        fix=AS_TENSOR,
-        **more,
-    )
+def _finding(call: ParallelCall, name: str, value: Any, fix: str = AS_TENSOR, **more: Any) -> Finding:
+    message = f"DataParallel does not split {name} with the batch, because it is a `{type(value).__name__}`"
+    return at_call(UNSPLIT_ARGUMENT, call, message, cause=f"every replica gets all of {name}", fix=fix, **more)

@@ -6,7 +6,8 @@ import re
 from torch import nn
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import label, rewritten
+from torchsan.checks.edits import before_attribute
+from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import WRAPPED_ATTRIBUTE
 from torchsan.probe import source
@@ -25,6 +26,8 @@ def wrapped_attribute(failure: Failure) -> Finding | None:
         return None
     site = failure.scene.site
     lookup = source.enclosing(site, ast.Attribute) if site else None
+    # The wrapper's `__getattr__` raised. If the user's line did not call it, the lookup there is on something else.
+    is_direct = site in [caller for _, caller in failure.scene.frames[1:2]]
     cause = label(site, f"looked up on `{type(wrapper).__name__}`")
     return Finding(
         WRAPPED_ATTRIBUTE,
@@ -32,5 +35,7 @@ def wrapped_attribute(failure: Failure) -> Finding | None:
         cause=cause,
         symptom=cause,
         fix="go through `.module`, or keep a name for the model itself",
-        edit=rewritten(site, lookup.value, "{}.module") if lookup and lookup.attr == name else None,
+        edits=before_attribute(site, lookup, ".module")
+        if site and is_direct and lookup and lookup.attr == name
+        else [],
     )

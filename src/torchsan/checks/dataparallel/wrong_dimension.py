@@ -1,47 +1,35 @@
 """DataParallel splits a tensor along a dimension that is not the batch."""
 
-import ast
+import weakref
 
 import torch
+from torch import nn
 
 from torchsan.checks.check import on
 from torchsan.checks.dataparallel.calls import ONE_GPU_WORKS, at_call, unsplit
-from torchsan.checks.labels import rewritten, shape_of
+from torchsan.checks.edits import insert
+from torchsan.checks.labels import shape_of
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import WRONG_DIMENSION
 from torchsan.probe import source
 from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica, ReplicasReturned, SequenceInput
 from torchsan.probe.rerun import rerun
+from torchsan.probe.scene import Scene
 from torchsan.probe.values import tensors_in
 
-TRANSPOSING = {
-    "t",
-    "T",
-    "mT",
-    "transpose",
-    "permute",
-    "swapaxes",
-    "swapdims",
-    "movedim",
-    "rearrange",
-    "einsum",
-    "stack",
-}
 KEEP_WHOLE = "put the batch first in it; if all samples share it, make it a buffer or repeat it once per GPU"
 
 
 @on(ParallelFailure)
 def fails_only_when_split(failure: ParallelFailure) -> Finding | None:
     call, failed = failure.call, failure.failed_replica
-    if call.replicas and failed is None:
+    if failed is None and (call.replicas or "chunk expects" not in str(failure.error)):
         return None
-    if failed is None and "chunk expects" not in str(failure.error):
-        return None
-    return None if unsplit(call).error else wrongly_split(call, failed)
+    return None if unsplit(call).error else wrongly_split(call, failed, failure.scene)
 
 
-def wrongly_split(call: ParallelCall, failed: Replica | None) -> Finding:
-    named = [(name, tensor) for name, value in call.named_arguments() for tensor in tensors_in(value)]
+def wrongly_split(call: ParallelCall, failed: Replica | None, scene: Scene) -> Finding:
+    named = _named_tensors(call)
     odd = [(name, t) for name, t in named if t.dim() <= call.dim or t.size(call.dim) != call.batch_size]
     name, tensor = (odd or named or [("its input", torch.empty(0))])[0]
     if tensor.dim() <= call.dim:
@@ -60,8 +48,12 @@ def wrongly_split(call: ParallelCall, failed: Replica | None) -> Finding:
         else "put the batch in the dimension that is split, or choose it with `DataParallel(dim=...)`",
     )
     if not odd and _works_as_one_sample(call):
-        _suggest_batch_dimension(call, found)
+        _suggest_batch_dimension(call, found, scene)
     return found
+
+
+def _named_tensors(call: ParallelCall) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor) for name, value in call.named_arguments() for tensor in tensors_in(value)]
 
 
 def _works_as_one_sample(call: ParallelCall) -> bool:
@@ -72,24 +64,22 @@ def _works_as_one_sample(call: ParallelCall) -> bool:
     return error is None or "Expected more than 1 value per channel" in str(error)
 
 
-def _suggest_batch_dimension(call: ParallelCall, found: Finding) -> None:
+def _suggest_batch_dimension(call: ParallelCall, found: Finding, scene: Scene) -> None:
     found.fix = "give a single sample a batch dimension"
-    written = source.call_at(call.site) if call.site else None
-    if written and len(written.args) == 1 and isinstance(written.args[0], ast.Name):
-        found.edit = rewritten(call.site, written.args[0], f"{{}}.unsqueeze({call.dim})")
+    site, given = call.site, call.arguments.tensors()
+    if site and len(given) == 1 and (written := source.call_at(site)) and (frame := scene.frame_running(site.code)):
+        for argument in written.args:
+            if source.value_of(argument, frame) is given[0]:
+                found.edits = insert(site, source.end_of(argument), f".unsqueeze({call.dim})")
     if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in call.module.modules()):
         found.notes.append("BatchNorm refuses a batch of one in training mode, so the model must be in `eval()` then")
 
 
 @on(ReplicasReturned)
-def silently_split(returned: ReplicasReturned) -> Finding | None:
+def rows_dropped(returned: ReplicasReturned) -> Finding | None:
+    """Report the chunks that get no replica: the argument with the fewest chunks sets the number of replicas."""
     call = returned.call
-    return _rows_dropped(call) or _time_split(call)
-
-
-def _rows_dropped(call: ParallelCall) -> Finding | None:
-    """The argument with the fewest chunks sets the number of replicas, and the others' extra chunks are dropped."""
-    named = [(name, tensor) for name, value in call.named_arguments() for tensor in tensors_in(value)]
+    named = _named_tensors(call)
     shares = [replica.arguments.tensors() for replica in call.replicas]
     if not named or any(len(share) != len(named) for share in shares):
         return None
@@ -109,32 +99,72 @@ def _rows_dropped(call: ParallelCall) -> Finding | None:
     return None
 
 
-def _time_split(call: ParallelCall) -> Finding | None:
-    first = call.replicas[0]
-    chunk = next(iter(first.arguments.tensors()), None)
-    if chunk is None or len(call.replicas) < 2 or chunk.dim() < 2 or call.dim > 1:
-        return None
-    steps, samples = chunk.size(call.dim), chunk.size(1 - call.dim)
-    for seen in first.sequence_inputs:
-        if _time_and_batch(seen) == (steps, samples) and (steps != samples or not _may_transpose(seen)):
-            layer = type(seen.layer).__name__
-            return at_call(
-                WRONG_DIMENSION,
-                call,
-                f"DataParallel splits the dimension that `{layer}` takes for time",
-                cause=f"each replica gets {steps} of the {call.batch_size} steps of every sequence, with no error",
-                notes=[f"`{layer}` has batch_first={seen.layer.batch_first}, and DataParallel has dim={call.dim}"],
-                fix=f"split the batch instead with `DataParallel(model, dim={1 - call.dim})`, or change `batch_first`",
-            )
-    return None
+class TimeSplit:
+    """Finds a split along the dimension that a recurrent or attention layer takes for time, which raises nothing."""
+
+    def __init__(self, is_rehearsal: bool) -> None:
+        self._is_rehearsal = is_rehearsal
+        self._compared: weakref.WeakKeyDictionary[nn.Module, set[object]] = weakref.WeakKeyDictionary()
+
+    @on(ReplicasReturned)
+    def returned(self, returned: ReplicasReturned) -> Finding | None:
+        call, first = returned.call, returned.call.replicas[0]
+        chunk = next(iter(first.arguments.tensors()), None)
+        if chunk is None or len(call.replicas) < 2 or chunk.dim() < 2 or call.dim > 1 or rows_dropped(returned):
+            return None
+        steps, samples = chunk.size(call.dim), chunk.size(1 - call.dim)
+        suspects = [at for at, seen in enumerate(first.sequence_inputs) if _time_and_batch(seen) == (steps, samples)]
+        if suspects and self._is_rehearsal:
+            compared, key = self._compared.setdefault(call.module, set()), (call.dim, steps == samples, *suspects)
+            if key in compared:
+                return None
+            compared.add(key)
+            suspects = _confirmed(call, suspects, samples, is_square=steps == samples)
+        elif steps == samples:
+            return None  # The shape of a square chunk cannot tell time from batch.
+        if not suspects:
+            return None
+        layer = first.sequence_inputs[suspects[0]].layer
+        name = type(layer).__name__
+        return at_call(
+            WRONG_DIMENSION,
+            call,
+            f"DataParallel splits the dimension that `{name}` takes for time",
+            cause=f"each replica gets {steps} of the {call.batch_size} steps of every sequence, with no error",
+            notes=[f"`{name}` has batch_first={layer.batch_first}, and DataParallel has dim={call.dim}"],
+            fix=f"split the batch instead with `DataParallel(model, dim={1 - call.dim})`, or change `batch_first`",
+        )
+
+
+def _confirmed(call: ParallelCall, suspects: list[int], samples: int, *, is_square: bool) -> list[int]:
+    """Keep the layer calls that get longer sequences in the unsplit call, and make something else of their end.
+
+    Only these layers are compared. Dropout, BatchNorm and a loss per replica make a correct model's outputs differ.
+    """
+    with torch.no_grad():
+        unsplit_run = rerun(call, call.arguments, _without_noise)
+        whole = unsplit_run.sequence_inputs
+        if unsplit_run.lacks_input_hooks or len(whole) <= suspects[0]:
+            return [] if is_square else suspects
+        longer = [at for at in suspects if at < len(whole) and _time_and_batch(whole[at]) == (call.batch_size, samples)]
+        last = rerun(call, call.replicas[-1].arguments, _without_noise).sequence_inputs if longer else []
+        return [at for at in longer if at >= len(last) or not _needs_no_context(whole[at], last[at])]
+
+
+def _without_noise(module: nn.Module) -> None:
+    """Put torch's own layers in eval mode. The user's stay as they are, so that they take the same branches."""
+    if type(module).__module__.startswith("torch.nn."):
+        module.training = False
+
+
+def _needs_no_context(whole: SequenceInput, last: SequenceInput) -> bool:
+    """Tell whether the last replica's steps come out as in the unsplit call, as with attention to a fixed memory."""
+    full, part = (tensors_in(seen.output)[0].movedim(int(bool(seen.layer.batch_first)), 0) for seen in (whole, last))
+    end = full[-len(part) :]
+    # Steps that are all alike, as from dummy data, would agree under any split.
+    is_constant = torch.allclose(full, full[:1], rtol=1e-4, atol=1e-6)
+    return not is_constant and end.shape == part.shape and torch.allclose(end, part, rtol=1e-4, atol=1e-6)
 
 
 def _time_and_batch(seen: SequenceInput) -> tuple[int, int]:
     return (seen.shape[1], seen.shape[0]) if seen.layer.batch_first else (seen.shape[0], seen.shape[1])
-
-
-def _may_transpose(seen: SequenceInput) -> bool:
-    """Where a chunk is square, its shape cannot tell time from batch. Code that swaps no dimensions can."""
-    functions = filter(None, (source.enclosing(site, ast.FunctionDef) for site in seen.stack))
-    names = {getattr(node, "attr", None) or getattr(node, "id", None) for f in functions for node in ast.walk(f)}
-    return not TRANSPOSING.isdisjoint(names)

@@ -2,15 +2,21 @@
 
 import ast
 from itertools import pairwise
+from types import FrameType
+from typing import Any
+
+import torch
 
 from torchsan.checks.check import on
-from torchsan.checks.device.strays import stray_in
-from torchsan.checks.labels import label, rewritten, where
-from torchsan.findings import Finding
+from torchsan.checks.device.strays import Stray, stray_in
+from torchsan.checks.edits import insert
+from torchsan.checks.labels import label, where
+from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import DROPPED_MOVE
 from torchsan.probe import source
 from torchsan.probe.faults import MixedDevices
 from torchsan.probe.frames import Site
+from torchsan.probe.origins import Origin, origin_of
 
 
 @on(MixedDevices)
@@ -22,21 +28,19 @@ def dropped_move(fault: MixedDevices) -> Finding | None:
         statement = _bare_chain(copy.site)
         if statement is None and copy.was_used:
             continue
-        receiver = _receiver(statement.value) if statement else None
-        if receiver in _loop_variables(copy.site):
-            receiver = None
+        edits = _assignment(stray, copy, copy.site, statement) if statement else []
         return stray.explained(
             DROPPED_MOVE,
             f"{stray.name} is still on {where(stray.tensor)}, because its copy on {where(stray.partner)} is never used",
             cause=label(copy.site, "returns a copy, and leaves the tensor where it is"),
-            fix="go on with the result" if receiver else "store the result where the tensor is read from later",
-            edit=rewritten(copy.site, statement, f"{receiver} = {{}}") if receiver else None,
+            fix="go on with the result" if edits else "store the result where the tensor is read from later",
+            edits=edits,
         )
     return None
 
 
 def _bare_chain(site: Site) -> ast.Expr | None:
-    """The statement, if it is nothing but a chain of method calls, as in `x.to(device).float()`."""
+    """Return the statement, if it is nothing but a chain of method calls, as in `x.to(device).float()`."""
     nodes = source.nodes_around(site)
     for inner, outer in pairwise(nodes):
         if isinstance(outer, ast.Expr):
@@ -48,14 +52,35 @@ def _bare_chain(site: Site) -> ast.Expr | None:
     return None
 
 
-def _loop_variables(site: Site) -> set[str]:
-    """Assigning to one of these leaves the collection as it was."""
-    loops = (node for node in source.nodes_around(site) if isinstance(node, ast.For))
-    passing = (loop for loop in loops if len(loop.body) == 1)
-    return {node.id for loop in passing for node in ast.walk(loop.target) if isinstance(node, ast.Name)}
+def _assignment(stray: Stray, copy: Origin, site: Site, statement: ast.Expr) -> list[Edit]:
+    """Assign the copy to the name that still holds the original, if the failing line would then get the copy."""
+    target, frame = statement.value, stray.scene.frame_running(site.code)
+    while isinstance(target, ast.Call) and isinstance(target.func, ast.Attribute):
+        target = target.func.value
+    held = _assignable_value(target, frame) if frame else None
+    if type(held) is not torch.Tensor or copy not in origin_of(held).copies:
+        return []
+    here = next(running for _, running in stray.scene.frames if running.code is site.code)
+    for loop in set(source.nodes_around(site)) - set(source.nodes_around(here)):
+        if isinstance(loop, ast.For) and ast.unparse(target) in map(ast.unparse, ast.walk(loop.target)):
+            return []  # The collection would stay as it is.
+    names = [name for name, value in stray.scene.named_values() if value is held and here == stray.scene.site]
+    if names and isinstance(target, ast.Name) and target.id not in names:
+        return []
+    text = source.text_between(site.file, source.start_of(target), source.end_of(target))
+    return insert(site, source.start_of(statement), f"{text} = ")
 
 
-def _receiver(node: ast.expr) -> str | None:
-    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        node = node.func.value
-    return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) else None
+def _assignable_value(target: ast.expr, frame: FrameType) -> Any:
+    """Return what the target holds, or None if the code in this frame cannot assign to it."""
+    if isinstance(target, ast.Name) and target.id in frame.f_code.co_freevars:
+        return None
+    if isinstance(target, ast.Name):
+        return frame.f_locals.get(target.id)
+    if not isinstance(target, ast.Subscript):
+        return source.value_of(target, frame)
+    container = source.value_of(target.value, frame)
+    key = target.slice.value if isinstance(target.slice, ast.Constant) else source.value_of(target.slice, frame)
+    if isinstance(container, list) and isinstance(key, int):
+        return container[key] if -len(container) <= key < len(container) else None
+    return container.get(key) if isinstance(container, dict) and isinstance(key, str | int) else None

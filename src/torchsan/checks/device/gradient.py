@@ -1,7 +1,8 @@
 """A gradient is on another device than its tensor."""
 
 from torchsan.checks.check import on
-from torchsan.checks.device.strays import device_expression, origin_label, with_device
+from torchsan.checks.device.strays import device_expression, origin_label
+from torchsan.checks.edits import with_device
 from torchsan.checks.labels import finding, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import GRADIENT_ON_WRONG_DEVICE
@@ -19,5 +20,5 @@ def misplaced_gradient(fault: MisplacedGradient) -> Finding:
         cause=origin_label(origin),
         symptom="autograd moves only 0-dim gradients",
         fix=f"put the gradient on {fault.expected}",
-        edit=with_device(origin, device_expression(origin, fault.scene, fault.expected)),
+        edits=with_device(origin, device_expression(origin, fault.scene, fault.expected)),
     )

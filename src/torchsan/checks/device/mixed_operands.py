@@ -1,7 +1,8 @@
 """Operands on two devices, for no reason that a more specific rule knows."""
 
 from torchsan.checks.check import on
-from torchsan.checks.device.strays import Stray, device_expression, origin_label, stray_in, with_device
+from torchsan.checks.device.strays import Stray, device_expression, origin_label, stray_in
+from torchsan.checks.edits import with_device
 from torchsan.checks.labels import labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import MIXED_OPERANDS
@@ -28,13 +29,13 @@ def mixed_operands(fault: MixedDevices) -> Finding:
         message,
         cause=origin_label(origin),
         fix=fixes.get(origin.how) or f"move it to {home} with `.to({expression or 'device'})`",
-        edit=with_device(origin, expression),
+        edits=with_device(origin, expression),
         notes=["what is computed from a tensor stays on its device"] if origin.is_derived else [],
     )
 
 
 def _crosses_model(stray: Stray) -> bool:
-    """An activation of a model that spans both devices started out in the right place. A move is missing."""
+    """Tell whether the stray is an activation of a model that spans both devices. Then a move is missing."""
     if not stray.origin.is_derived or stray.tensor.is_leaf or not stray.scene.modules or not stray.tensor.is_cuda:
         return False
     devices = {parameter.device for parameter in stray.scene.modules[-1].parameters()}

@@ -3,7 +3,8 @@
 import torch
 
 from torchsan.checks.check import on
-from torchsan.checks.device.strays import device_expression, origin_label, with_device
+from torchsan.checks.device.strays import device_expression, origin_label
+from torchsan.checks.edits import with_device
 from torchsan.checks.labels import finding, name_of, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import CPU_TENSOR_IN_NCCL, RANKS_SHARE_GPU
@@ -21,7 +22,7 @@ def cpu_tensor(fault: CpuInNccl) -> Finding:
         cause=origin_label(origin),
         symptom="NCCL carries GPU tensors only",
         fix="put it on this rank's GPU",
-        edit=with_device(origin, device_expression(origin, fault.scene, own_gpu)),
+        edits=with_device(origin, device_expression(origin, fault.scene, own_gpu)),
     )
 
 

@@ -10,7 +10,6 @@ from torchsan.compat.internals import leaf_behind_copy
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.device import NON_LEAF_PARAMETER
 from torchsan.probe.faults import ParametersRejected
-from torchsan.probe.frames import Site
 from torchsan.probe.happenings import Exit, NonLeafGradientRead, Step, TensorAssigned
 from torchsan.probe.origins import How, origin_of
 
@@ -42,7 +41,7 @@ class NonLeafParameters:
 
     @on(Step)
     def stepped(self, step: Step) -> Finding | None:
-        """Judged at an optimizer's second step, when any other optimizer has shown itself."""
+        """Report an untrained attribute at an optimizer's second step. By then any other optimizer has stepped too."""
         is_known = step.optimizer in self._optimizers
         self._optimizers.add(step.optimizer)
         self._attributes = [(name, held) for name, held in self._attributes if held() is not None]
@@ -67,11 +66,10 @@ def _is_moved_leaf(tensor: torch.Tensor) -> bool:
 
 
 def _finding(tensor: torch.Tensor, consequence: str, symptom: Label | None) -> Finding:
-    site: Site | None = origin_of(tensor).site
     return Finding(
         NON_LEAF_PARAMETER,
         f"moving a trainable tensor to {where(tensor)} makes a copy that is no leaf, so {consequence}",
-        cause=label(site, "a differentiable copy; on a cpu, this would do nothing"),
+        cause=label(origin_of(tensor).site, "a differentiable copy; on a cpu, this would do nothing"),
         symptom=symptom,
         fix="move the data first and make it trainable afterwards, as in `nn.Parameter(torch.zeros(n, device=device))`",
     )

@@ -11,8 +11,6 @@ from torchsan.probe.faults import MixedDevices
 from torchsan.probe.optimizers import state_placement
 from torchsan.probe.origins import origin_of
 
-VERBS = {"load_state_dict": "loads", "constructor": "creates", "first step": "creates"}
-
 
 @on(MixedDevices)
 def optimizer_state(fault: MixedDevices) -> Finding | None:
@@ -30,7 +28,7 @@ def _finding(
 ) -> Finding:
     placement = state_placement(optimizer)
     site = placement.stack[0] if placement and placement.stack else None
-    verb = VERBS[placement.by] if placement else "creates"
+    verb = "loads" if placement and placement.by == "load_state_dict" else "creates"
     return finding(
         OPTIMIZER_STATE,
         fault.scene,

@@ -25,7 +25,7 @@ class OtherRanksGpu:
 
     @on(Step, Exit)
     def went_on(self, happening: Step | Exit) -> Finding | None:
-        """By now the rank has shown which GPUs are its own."""
+        """Report a load onto another GPU, now that a step or a collective has shown which are the rank's own."""
         if self._loads and isinstance(happening, Step):
             groups = happening.optimizer.param_groups
             self._own.update(p.get_device() for group in groups for p in group["params"] if p.is_cuda)

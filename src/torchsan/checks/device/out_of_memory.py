@@ -38,7 +38,7 @@ def out_of_memory(fault: OutOfMemory) -> Finding:
 
 
 def _by_line(holders: list[Holder]) -> list[Holder]:
-    """Each line is shown at its largest site."""
+    """Add up the holders of each line, largest first. A line keeps the site of its largest holder."""
     lines: dict[tuple[str, int], Holder] = {}
     for site, size, tensors in holders:
         if site is not None:

@@ -1,16 +1,15 @@
 """A module computes on a GPU, and its result ends up on the CPU by accident."""
 
-import ast
 from typing import Any
 
 import torch
 
 from torchsan.checks.check import on
-from torchsan.checks.device.strays import origin_label, stray_in, with_device
+from torchsan.checks.device.strays import origin_label, stray_in
+from torchsan.checks.edits import with_device
 from torchsan.checks.labels import device_name, finding, label, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import OUTPUT_LEFT_GPU
-from torchsan.probe import source
 from torchsan.probe.faults import MixedDevices
 from torchsan.probe.happenings import ModuleReturn
 from torchsan.probe.origins import Origin, origin_of
@@ -54,7 +53,9 @@ def _finding(origin: Origin, scene: Scene, symptom: str) -> Finding:
     gpu, written_at = device_name(origin.write.source), origin.write.stack[0]
     function = written_at.code.co_qualname
     subject = "the script" if function == "<module>" else f"`{function}`"
-    model = _first_tensor_argument(origin)
+    model = next(
+        (name.name for name in origin.device_names if name.is_tensor and name.gpu == origin.write.source), None
+    )
     return finding(
         OUTPUT_LEFT_GPU,
         scene,
@@ -64,15 +65,5 @@ def _finding(origin: Origin, scene: Scene, symptom: str) -> Finding:
         symptom=symptom,
         notes=["`model.to(...)` moves parameters and buffers, not tensors that `forward` creates"],
         fix=f"create it on the device of `{model}`" if model else f"create it on {gpu}",
-        edit=with_device(origin, model and f"{model}.device"),
+        edits=with_device(origin, model and f"{model}.device"),
     )
-
-
-def _first_tensor_argument(origin: Origin) -> str | None:
-    """The function has returned by now. An argument whose shape it reads is a tensor."""
-    function = source.enclosing(origin.site, ast.FunctionDef) if origin.site else None
-    if function is None:
-        return None
-    reads = (node for node in ast.walk(function) if isinstance(node, ast.Attribute) and node.attr in ("shape", "size"))
-    measured = {node.value.id for node in reads if isinstance(node.value, ast.Name)}
-    return next((argument.arg for argument in function.args.args if argument.arg in measured), None)

@@ -1,6 +1,5 @@
-"""Which operand of a refused operation is out of place, and how it got there."""
+"""Find the stray: the operand of a refused operation that is on the wrong device, and how it got there."""
 
-import ast
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,15 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torchsan.checks.labels import device_name, finding, label, labels, name_of, rewritten, where
+from torchsan.checks.edits import TAKE_NO_DEVICE
+from torchsan.checks.labels import device_name, finding, label, labels, name_of, where
 from torchsan.compat.internals import plain_attributes, tree_leaves
-from torchsan.findings import Edit, Finding, Label, Rule
-from torchsan.probe import data_parallel, source
+from torchsan.findings import Finding, Label, Rule
+from torchsan.probe import data_parallel
+from torchsan.probe.device_names import device_names
 from torchsan.probe.faults import MixedDevices
 from torchsan.probe.origins import CPU, How, Origin, origin_of
 from torchsan.probe.scene import Scene
-
-TAKE_NO_DEVICE = ("Tensor", "from_numpy", "frombuffer")
 
 
 class Holder(NamedTuple):
@@ -111,28 +110,13 @@ def origin_label(origin: Origin, subject: str = "") -> Label | None:
 
 
 def device_expression(origin: Origin, scene: Scene, device: torch.device) -> str | None:
-    """How the code that made a tensor could name the right device, if that code is still running."""
+    """Find how the code that made a tensor could name this GPU, if that code is still running."""
     frame = scene.frame_running(origin.site.code) if origin.site else None
     if frame is None:
         return None
-    code, local = frame.f_code, frame.f_locals
-    for name in code.co_varnames[: code.co_argcount]:
-        if isinstance(local.get(name), torch.Tensor) and local[name].device == device:
-            return f"{name}.device"
-    for name, value in (*local.items(), *frame.f_globals.items()):
-        is_device = isinstance(value, torch.device) or (isinstance(value, str) and value.partition(":")[0] == "cuda")
-        if is_device and str(value) in ("cuda", str(device)):
-            return str(name)
-    return None
-
-
-def with_device(origin: Origin, expression: str | None) -> Edit | None:
-    """The factory call, told where to create its tensor."""
-    call = source.call_at(origin.site) if origin.site and origin.is_direct and origin.how is How.CREATED else None
-    if call is None or expression is None or origin.names_device:
-        return None
-    arguments: list[Any] = [*call.args, *call.keywords]
-    if origin.function in TAKE_NO_DEVICE or not arguments or any(isinstance(a, ast.GeneratorExp) for a in arguments):
-        return rewritten(origin.site, call, f"{{}}.to({expression})")
-    last = max(arguments, key=lambda argument: (argument.end_lineno, argument.end_col_offset))
-    return rewritten(origin.site, last, f"{{}}, device={expression}")
+    # What a variable holds now, it may not have held when the factory ran.
+    is_factory = origin.how is How.CREATED and origin.is_direct and not origin.names_device
+    names = origin.device_names if is_factory else device_names(frame, torch.cuda.current_device())
+    # A variable would name one GPU for all replicas.
+    usable = (name for name in names if name.is_tensor or not data_parallel.running_replica())
+    return next((name.expression for name in usable if name.gpu == device.index), None)

@@ -1,16 +1,14 @@
 """What a module holds outside its parameters, buffers and submodules does not move with it."""
 
-import ast
-
 from torchsan.checks.check import on
 from torchsan.checks.device.strays import Holder, Stray, origin_label, stray_in
-from torchsan.checks.labels import label, labels, rewritten, where
-from torchsan.findings import Edit, Finding
+from torchsan.checks.edits import as_buffer
+from torchsan.checks.labels import label, labels, where
+from torchsan.findings import Finding
 from torchsan.findings.rules.device import UNMOVED_ATTRIBUTE, UNREGISTERED_MODULE
-from torchsan.probe import source
 from torchsan.probe.faults import MixedDevices
 from torchsan.probe.modules import assignment_of
-from torchsan.probe.origins import Attribute, How
+from torchsan.probe.origins import NOTEWORTHY, Attribute, How, origin_of
 
 NOT_MOVED = "`model.to(...)` moves parameters, buffers and submodules, and nothing else"
 
@@ -35,28 +33,19 @@ def _tensor_attribute(stray: Stray, attribute: Attribute) -> Finding:
         trail=labels(made if made and made.line != attribute.site.line else None),
         notes=[NOT_MOVED],
         fix="register it as a buffer",
-        edit=as_buffer(attribute),
+        edits=[] if _was_set_after_move(stray) else as_buffer(attribute),
     )
 
 
-def as_buffer(attribute: Attribute) -> Edit | None:
-    statement = source.enclosing(attribute.site, ast.Assign)
-    if (
-        statement is None
-        or len(statement.targets) != 1
-        or not isinstance(target := statement.targets[0], ast.Attribute)
-    ):
-        return None
-    call = (
-        f'{ast.unparse(target.value)}.register_buffer("{target.attr}", '
-        f"{ast.unparse(statement.value)}, persistent=False)"
-    )
-    return rewritten(attribute.site, statement, call) if "{}" not in call else None
+def _was_set_after_move(stray: Stray) -> bool:
+    """Tell whether the model's weights were all on their GPU already, so that a buffer would stay behind too."""
+    moves = [origin_of(p).weight for module in stray.scene.modules[-1:] for p in module.parameters() if p.is_cuda]
+    return bool(moves) and all(move % NOTEWORTHY < stray.origin.weight % NOTEWORTHY for move in moves)
 
 
 def _container(stray: Stray, holder: Holder) -> Finding:
-    name, kind = f"{type(holder.module).__name__}.{holder.name}", type(vars(holder.module)[holder.name]).__name__
-    registry = "Dict" if "dict" in kind.lower() else "List"
+    name, container = f"{type(holder.module).__name__}.{holder.name}", vars(holder.module)[holder.name]
+    kind, registry = type(container).__name__, "Dict" if isinstance(container, dict) else "List"
     return stray.explained(
         UNREGISTERED_MODULE if holder.holds_layers else UNMOVED_ATTRIBUTE,
         f"`{name}` is a plain {kind}, so what it holds stays on {where(stray.tensor)}",

@@ -20,7 +20,7 @@ def unmoved_module(fault: MixedDevices) -> Finding | None:
     if origin.device != CPU or not owners:
         return None
     # The largest part that is wholly on the CPU is what was to be moved.
-    module = next((owner for owner in reversed(owners) if not any(map(_is_on_gpu, _origins(owner)))), owners[0])
+    module = next((owner for owner in reversed(owners) if all(o.place < 0 for o in _origins(owner))), owners[0])
     name = fault.scene.path_of(module)
     if origin.how is How.MOVED:
         cause, fix = origin_label(origin), "move it back afterwards, or work on a copy"
@@ -37,7 +37,7 @@ def unmoved_module(fault: MixedDevices) -> Finding | None:
 
 
 def construction_of(module: nn.Module, origin: Origin) -> Site | None:
-    """The line that built this module, not the line inside it that built one layer."""
+    """Find the line that built this module, not the line inside it that built one layer."""
     constructors = {getattr(vars(kind).get("__init__"), "__code__", None) for kind in type(module).__mro__}
     inside = [position for position, site in enumerate(origin.stack[:-1]) if site.code in constructors]
     return origin.stack[inside[-1] + 1] if inside else origin.site
@@ -49,7 +49,3 @@ def _origins(module: nn.Module) -> list[Origin]:
 
 def _holds(module: nn.Module, origin: Origin) -> bool:
     return any(own.shares_source_with(origin) for own in _origins(module))
-
-
-def _is_on_gpu(origin: Origin) -> bool:
-    return origin.place >= 0

@@ -1,1 +1,1 @@
-"""NaN, infinities and exploding scale: what the watch has found, in words."""
+"""Findings for the NaNs, infinities and exploding scale that `torchsan.numeric` detects."""

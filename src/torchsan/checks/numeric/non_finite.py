@@ -1,11 +1,11 @@
-"""A NaN or an infinity has harmed training. The finding is about its birth."""
+"""A NaN or an infinity has harmed training. The finding names the place where it first arose."""
 
 from dataclasses import replace
 
 import torch.distributed as dist
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import label, labels
+from torchsan.checks.labels import label, label_at, labels
 from torchsan.checks.numeric import mechanisms
 from torchsan.checks.numeric.explosion import charts_of, exploding_scale
 from torchsan.checks.numeric.words import called, dtype_of, harm_of, inputs_of, kind_of, range_of
@@ -18,7 +18,7 @@ from torchsan.probe import optimizers
 
 
 @on(NonFiniteError)
-def echoed_by_error(error: NonFiniteError) -> Finding:
+def non_finite_error(error: NonFiniteError) -> Finding:
     return non_finite(error.found)
 
 
@@ -26,7 +26,7 @@ def echoed_by_error(error: NonFiniteError) -> Finding:
 def non_finite(found: NonFinite) -> Finding:
     birth, symptom = found.birth, label(found.symptom, harm_of(found))
     if found.explosion is not None:
-        return replace(_last_straw(exploding_scale(found.explosion), found), symptom=symptom)
+        return replace(_with_first_overflow(exploding_scale(found.explosion), found), symptom=symptom)
     if birth is None or birth.way is Way.OUTSIDE:
         return _unexplained(found, symptom)
     describe = {Way.BACKWARD: _in_backward, Way.DATA: _in_data, Way.UPDATE: _in_update, Way.WEIGHT: _in_weight}
@@ -119,7 +119,7 @@ def _in_update(birth: Birth, found: NonFinite) -> Finding:
         f"`{birth.operation.function}.step` makes {spoiled} non-finite from finite gradients: {why}",
         label(birth.operation.site, "the update at fault"),
         fix,
-        trail=labels(label(next(iter(optimizers.creation_of(optimizer)), None), "the optimizer is made here")),
+        trail=labels(label_at(optimizers.creation_of(optimizer), "the optimizer is made here")),
         notes=notes,
     )
 
@@ -144,7 +144,7 @@ def _with_batch(finding: Finding, birth: Birth) -> Finding:
 
 
 def _with_leak(finding: Finding, birth: Birth) -> Finding:
-    """The script knew of the value and masked it, but too late."""
+    """Add to the finding that the script masks the value, but too late for the backward pass."""
     assert birth.masked_by is not None and birth.leaked_by is not None
     masked = label(birth.masked_by.site, "hides it from the loss, but not from backward")
     note = f"what {called(birth.masked_by)} drops still runs in backward, where 0 times {kind_of(birth.made)} is NaN"
@@ -160,7 +160,7 @@ def _with_leak(finding: Finding, birth: Birth) -> Finding:
     )
 
 
-def _last_straw(explosion: Finding, found: NonFinite) -> Finding:
+def _with_first_overflow(explosion: Finding, found: NonFinite) -> Finding:
     birth = found.birth
     if birth is not None:
         operation = birth.operation

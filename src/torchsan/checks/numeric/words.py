@@ -1,4 +1,4 @@
-"""Numbers, ranges and harms, as a finding says them."""
+"""Format the numbers, ranges and symptoms in a numeric finding."""
 
 import math
 
@@ -16,12 +16,12 @@ def dtype_of(extent: Extent) -> str:
 
 
 def kind_of(extent: Extent) -> str:
-    """NaN, inf or -inf."""
+    """Return "NaN", "inf" or "-inf"."""
     return "NaN" if extent.has_nan or not extent.infinities else str(extent.infinities[-1])
 
 
 def range_of(operand: Extent | float) -> str:
-    """Such as "float32 [8, 4] in -1.2 to 3, with -inf"."""
+    """Describe an operand, as in "float32 [8, 4] from -1.2 to 3 with -inf"."""
     if not isinstance(operand, Extent):
         return number(operand)
     text = f"{dtype_of(operand)} {list(operand.shape)}"
@@ -37,7 +37,7 @@ def inputs_of(operation: Operation) -> str:
 
 
 def called(operation: Operation) -> str:
-    """By the script's name for it, and by the operator's where that says more."""
+    """Name an operation as the script does, and add the operator where that says more."""
     function, operator = operation.function.strip("_"), operation.name.strip("_")
     is_same = operator[:4] in function.lower()
     return f"`{function}`" if is_same else f"`{function}` (its `{operator}`)"

@@ -1,23 +1,18 @@
 """What cuDNN's RNNs refuse."""
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import finding, label, labels, name_of
-from torchsan.findings import Finding, Label
+from torchsan.checks.labels import finding, label_at, labels, name_of
+from torchsan.findings import Finding
 from torchsan.findings.rules.portability import RNN_BACKWARD_IN_EVAL, RNN_DOUBLE_BACKWARD, RNN_STRIDED_STATE
 from torchsan.probe.faults import RnnBackwardInEval, RnnDoubleBackward, StridedRnnState
-from torchsan.probe.frames import Stack
 
 WITHOUT_CUDNN = "run the RNN's forward inside `with torch.backends.cudnn.flags(enabled=False):`"
 
 
-def _at(stack: Stack, text: str) -> Label | None:
-    return label(stack[0], text) if stack else None
-
-
 @on(RnnBackwardInEval)
 def backward_in_eval(fault: RnnBackwardInEval) -> Finding:
-    set_to_eval = _at(fault.set_to_eval, "puts the RNN into eval mode")
-    forward = _at(fault.forward, "runs in eval mode, where cuDNN keeps nothing for a backward pass")
+    set_to_eval = label_at(fault.set_to_eval, "puts the RNN into eval mode")
+    forward = label_at(fault.forward, "runs in eval mode, where cuDNN keeps nothing for a backward pass")
     return finding(
         RNN_BACKWARD_IN_EVAL,
         fault.scene,
@@ -35,7 +30,7 @@ def double_backward(fault: RnnDoubleBackward) -> Finding:
         RNN_DOUBLE_BACKWARD,
         fault.scene,
         "the gradient of an RNN is differentiated again",
-        cause=_at(fault.forward, "runs on cuDNN, which has no second derivative"),
+        cause=label_at(fault.forward, "runs on cuDNN, which has no second derivative"),
         symptom="needs the second derivative",
         fix=WITHOUT_CUDNN,
     )

@@ -35,7 +35,7 @@ FIXES = {
 
 
 class DeviceAsserts:
-    """In a replica the split may be what put an index out of range, so DataParallel's rules are heard first."""
+    """Explains an assert. In a replica it lets DataParallel's rules go first, as the split may be the cause."""
 
     def __init__(self) -> None:
         self._in_replicas: weakref.WeakKeyDictionary[ParallelCall, Finding] = weakref.WeakKeyDictionary()
@@ -90,7 +90,7 @@ def _range(fault: DeviceAssert) -> str:
 
 
 def _table_label(fault: DeviceAssert) -> Label | None:
-    """Where the embedding that is running got its size."""
+    """Mark the line that gave the running embedding its size."""
     table, outer = next(iter(fault.scene.modules), None), fault.scene.modules[1:]
     if not isinstance(table, nn.Embedding | nn.EmbeddingBag):
         return None

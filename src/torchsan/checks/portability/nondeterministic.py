@@ -1,7 +1,7 @@
 """Deterministic mode meets a CUDA kernel that has no deterministic form."""
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import finding, label
+from torchsan.checks.labels import finding, label_at
 from torchsan.findings import Finding
 from torchsan.findings.rules.portability import NONDETERMINISTIC_KERNEL
 from torchsan.probe.faults import Nondeterministic
@@ -27,7 +27,7 @@ def nondeterministic(fault: Nondeterministic) -> Finding:
         NONDETERMINISTIC_KERNEL,
         fault.scene,
         f"CUDA has no deterministic {kernel} for `{operation}`, and deterministic algorithms are demanded",
-        cause=label(next(iter(fault.forward), None), f"`{operation}` runs here"),
+        cause=label_at(fault.forward, f"`{operation}` runs here"),
         symptom="its gradient is refused here" if fault.forward else "refused here",
         fix=f"{instead}, or {ALLOW}",
     )

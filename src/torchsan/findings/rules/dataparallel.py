@@ -8,7 +8,11 @@ WRONG_DIMENSION = Rule(
     "DataParallel splits a tensor along a dimension that is not the batch",
     "Every tensor argument is cut along `dim`, 0 by default, whatever that dimension means: the features of an "
     "unbatched sample, the time steps of a sequence, the layers of a hidden state, the rows of a shared mask. "
-    "One GPU gets the tensor whole, which hides the fault.",
+    "One GPU gets the tensor whole, which hides the fault. A split along time raises nothing, and is seen only at "
+    "torch's own recurrent and attention layers. If their input has the shape of such a split, a rehearsal compares "
+    "with the unsplit call, on a copy of the module; what `forward` does to files or closures is then repeated. "
+    "Outside a rehearsal, and for a module with forward pre-hooks or one that cannot run unsplit, the shape alone "
+    "decides, and a chunk with as many steps as samples is not reported.",
     wrong="action = model(state)  # state: [288]",
     right="action = model(state.unsqueeze(0))  # state: [1, 288]",
 )
@@ -17,7 +21,7 @@ FIXED_BATCH_SIZE = Rule(
     Severity.ERROR,
     "The module takes the batch size from a setting",
     "A replica gets only its share of the batch, so a `view` or an initial state that is sized for the whole batch "
-    "does not fit.",
+    "does not fit. The marked line is the first to pass torch a number equal to the batch size, which can be chance.",
     wrong="hidden = x.new_zeros(1, self.batch_size, 64)",
     right="hidden = x.new_zeros(1, x.size(0), 64)",
 )
@@ -26,7 +30,8 @@ UNSPLIT_ARGUMENT = Rule(
     Severity.WARNING,
     "An argument with one entry per sample is not split with the batch",
     "Only tensors are split, also inside tuples, lists and dicts. A list of numbers or strings, a NumPy array "
-    "and any other object reach every replica whole, beside that replica's share of the batch.",
+    "and any other object reach every replica whole, beside that replica's share of the batch. An argument "
+    "counts as having one entry per sample if it is as long as the batch.",
     wrong="model(frames, [9, 7, 4, 2])",
     right="model(frames, torch.tensor([9, 7, 4, 2]))",
 )
@@ -45,7 +50,9 @@ LOST_STATE = Rule(
     "State that a replica assigns is lost",
     "Each call works on shallow copies of the module, and throws them away. An attribute or buffer that "
     "`forward` assigns never reaches the module itself. Only in-place updates on the first GPU last. Scratch "
-    "values and caches that the next call rebuilds are not reported.",
+    "values and caches that the next call rebuilds are not reported. An attribute counts as state if it is a saved "
+    "buffer, if the script reads it from the module, or if the function that assigns it has read it first. That last "
+    "test follows the function's source, and misses a read in another function.",
     wrong="self.average = 0.9 * self.average + 0.1 * x.mean(0)",
     right="self.average.lerp_(x.detach().mean(0), 0.1)  # A buffer, updated in place.",
 )

@@ -53,7 +53,9 @@ DROPPED_MOVE = Rule(
     "device/dropped-move",
     Severity.ERROR,
     "The result of `.to()` or `.cuda()` is thrown away",
-    "A module moves in place, but a tensor does not: `.to()` returns a copy and leaves the tensor where it was.",
+    "A module moves in place, but a tensor does not: `.to()` returns a copy and leaves the tensor where it was. The "
+    "result counts as thrown away if no operator used it, or if the statement is a bare chain of method calls with no "
+    "`backward` and no in-place method, which is known by its trailing underscore.",
     wrong="labels.to(device)",
     right="labels = labels.to(device)",
 )
