@@ -39,7 +39,7 @@ class MissingZeroGrad:
 
     @on(Backward)
     def accumulates(self, _):
-        return Finding(NEVER_CLEARED, "piles up", label(user_stack()[0]), "clear") if self.are_used else None
+        return Finding(NEVER_CLEARED, "piles up", label(user_stack()[1]), "clear") if self.are_used else None
 
 
 def train(model, steps, micro_batches=1, around=lambda step: step()):
