@@ -13,10 +13,12 @@ from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
 from torchsan.config.sides import parse_settings
 from torchsan.diff.compare import Comparison, Side
+from torchsan.diff.replay import replay
 from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
 from torchsan.probe import bus
 from torchsan.probe.happenings import Exit
-from torchsan.recordings import Manifest, Order, Recording
+from torchsan.recordings import Manifest, Order
+from torchsan.recordings.reading import Recording, read_capsule
 
 SEEDED = "import torch; import torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
 
@@ -48,7 +50,7 @@ def recording(folder, *words, cap=1 << 26):
     log, order = EventWriter(run), Order(list(settings.words), str(folder), cap)
     options = ProbeOptions(run.path, settings.virtual_gpus, recording=order.encode())
     threads = torch.get_num_threads()
-    with mock.patch.dict(os.environ, settings.environment):
+    with mock.patch.dict(os.environ, settings.applied_to(os.environ)):
         patches = activate(options, log, UncaughtErrors(log))
         try:
             yield
@@ -67,6 +69,10 @@ def record(folder, script, *words, fault=None, **options):
     with planted(*fault) if fault else contextlib.nullcontext(), recording(folder, *words, **options):
         runpy.run_path(str(script), run_name="__main__")
     return folder
+
+
+def replayed(folder, *words):
+    return replay(folder, read_capsule(folder), parse_settings(words))
 
 
 def compare(a, b):

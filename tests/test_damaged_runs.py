@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rank_logs import skipping_job
 
-from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
+from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.events.ranks import Joined, RankWriter
 from torchsan.findings import Chart, Finding, Series
 from torchsan.findings.rules.device import MIXED_OPERANDS
@@ -22,6 +22,7 @@ from torchsan.report.as_html import as_html
 from torchsan.report.as_json import as_json
 from torchsan.report.as_sarif import as_sarif
 from torchsan.report.terminal import verdict_lines
+from torchsan.stored.files import Unreadable
 from torchsan.supervisor import judge
 
 ODD_VALUES = [None, True, -1, 7, 10**30, 1e308, float("nan"), "", "\0\ud800/../x", [], [[]], [None, 1], {}, {"a": 1}]
@@ -65,7 +66,7 @@ def damaged(whole, random, with_html):
         yield random.choice(sorted(Path(folder).rglob("*.json*"), key=lambda file: file.read_bytes()[:60]))
         try:
             verdict = judge([RunDirectory(folder)])
-        except UnreadableRun as error:
+        except Unreadable as error:
             assert folder in str(error)
             return
         texts = [as_json(verdict), as_sarif(verdict), *(line.plain for line in verdict_lines(verdict))]
@@ -132,17 +133,17 @@ def test_link_pipe_or_huge_file_is_refused(run, part, spoil, text):
 @pytest.mark.parametrize("folder", ["events", "ranks"])
 def test_linked_folder_is_refused(run, folder):
     link(run / folder)
-    with pytest.raises(UnreadableRun, match="is a symbolic link"):
+    with pytest.raises(Unreadable, match="is a symbolic link"):
         judge([RunDirectory(str(run))])
 
 
 def test_absurd_world_and_path_out_of_the_directory_are_refused(run):
     directory = RunDirectory(str(run))
     EventWriter(directory).write(Kind.FILE, path="/../../../secret", kept=True)
-    with pytest.raises(UnreadableRun, match="leads out of the run directory"):
+    with pytest.raises(Unreadable, match="leads out of the run directory"):
         judge([directory])
     RankWriter(directory).write(Joined("other", 0, 10**12, may_restart=False))
-    with pytest.raises(UnreadableRun, match="more ranks than the limit"):
+    with pytest.raises(Unreadable, match="more ranks than the limit"):
         judge([directory])
 
 

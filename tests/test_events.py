@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchsan.events import EventReader, EventWriter, Kind, RunDirectory, UnreadableRun, writer
+from torchsan.events import EventReader, EventWriter, Kind, RunDirectory, writer
 from torchsan.findings import Outcome
+from torchsan.stored.files import Unreadable
 from torchsan.supervisor import judge
 
 STORED = Path(__file__).parent / "stored"
@@ -52,7 +53,7 @@ def test_long_log_is_split_into_segments(tmp_path, monkeypatch):
 def test_newer_format_is_refused(tmp_path):
     run = new_run(tmp_path)
     Path(run.manifest).write_text(json.dumps({"format": 99, "started": 0}))
-    with pytest.raises(UnreadableRun, match="format 99"):
+    with pytest.raises(Unreadable, match="format 99"):
         judge([run])
 
 

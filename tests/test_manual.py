@@ -49,7 +49,7 @@ def test_commands_in_the_manual_parse():
 @pytest.mark.parametrize("name", ["torchsan.toml", "pyproject.toml"])
 def test_example_of_settings(tmp_path, name):
     (tmp_path / name).write_text(snippets_of("configuration.md", "toml")[0])
-    assert find_settings(tmp_path).user_code == ["lab_trainer"]
+    assert find_settings(tmp_path).user_code == ("lab_trainer",)
 
 
 def test_readme_shows_the_demos_real_output(tmp_path, monkeypatch):

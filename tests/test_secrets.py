@@ -16,11 +16,11 @@ from harness import STORED_RUN, torchrun, torchsan, torchsan_here, write_script
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
-from torchsan.events.literals import mask_source
 from torchsan.events.marks import marked
 from torchsan.events.secrets import command_without_secrets, record_without_secrets, without_secrets
+from torchsan.events.secrets.literals import mask_source
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules import CATALOGUE
 from torchsan.findings.suppression import suppress
@@ -228,9 +228,9 @@ def test_held_upload_is_logged_without_secrets(tmp_path):
 
 
 def test_masked_settings_are_still_told_apart(tmp_path, monkeypatch):
-    one, again, other = (Settings(("cpu", f"env.A={value}", "env.B=1")) for value in (WORD, WORD, WORD + "s"))
+    one, again, other = (SideSettings(("cpu", f"env.A={value}", "env.B=1")) for value in (WORD, WORD, WORD + "s"))
     assert one.public_words == again.public_words != other.public_words
-    assert str(one) == str(Settings(tuple(other.public_words))) == "cpu env.A=*** env.B=1"
+    assert str(one) == str(SideSettings(tuple(other.public_words))) == "cpu env.A=*** env.B=1"
     here = marked([WORD], ["***"])
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert marked([WORD], ["***"]) != here  # So nobody else can try passwords against it.

@@ -7,7 +7,8 @@ import sys
 import pytest
 from harness import STORED_RUN, torchsan_here, verdict_on, write_script
 
-from torchsan.config.settings import BadSettings, find_settings
+from torchsan.config.errors import UsageError
+from torchsan.config.settings import find_settings
 from torchsan.findings.suppression import suppress
 
 SETTINGS = """\
@@ -41,10 +42,10 @@ def project(tmp_path):
 def test_settings_as_people_save_them_are_found_from_a_subfolder(project, name, content):
     (project / name).write_bytes(content)
     (project / "experiments").mkdir()
-    (project / "experiments" / "pyproject.toml").write_text("not [even toml")
+    (project / "experiments" / "pyproject.toml").write_text("[tool.other]")
     found = find_settings(project / "experiments")
     assert (found.gpus, found.keep_going, found.gpu_memory, found.fail_on) == (4, True, 16 << 30, "error")
-    assert (found.html, found.ignore) == (project / "déjà vu" / "report.html", ["replica", "device/mixed-operands"])
+    assert (found.html, found.ignore) == (project / "déjà vu" / "report.html", ("replica", "device/mixed-operands"))
 
 
 def test_search_ends_at_the_repository(tmp_path):
@@ -71,7 +72,7 @@ def test_search_ends_at_the_repository(tmp_path):
 )
 def test_bad_setting_names_the_file_and_the_cause(project, line, text):
     (project / "torchsan.toml").write_text(line)
-    with pytest.raises(BadSettings) as error:
+    with pytest.raises(UsageError) as error:
         find_settings(project)
     result = torchsan_here(project, "run", "--", "true")
     assert text in str(error.value)

@@ -42,7 +42,7 @@ def test_only_an_explicit_fail_on_changes_the_status(tmp_path, options, status):
 
 
 def test_without_an_nvidia_gpu_it_is_no_rehearsal(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpus, "count_real_gpus", lambda: 0)
+    monkeypatch.setattr(gpus, "count_real_gpus", lambda environment: 0)
     (tmp_path / "torchsan.toml").write_text("gpus = 4\nsteps = 3")
     source = "import os; open('saw', 'w').write(f'{torch.cuda.device_count()} {os.getenv(\"WANDB_MODE\")}')"
     result = torchsan_here(

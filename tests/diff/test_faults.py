@@ -10,12 +10,10 @@ import torch
 from harness import marked_lines, write_script
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recorded import SEEDED, compare, diff, planted, record
+from recorded import SEEDED, compare, diff, planted, record, replayed
 
-from torchsan.config.sides import Settings
-from torchsan.diff.replay import replay
 from torchsan.findings import Outcome
-from torchsan.recordings import Capsule
+from torchsan.recordings.reading import read_capsule
 
 STEPS = 4
 PROGRAM = f"""
@@ -253,14 +251,14 @@ def test_capsule_is_small_and_fails_only_with_the_faulty_kernel(tmp_path, op, mo
     source, kernel, most_elements = CAPSULES[op]
     (finding,) = diff(write_script(tmp_path, source, prelude=SEEDED), fault=(op, kernel)).findings
     folder = finding.divergence.capsule
-    layouts = Capsule.read(folder).layouts.values()
+    layouts = read_capsule(folder).layouts.values()
     assert sum(torch.Size(layout.shape).numel() for layout in layouts) <= most_elements
     monkeypatch.setattr("torchsan.diff.replay.ATTEMPTS", 2)
     for words in ("cpu",), ("fp64",):
-        assert replay(folder, Settings(words)).miss is None
+        assert replayed(folder, *words).miss is None
     runpy.run_path(f"{folder}/reproduce.py")
     with planted(op, kernel):
-        assert replay(folder, Settings(("cpu",))).miss.share > 1
+        assert replayed(folder, "cpu").miss.share > 1
         with pytest.raises(SystemExit, match="1"):
             runpy.run_path(f"{folder}/reproduce.py")
     with open(f"{folder}/reproduce.py") as script, open(f"{folder}/capsule.json") as description:

@@ -10,13 +10,12 @@ import pytest
 from harness import write_script
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recorded import SEEDED, compare, planted, record
+from recorded import SEEDED, compare, planted, record, replayed
 
 from torchsan.cli import main
-from torchsan.config.sides import Settings
-from torchsan.diff.replay import replay
-from torchsan.recordings import Capsule, Recording, Unreadable
-from torchsan.recordings.files import encode_record
+from torchsan.recordings.reading import Recording, read_capsule
+from torchsan.recordings.records import encode_record
+from torchsan.stored.files import Unreadable
 
 STORED = Path(__file__).parents[1] / "stored" / "recording-format-1"
 EARLIER = Path(__file__).with_name("earlier_release")
@@ -57,7 +56,7 @@ def test_stored_recordings_and_capsule_of_format_1_are_read(tmp_path):
     assert compared(STORED, "--json", str(tmp_path / "report.json")) == 1
     (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
     assert [finding[key] for key in ("op", "phase", "step", "wrong_side")] == ["tanh", "forward", 0, "b"]
-    assert replay(finding["capsule"], Settings(("cpu",))).miss is None
+    assert replayed(finding["capsule"], "cpu").miss is None
 
 
 def holds(now, stored):
@@ -77,16 +76,16 @@ def test_what_the_earlier_release_wrote_is_read_whole():
         ([recording.manifest], folder / "recording.json"),
         ([process.summary], only(folder, "*.summary.json")),
         (list(process.steps()), only(folder, "*.calls.jsonl")),
-        ([Capsule.read(str(capsule))], capsule / "capsule.json"),
+        ([read_capsule(str(capsule))], capsule / "capsule.json"),
     ):
         for record_, line in zip(records, path.read_text().splitlines(), strict=True):
             assert holds(json.loads(encode_record(record_)), json.loads(line))
     (finding,) = compare(EARLIER / "a", folder).findings
     assert (finding.divergence.op, finding.cause.line, finding.divergence.capsule) == ("tanh", 14, str(capsule))
     assert "is 0.6326066, and float64 gives 0.6263431" in finding.notes[0]
-    assert replay(str(capsule), Settings(("cpu",))).miss is None
+    assert replayed(str(capsule), "cpu").miss is None
     with planted("tanh", lambda exact, x: exact(x) * 1.01):
-        assert replay(str(capsule), Settings(("cpu",))).miss
+        assert replayed(str(capsule), "cpu").miss
 
 
 def test_recording_of_the_earlier_release_is_compared_with_a_new_one(tmp_path):
@@ -111,7 +110,7 @@ REFUSALS = {
     "a newer torchsan wrote it": lambda b: edit(b / "recording.json", format=2, files=None),
     "was edited between the two": lambda b: edit(b / "recording.json", scripts={"train.py": "0"}),
     "one ran train.py and the other": lambda b: edit(b / "recording.json", scripts={"other.py": "0"}),
-    "not a plain file": lambda b: swap_for_link(only(b, "*.jsonl")),
+    "is a symbolic link": lambda b: swap_for_link(only(b, "*.jsonl")),
     "'../a/recording.json' is not": lambda b: edit(b / "recording.json", files={"../a/recording.json": [1, ""]}),
     "no such directory": shutil.rmtree,
 }
@@ -163,7 +162,7 @@ def test_corrupted_capsule_is_replayed_or_refused(tmp_path_factory, data):
     path.write_text(mutated(path.read_text(), data))
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Unreadable):
         patch.setattr("torchsan.diff.replay.ATTEMPTS", 1)
-        assert replay(str(capsule), Settings(("cpu",))).attempts == 1
+        assert replayed(str(capsule), "cpu").attempts == 1
 
 
 @pytest.mark.parametrize(
@@ -184,12 +183,12 @@ def test_capsule_can_only_ask_for_an_op_on_its_own_tensors(copy, fields, reason)
     capsule = only(copy / "b", "capsule-*")
     edit(capsule / "capsule.json", **fields)
     with pytest.raises(Unreadable, match=reason):
-        replay(str(capsule), Settings(("cpu",)))
+        replayed(str(capsule), "cpu")
 
 
 def test_pipe_in_a_capsule_is_not_opened(copy):
     tensors = only(copy / "b", "capsule-*/*.safetensors")
     tensors.unlink()
     os.mkfifo(tensors)
-    with pytest.raises(Unreadable, match="not a plain file"):
-        Capsule.read(str(tensors.parent))
+    with pytest.raises(Unreadable, match="not a regular file"):
+        read_capsule(str(tensors.parent))

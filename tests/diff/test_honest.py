@@ -6,7 +6,7 @@ from harness import write_script
 from recorded import SEEDED, compare, diff, record
 
 from torchsan.findings import Outcome
-from torchsan.recordings import Recording
+from torchsan.recordings.reading import Recording
 
 LOOP = """
 for step in range(3):

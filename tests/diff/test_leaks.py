@@ -7,15 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from harness import write_script
-from recorded import SEEDED, compare, diff, planted, record
+from recorded import SEEDED, compare, diff, planted, record, replayed
 from safetensors.torch import load_file
 
 from torchsan.cli import main
-from torchsan.config.sides import Settings
 from torchsan.diff.ops import Op
-from torchsan.diff.replay import replay
 from torchsan.diff.saved import FIXED, RENAMED, SAVED
-from torchsan.recordings import Capsule
+from torchsan.recordings.reading import read_capsule
 
 STORED = Path(__file__).parents[1] / "stored" / "recording-format-1"
 WARNING = "real values of your data or weights"
@@ -52,10 +50,10 @@ def capsule_for(folder, line, op, kernel):
     """The finding, and the capsule's description and tensors, once it has been seen to tell the kernels apart."""
     (finding,) = diff(write_script(folder, f"{DATA}    {line}\n", prelude=SEEDED), fault=(op, kernel)).findings
     path = finding.divergence.capsule
-    assert replay(path, Settings(("cpu",))).miss is None
+    assert replayed(path, "cpu").miss is None
     with planted(op, kernel), pytest.raises(SystemExit, match="1"):
         runpy.run_path(f"{path}/reproduce.py")
-    return finding, Capsule.read(path), load_file(f"{path}/tensors.safetensors")
+    return finding, read_capsule(path), load_file(f"{path}/tensors.safetensors")
 
 
 MADE_UP = {
@@ -124,7 +122,7 @@ def test_capsule_of_a_fault_that_struck_once_is_made_up(tmp_path, private):
     (finding,) = diff(script, fault=("sqrt", when(lambda x: next(calls) == 0))).findings
     held = load_file(f"{finding.divergence.capsule}/tensors.safetensors")["self"]
     assert (len(held), torch.isin(held, private["salaries"]).any()) == (1024, False)
-    assert replay(finding.divergence.capsule, Settings(("cpu",))).miss is None
+    assert replayed(finding.divergence.capsule, "cpu").miss is None
 
 
 def test_capsule_of_the_last_release_is_said_to_hold_real_values():

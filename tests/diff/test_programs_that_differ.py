@@ -9,7 +9,7 @@ from recorded import SEEDED, compare, diff, record
 
 from torchsan.diff.compare import Comparison, Side
 from torchsan.findings import Outcome
-from torchsan.recordings import Recording
+from torchsan.recordings.reading import Recording
 
 PROGRAM = """
     import os, random, sys, time

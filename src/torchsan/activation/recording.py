@@ -13,7 +13,7 @@ from torchsan.activation.uncaught import UncaughtErrors, chain_of, describe
 from torchsan.compat.dispatcher import Kernel
 from torchsan.compat.interception import COMPILER, compile_with_eager_draws
 from torchsan.config import ProbeOptions
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.diff import settings, taps
 from torchsan.diff.draws import Draws
 from torchsan.diff.journal import Journal
@@ -37,7 +37,7 @@ def activate(options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors) 
         optimizers.install(patches)
         children.install(patches, uncaught)
         beneath = _add_virtual_gpus(patches, options) if options.virtual_gpus else None
-        settings.apply(patches, Settings(tuple(order.settings)))
+        settings.apply(patches, SideSettings(tuple(order.settings)))
         if order.folder is not None:
             _record(patches, Journal(order.folder, order.cap), order.settings, beneath, options.steps)
         if options.steps is not None:

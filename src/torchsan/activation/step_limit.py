@@ -8,10 +8,10 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.events import EventWriter, Kind, RunDirectory
-from torchsan.events.files import create_private
 from torchsan.probe import bus
 from torchsan.probe.happenings import Crash, Step
 from torchsan.probe.patches import Patches
+from torchsan.stored.files import create_private
 
 
 class StepLimit:

@@ -6,7 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from torchsan.cli import compare, demo, diff, doctor, explain, record, replay, report, restore, run
-from torchsan.cli.usage import UsageError, say_error
+from torchsan.cli.usage import say_error
+from torchsan.config.errors import UsageError
+from torchsan.stored.files import Unreadable
 
 
 def parser() -> argparse.ArgumentParser:
@@ -26,11 +28,11 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = parser().parse_args(arguments)
+    parsed = parser().parse_args(arguments)
     try:
-        status: int = options.execute(options)
+        status: int = parsed.execute(parsed)
         sys.stdout.flush()
-    except UsageError as error:
+    except (UsageError, Unreadable) as error:
         say_error(error)
         return 2
     except MemoryError:

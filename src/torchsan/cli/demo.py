@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torchsan.cli import run
-from torchsan.cli.outputs import FORMATS, add_report_arguments
+from torchsan.cli.outputs import REPORTS
 from torchsan.cli.usage import unknown
+from torchsan.config import values
+from torchsan.config.flags import add_flags
 
 FOLDER = Path(__file__).parents[1] / "examples"
 
@@ -28,28 +30,28 @@ EXAMPLES = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("name", metavar="NAME", nargs="?", help="the example to run")
-    add_report_arguments(parser)
+    add_flags(parser.add_argument, *REPORTS)
 
 
-def execute(options: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     import shutil
     import tempfile
 
-    if options.name is None:
+    if arguments.name is None:
         for name, example in EXAMPLES.items():
             print(f"{name:16} {example.summary}")
         print("\nRun one with `torchsan demo NAME`.")
         return 0
-    if options.name not in EXAMPLES:
-        raise unknown("example", options.name, EXAMPLES, "torchsan demo")
-    script = f"{options.name.replace('-', '_')}.py"
-    reports = [f"--{name}={path.absolute()}" for name in FORMATS if (path := getattr(options, name))]
+    if arguments.name not in EXAMPLES:
+        raise unknown("example", arguments.name, EXAMPLES, "torchsan demo")
+    script = f"{arguments.name.replace('-', '_')}.py"
+    reports = [f"--{name}={values.path(path).absolute()}" for name in REPORTS if (path := getattr(arguments, name))]
     parser = argparse.ArgumentParser()
     run.add_arguments(parser)
     # Inside the package, the example would not count as the user's code.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         shutil.copy(FOLDER / script, script)
         status = run.execute(
-            parser.parse_args(["--gpus", str(EXAMPLES[options.name].gpus), "--run-dir", "run", *reports, script])
+            parser.parse_args(["--gpus", str(EXAMPLES[arguments.name].gpus), "--run-dir", "run", *reports, script])
         )
     return 0 if status == 1 else status or 4  # Here the finding is the success.

@@ -11,10 +11,10 @@ VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH", "PYTORCH_JIT", "TRITON_INTERP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """Add nothing: `doctor` has no arguments."""
 
 
-def execute(options: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     for name, fact in _facts().items():
         print(f"{name:14}{fact}", flush=True)
     # The self-tests bring their own GPUs.
@@ -32,17 +32,18 @@ def _facts() -> dict[str, str]:
     import psutil
 
     from torchsan.report.printable import printable
+    from torchsan.report.text import version
 
     memory = psutil.virtual_memory()
     versions = {name: _version(name) for name in LIBRARIES}
     variables = [f"{name}={os.environ[name]}" for name in VARIABLES if name in os.environ]
     return {
-        "torchsan": _version("torchsan") or "not installed as a package",
+        "torchsan": version(),
         "python": f"{platform.python_version()}, at {sys.executable}",
         "system": platform.platform(),
         "machine": f"{os.cpu_count()} cores, {memory.available >> 30} of {memory.total >> 30} GiB free",
         "real GPUs": _real_gpus(),
-        "libraries": ", ".join(f"{name} {version}" for name, version in versions.items() if version) or "none",
+        "libraries": ", ".join(f"{name} {found}" for name, found in versions.items() if found) or "none",
         "environment": printable(" ".join(variables)) or "nothing that matters",
     }
 
@@ -60,6 +61,6 @@ def _real_gpus() -> str:
     from torchsan.supervisor.gpus import BrokenDriver, count_real_gpus
 
     try:
-        return str(count_real_gpus() or "none")
+        return str(count_real_gpus(os.environ) or "none")
     except BrokenDriver as error:
         return f"unusable: {error}"

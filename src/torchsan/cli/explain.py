@@ -9,14 +9,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("rule", metavar="RULE", nargs="?", help="such as device/mixed-operands")
 
 
-def execute(options: argparse.Namespace) -> int:
+def execute(arguments: argparse.Namespace) -> int:
     from torchsan.findings.rules import CATALOGUE
     from torchsan.report.explanation import explanation, rule_list
 
-    if options.rule is None:
+    if arguments.rule is None:
         print(rule_list(CATALOGUE.values()))
-    elif options.rule in CATALOGUE:
-        print(explanation(CATALOGUE[options.rule]))
+    elif arguments.rule in CATALOGUE:
+        print(explanation(CATALOGUE[arguments.rule]))
     else:
-        raise unknown("rule", options.rule, CATALOGUE, "torchsan explain")
+        raise unknown("rule", arguments.rule, CATALOGUE, "torchsan explain")
     return 0

@@ -8,51 +8,31 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchsan.cli.usage import UsageError
-from torchsan.config import values
+from torchsan.config.errors import UsageError
+from torchsan.config.flags import given_flags
+from torchsan.config.user_options import Options
 
 if TYPE_CHECKING:
-    from torchsan.config.settings import Settings
     from torchsan.findings import Verdict
 
-FORMATS = {"json": "JSON", "sarif": "SARIF 2.1.0, for code scanning", "html": "one HTML page"}
+REPORTS = ("json", "sarif", "html")
+OUTPUT_FLAGS = ("fail_on", *REPORTS)
 
 
-def add_output_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--fail-on", choices=values.FAIL_ON, help="the least severity that gives exit status 1 (default: warning)"
-    )
-    add_report_arguments(parser)
-    parser.set_defaults(ignore=None)
+def options_from(arguments: argparse.Namespace, settings: Options | None = None) -> Options:
+    """Put the flags over the settings, and check the reports' paths before hours of work can end in a typing error."""
+    from torchsan.config.settings import find_settings
 
-
-def add_report_arguments(parser: argparse.ArgumentParser) -> None:
-    for name, form in FORMATS.items():
-        parser.add_argument(f"--{name}", metavar="FILE", type=Path, help=f"also write the report as {form}")
-
-
-def prepare_outputs(options: argparse.Namespace, *folders: Path) -> "Settings":
-    """Fill in the project's settings. Called before the work, so that hours of it do not end in a typing error."""
-    from torchsan.config.settings import BadSettings, find_settings
-
-    try:
-        settings = find_settings(Path(), *folders)
-    except BadSettings as error:
-        raise UsageError(error) from error
-    fill_in(options, settings, "fail_on", "ignore", *FORMATS)
+    options = (settings or find_settings(Path())).overridden(**given_flags(arguments))
     paths = list(_reports(options).values())
     for path in paths:
         if trouble := "two reports would go there" if paths.count(path) > 1 else _why_not_writable(path):
             raise UsageError(f"cannot write a report to {path}: {trouble}")
-    return settings
+    return options
 
 
-def fill_in(options: argparse.Namespace, settings: "Settings", *names: str) -> None:
-    """An option on the command line wins."""
-    vars(options).update({name: getattr(settings, name) for name in names if getattr(options, name) is None})
-
-
-def deliver(verdict: "Verdict", options: argparse.Namespace) -> int:
+def deliver(verdict: "Verdict", options: Options) -> int:
+    """Write the reports, print the verdict, and return the exit status."""
     from dataclasses import replace
 
     from torchsan.config.settings import project_root
@@ -62,7 +42,7 @@ def deliver(verdict: "Verdict", options: argparse.Namespace) -> int:
     from torchsan.report.terminal import print_verdict
     from torchsan.report.text import working_directory
 
-    verdict = suppress(verdict, options.ignore or ())
+    verdict = suppress(verdict, options.ignore)
     verdict = record_without_secrets(verdict, shlex.split(verdict.command or ""))  # An earlier release masked less.
     verdict = replace(verdict, root=verdict.root or str(project_root(Path(working_directory()))))
     failures = []
@@ -77,11 +57,11 @@ def deliver(verdict: "Verdict", options: argparse.Namespace) -> int:
         print_verdict(verdict)
     if failures:
         raise UsageError("\n".join(failures))
-    return verdict.exit_status(None if options.fail_on == "never" else Severity(options.fail_on or "warning"))
+    return verdict.exit_status(None if options.fail_on == "never" else Severity(options.fail_on))
 
 
-def _reports(options: argparse.Namespace) -> dict[str, Path]:
-    return {name: path for name in FORMATS if (path := getattr(options, name))}
+def _reports(options: Options) -> dict[str, Path]:
+    return {name: path for name in REPORTS if (path := getattr(options, name))}
 
 
 def _why_not_writable(path: Path) -> str | None:

@@ -2,42 +2,24 @@
 
 import argparse
 
-from torchsan.cli import sides
-from torchsan.cli.outputs import add_output_arguments, deliver
+from torchsan.cli.outputs import deliver
+from torchsan.cli.script import add_command_argument
+from torchsan.cli.sides import RECORDING_FLAGS, add_setting_argument, prepare_recording
+from torchsan.cli.usage import say
+from torchsan.config.flags import add_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    start = "%(prog)s --out DIR [--with SETTING]... [OPTIONS]"
-    parser.usage = f"{start} SCRIPT.py [ARGS...]\n       {start} -- COMMAND..."
     parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty directory for the recording")
-    sides.add_setting_argument(parser, "--with", "a setting of the run (default: cuda if there is a GPU, else cpu)")
-    add_output_arguments(parser)
-    sides.add_recording_arguments(parser)
+    add_setting_argument(parser, "--with", "a setting of the run (default: cuda if there is a GPU, else cpu)")
+    add_flags(parser.add_argument, *RECORDING_FLAGS)
+    add_command_argument(parser, "--out DIR [--with SETTING]...")
 
 
-def execute(options: argparse.Namespace) -> int:
-    from torchsan.cli.recording import Program, empty_folder
-    from torchsan.diff.compare.overview import recorded
-    from torchsan.findings import Verdict
+def execute(arguments: argparse.Namespace) -> int:
+    from torchsan.config.sides import parse_settings
+    from torchsan.supervisor.sides.record import record
 
-    settings = sides.settings_from(options.settings or ["cuda"])
-    program = Program.from_options(options, "record")
-    try:
-        sides.gpus_for(settings)
-    except sides.NoGpu as error:
-        if options.settings or error.__cause__:  # A broken driver is no reason to record the CPU instead.
-            return deliver(Verdict(problems=[sides.no_gpu_problem(error, "record on a machine with a GPU")]), options)
-        settings = sides.settings_from(["cpu"])
-    folder = empty_folder(options.out)
-    sides.say(f"recording under {settings}")
-    side = program.record(options.out, settings, folder, options.steps)
-    manifest = side.recording.manifest
-    verdict = Verdict(
-        problems=list(side.problems()),
-        command_status=manifest.status,
-        has_failed=manifest.has_failed,
-        interrupted_by=manifest.interrupted_by,
-        steps=side.steps,
-        headline=recorded(side),
-    )
-    return deliver(program.with_traces(verdict), options)
+    settings = parse_settings(arguments.settings) if arguments.settings else None
+    spec = prepare_recording(arguments, "record")
+    return deliver(record(spec, settings, arguments.out, say), spec.options)

@@ -1,42 +1,22 @@
-"""Wrong usage: one message, and status 2."""
+"""torchsan's own lines on stderr: progress, and wrong usage."""
 
-import argparse
 import contextlib
 import difflib
 import sys
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Iterable
 
-from torchsan.config import values
+from torchsan.config.errors import UsageError
 from torchsan.report.printable import printable
 
-T = TypeVar("T")
 
-
-class UsageError(Exception):
-    pass
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(printable(f"torchsan: {text}"), file=sys.stderr, flush=True)
 
 
 def say_error(error: Exception | str) -> None:
-    with contextlib.suppress(OSError):
-        for line in str(error).split("\n"):
-            print(f"torchsan: error: {printable(line)}", file=sys.stderr)
-
-
-def checked_by(parse: Callable[[str], T]) -> Callable[[str], T]:
-    """As an argument's type. argparse would replace a ValueError's message with one of its own."""
-
-    def check(text: str) -> T:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(error) from error
-
-    return check
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    return checked_by(values.at_least(least))
+    for line in str(error).split("\n"):
+        say(f"error: {line}")
 
 
 def unknown(kind: str, name: str, known: Iterable[str], listed_by: str) -> UsageError:

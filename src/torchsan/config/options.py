@@ -1,4 +1,4 @@
-"""What a watched process needs to know. It travels in one environment variable."""
+"""The options that a watched process needs, which reach it in one environment variable."""
 
 import json
 from collections.abc import Sequence

@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from torchsan.events.commands import CommandFilter
+from torchsan.config.errors import UsageError
 from torchsan.events.marks import marked
 from torchsan.events.secrets import handed_on
+from torchsan.events.secrets.commands import CommandFilter
 
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 """glibc would hand each op's float64 copies back to the system, and fault them in again for the next."""
@@ -29,12 +30,8 @@ FORMS = {
 EXCLUSIVE = (("cpu", "cuda", "gpus"), ("cpu", "tf32", "gpus"), ("fp64", "autocast"))
 
 
-class BadSetting(ValueError):
-    pass
-
-
 @dataclass(frozen=True)
-class Settings:
+class SideSettings:
     words: tuple[str, ...]
 
     def __str__(self) -> str:
@@ -42,16 +39,16 @@ class Settings:
 
     @property
     def shown_words(self) -> list[str]:
-        """Fit for a report."""
+        """The words as a report shows them."""
         return self._masked(CommandFilter())
 
     @property
     def public_words(self) -> list[str]:
-        """Fit for a recording that is passed on. Masked values that differ have different marks."""
+        """The words as a recording stores them. Masked values that differ have different marks."""
         return marked(self.words, self.shown_words)
 
     def _masked(self, masks: CommandFilter) -> list[str]:
-        """Only a variable's value can be anything."""
+        """Mask the values of variables. No other setting can hold a secret."""
         parts = (word.partition("=") for word in self.words)
         return [
             name + sign + (masks.value(name[len("env.") :], value) if name.startswith("env.") else value)
@@ -76,31 +73,31 @@ class Settings:
     def virtual_gpus(self) -> int:
         return int(self.get("gpus") or 0)
 
-    @property
-    def environment(self) -> dict[str, str]:
-        variables = {name: os.environ.get(name, size) for name, size in KEEP_FREED_MEMORY.items()}
+    def applied_to(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """A copy of the environment, with this side's variables."""
+        variables = {**KEEP_FREED_MEMORY, **environment}
         if threads := self.get("threads"):
             variables.update(OMP_NUM_THREADS=threads, MKL_NUM_THREADS=threads)
         if python := self.get("python"):  # So that `torchrun`, and `python` in a shell script, are that environment's.
             folder = os.path.dirname(os.path.abspath(python))
-            variables["PATH"] = os.pathsep.join([folder, os.environ.get("PATH", os.defpath)])
+            variables["PATH"] = os.pathsep.join([folder, environment.get("PATH", os.defpath)])
         self._masked(masks := CommandFilter())
-        variables.update(handed_on(masks.hidden))
+        variables.update(handed_on(masks.hidden, environment))
         return variables | {name[len("env.") :]: text for name, text in self._values.items() if name.startswith("env.")}
 
 
-def parse_settings(words: Iterable[str]) -> Settings:
-    settings = Settings(tuple(dict.fromkeys(words)))
+def parse_settings(words: Iterable[str]) -> SideSettings:
+    settings = SideSettings(tuple(dict.fromkeys(words)))
     given: dict[str, str] = {}
     for word in settings.words:
         if not any(re.fullmatch(pattern, word, re.DOTALL) for pattern in FORMS.values()):
-            raise BadSetting(f"there is no setting {word!r}; the settings are {', '.join(FORMS)}")
+            raise UsageError(f"there is no setting {word!r}; the settings are {', '.join(FORMS)}")
         name = word.partition("=")[0]
         rivals = {name}.union(*(group for group in EXCLUSIVE if name in group))
         if rival := next((given[other] for other in given if other in rivals), None):
-            raise BadSetting(f"the settings {rival!r} and {word!r} cannot go together")
+            raise UsageError(f"the settings {rival!r} and {word!r} cannot go together")
         given[name] = word
     python = settings.get("python")
     if python and not (os.path.isfile(python) and os.access(python, os.X_OK)):
-        raise BadSetting(f"{python!r} is not a Python executable; give one such as python=venv/bin/python")
+        raise UsageError(f"{python!r} is not a Python executable; give one such as python=venv/bin/python")
     return settings

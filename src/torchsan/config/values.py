@@ -1,7 +1,9 @@
 """Check the value of an option, whether it comes from a flag, a file or a call. A bad one raises ValueError."""
 
+import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 FAIL_ON = ("warning", "error", "never")
 SIZE = re.compile(r"(\d+\.?\d*|\.\d+) *([KMGT])(iB|B|)", re.IGNORECASE)
@@ -17,7 +19,7 @@ def at_least(least: int) -> Callable[[object], int]:
 
 
 def size(value: object) -> int:
-    """In bytes. GB counts in thousands, and GiB or G in 1024s."""
+    """Parse a size into bytes. GB counts in thousands, and GiB or G in 1024s."""
     if match := SIZE.fullmatch(str(value).strip()):
         number, prefix, unit = match.groups()
         base = 1000 if unit.upper() == "B" else 1024
@@ -44,13 +46,29 @@ def text(value: object) -> str:
     return value
 
 
-def texts(value: object) -> list[str]:
+def path(value: object) -> Path:
+    return Path(os.path.expanduser(text(value)))
+
+
+def texts(value: object) -> tuple[str, ...]:
     if not isinstance(value, list | tuple):
         raise ValueError(f"expected a list in square brackets, but got {value!r}")
-    return list(map(text, value))
+    return tuple(map(text, value))
 
 
-def rules(value: object) -> list[str]:
+def locate_code(folder: Path, entries: tuple[str, ...]) -> tuple[str, ...]:
+    """Resolve each entry to a path in the folder, to the name of a package, or to both."""
+    located = []
+    for entry in entries:
+        package, place = entry.strip("/"), folder / path(entry)
+        found = [str(place)] * os.path.exists(place) + [package] * all(map(str.isidentifier, package.split(".")))
+        if not found:
+            raise ValueError(f"{entry!r} is neither a path that exists nor the name of a package")
+        located += found
+    return tuple(located)
+
+
+def rules(value: object) -> tuple[str, ...]:
     from torchsan.findings.suppression import what_is_wrong_with  # Too slow for `--help`.
 
     names = texts(value)

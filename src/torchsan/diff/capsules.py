@@ -15,9 +15,10 @@ from torchsan.diff.cases import Case, on_cpu, tensors_of
 from torchsan.diff.made_up import Packed
 from torchsan.diff.ops import Op, computes
 from torchsan.diff.script import script_for
-from torchsan.recordings import Capsule, Phase, TensorLayout, Unreadable
+from torchsan.recordings import Capsule, Phase, TensorLayout
 from torchsan.recordings.capsule import ALLOWED, DESCRIPTION, EXPECTED, MOST_TENSOR_BYTES, SCRIPT, SETTING, TENSORS
-from torchsan.recordings.files import encode_record
+from torchsan.recordings.records import encode_record
+from torchsan.stored.files import Unreadable
 
 CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 

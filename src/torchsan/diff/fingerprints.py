@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 from torchsan.compat.interception import is_inside_transform, is_plain_tensor
 from torchsan.compat.internals import contents_of
 from torchsan.diff.cases import Case, flattened, tensors_of, widened
-from torchsan.recordings import Call, Mark, MarkKind
+from torchsan.recordings import CallPrint, Mark, MarkKind
 
 COLUMNS = 509
 """A prime, so that values which change places seldom stay in their columns."""
@@ -64,17 +64,17 @@ def digest_of_inputs(wide: Case, *more: Tensor) -> int:
     return _number([repr(plain).encode(), *parts])
 
 
-def fingerprint(place: int, references: list[Tensor], inputs: int | None) -> Call:
+def fingerprint(place: int, references: list[Tensor], inputs: int | None) -> CallPrint:
     floats = [flattened(tensor) for tensor in references if tensor.dtype is torch.float64]
     if floats:
         norm = math.sqrt(sum([flat.dot(flat).item() for flat in floats]))
         if math.isfinite(norm) and sum(map(len, floats)) <= TINY:
-            return Call(place, None, inputs, rough_digest(*(flat * (flat.abs() > CANCELLED) for flat in floats)))
+            return CallPrint(place, None, inputs, rough_digest(*(flat * (flat.abs() > CANCELLED) for flat in floats)))
         if math.isfinite(norm):
-            return Call(place, norm, inputs, None if inputs is None else sum(flat.sum().item() for flat in floats))
+            return CallPrint(place, norm, inputs, None if inputs is None else sum(flat.sum().item() for flat in floats))
     elif references and not references[0].is_complex():
-        return Call(place, 0.0, inputs, _number([_condensed(references[0].contiguous())]))
-    return Call(place, None, inputs, None)
+        return CallPrint(place, 0.0, inputs, _number([_condensed(references[0].contiguous())]))
+    return CallPrint(place, None, inputs, None)
 
 
 def mark(kind: MarkKind, place: int, position: int, tensors: Iterable[Tensor], count: int = SHADOWS) -> Mark:

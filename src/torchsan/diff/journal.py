@@ -13,9 +13,9 @@ from torch.utils.data import get_worker_info
 from torchsan.diff.whereabouts import user_site
 from torchsan.probe.frames import Site
 from torchsan.probe.source import span_of
-from torchsan.recordings import Call, Mark, Moment, Phase, Place, StepPrints, Summary, Update
-from torchsan.recordings.files import encode_record
+from torchsan.recordings import CallPrint, Mark, Moment, Phase, Place, StepPrints, Summary, Update
 from torchsan.recordings.recording import FINGERPRINTS, SUMMARY, capsule_path
+from torchsan.recordings.records import encode_record
 
 MOST_CALLS_IN_A_STEP = 50_000
 MOST_SITES = 50_000
@@ -33,7 +33,7 @@ class Journal:
         """Also in a forked child, which keeps a journal of its own."""
         self.summary = Summary("", str(torch.__version__), os.uname().machine, time.time())
         self.summary.non_finite, self.summary.first_read, self.summary.is_cut = {}, None, True
-        self.calls: list[Call] = []
+        self.calls: list[CallPrint] = []
         self.marks: list[Mark] = []
         self.is_coarse = self.has_own_draws = False
         self._stem = f"{os.getpid()}-{os.urandom(3).hex()}"

@@ -17,7 +17,7 @@ from torchsan.diff.conditioning import distance
 from torchsan.diff.distributions import implausibility
 from torchsan.diff.journal import Journal
 from torchsan.diff.made_up import packed
-from torchsan.diff.referee import Fault, Outcome
+from torchsan.diff.referee import Fault, ResultPair
 from torchsan.diff.shrinking import repeated
 from torchsan.probe.scene import Scene
 from torchsan.recordings import Miss, Moment
@@ -40,7 +40,7 @@ class Misses:
         self._journal, self._settings = journal, settings
         self._known: dict[tuple[str, int], Known] = {}
 
-    def examine(self, outcome: Outcome, glanced: float, moment: Moment) -> float:
+    def examine(self, outcome: ResultPair, glanced: float, moment: Moment) -> float:
         """Returns the error, as a multiple of what rounding explains."""
         key = outcome.case.op.packet, moment.place
         if (known := self._known.get(key)) and not glanced > known.glanced * MUCH_WORSE:
@@ -80,7 +80,7 @@ class Misses:
         summary = self._journal.summary
         return len(summary.misses) < MOST_MISSES or all(summary.places[m.moment.place].op != op for m in summary.misses)
 
-    def _may_have_raced(self, outcome: Outcome) -> bool:
+    def _may_have_raced(self, outcome: ResultPair) -> bool:
         """Whether something else may have written to an argument or the result while we were not looking."""
         case = outcome.case
         written = [tensor for name in case.op.written for tensor in tensors_of(case.values.get(name))]

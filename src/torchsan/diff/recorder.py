@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from torchsan.compat.interception import Unobserved, is_on_real_gpu
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.diff import referee
 from torchsan.diff.cases import Case, widened
 from torchsan.diff.draws import Draws, converted, draws_unseen, is_standard, standardised
@@ -20,7 +20,7 @@ from torchsan.diff.products import norm_if_right
 from torchsan.diff.tolerance import COARSE
 from torchsan.diff.updates import Updates
 from torchsan.diff.whereabouts import Whereabouts
-from torchsan.recordings import Call, MarkKind, Phase
+from torchsan.recordings import CallPrint, MarkKind, Phase
 
 FULLY_DIGESTED_STEPS = 2
 MOST_DIGESTED = 1 << 22
@@ -40,7 +40,7 @@ class Recorder:
         self._last_update = 0
         """The place of the latest op in an update."""
         self._digested = 0
-        self._has_gpu = Settings(tuple(settings)).needs_real_gpu
+        self._has_gpu = SideSettings(tuple(settings)).needs_real_gpu
 
     def begin_forward(self) -> None:
         if self.where.stage is Phase.OPTIMIZER and not self.where.has_optimizer:  # The script updates by hand.
@@ -122,7 +122,7 @@ class Recorder:
         wants_digest = wants_fingerprint and wide is not None and self._can_afford_digest(wide, place)
         if op.is_matmul and wide and not wants_digest and (norm := norm_if_right(case, wide, returned)) is not None:
             summary.refereed += 1
-            journal.calls += [Call(place, norm, None, None)] * wants_fingerprint
+            journal.calls += [CallPrint(place, norm, None, None)] * wants_fingerprint
             return
         if wide is None or (outcomes := self._outcomes(case, wide, returned)) is None:
             summary.unrefereed[op.packet] = summary.unrefereed.get(op.packet, 0) + 1
@@ -140,7 +140,7 @@ class Recorder:
             references = [] if may_race else [outcome.expected for outcome in outcomes]
             journal.calls.append(fingerprint(place, references, digest_of_inputs(wide) if wants_digest else None))
 
-    def _outcomes(self, case: Case, wide: Case, returned: Any) -> list[referee.Outcome] | None:
+    def _outcomes(self, case: Case, wide: Case, returned: Any) -> list[referee.ResultPair] | None:
         """None if float64 cannot judge the call."""
         if case.op.is_random and draws_unseen(case):
             self.journal.has_own_draws = True

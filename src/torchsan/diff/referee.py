@@ -23,7 +23,7 @@ _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-class Outcome(NamedTuple):
+class ResultPair(NamedTuple):
     """One result of a call."""
 
     case: Case
@@ -42,11 +42,11 @@ class Ruling(NamedTuple):
 
 
 class Fault(NamedTuple):
-    outcome: Outcome
+    outcome: ResultPair
     ruling: Ruling
 
 
-def fault_in(outcome: Outcome) -> Fault | None:
+def fault_in(outcome: ResultPair) -> Fault | None:
     if glance(outcome) <= 1:
         return None
     ruling = look_closely(outcome)
@@ -66,7 +66,7 @@ def has_single_answer(case: Case) -> bool:
 
 def outcomes(
     case: Case, wide: Case, results: list[Tensor | None], references: list[Tensor | None]
-) -> Iterator[Outcome]:
+) -> Iterator[ResultPair]:
     """Those that can be judged. The rest are scratch space, or indices among which there may be ties."""
     op = case.op
     only_first = len(results) > 1 and (
@@ -77,7 +77,7 @@ def outcomes(
             continue
         if result.shape == expected.shape and result.numel():
             rounding = tolerance.rounding_of(case, result)
-            yield Outcome(
+            yield ResultPair(
                 case, wide, number, result, expected if expected.dtype is torch.float64 else widened(expected), rounding
             )
 
@@ -86,7 +86,7 @@ def _reads_only_integers(case: Case) -> bool:
     return not any(is_inexact(tensor.dtype) for tensor in case.tensors())
 
 
-def tried(case: Case, number: int) -> Outcome | None:
+def tried(case: Case, number: int) -> ResultPair | None:
     """One result of the call, run afresh. The reference comes first: the CPU's kernels check their arguments."""
     wide = case.widened()
     references, case = wide.reference(), case.with_fresh_targets()
@@ -94,7 +94,7 @@ def tried(case: Case, number: int) -> Outcome | None:
     return next((outcome for outcome in found if outcome.number == number), None)
 
 
-def glance(outcome: Outcome) -> float:
+def glance(outcome: ResultPair) -> float:
     """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs a closer look."""
     case, wide, _, result, expected, rounding = outcome
     op, is_single = case.op, result.dtype is torch.float32
@@ -116,7 +116,7 @@ def glance(outcome: Outcome) -> float:
     return error / scale
 
 
-def look_closely(outcome: Outcome) -> Ruling:
+def look_closely(outcome: ResultPair) -> Ruling:
     case, wide, number, result, expected, rounding = outcome
     error = distance(widened(result), expected)
     is_free = _left_open(outcome)
@@ -151,7 +151,7 @@ def extent(tensor: Tensor) -> float:
     return max(high.item(), -low.item())
 
 
-def _own_scale(outcome: Outcome) -> Tensor:
+def _own_scale(outcome: ResultPair) -> Tensor:
     scale = outcome.expected.abs()
     if outcome.case.op.adds_to_first and (firsts := tensors_of(outcome.wide.values["self"])):
         scale += firsts[outcome.number].abs()
@@ -164,7 +164,7 @@ def _have_same_bits(one: Tensor, other: Tensor) -> bool:
     return torch.equal(one, other)
 
 
-def _left_open(outcome: Outcome) -> Tensor:
+def _left_open(outcome: ResultPair) -> Tensor:
     """The elements for which float64 does not settle what is right."""
     is_open = ~outcome.expected.isfinite()
     if is_inexact(dtype := outcome.result.dtype):

@@ -1,5 +1,6 @@
 """Run a capsule's op. This is the program that `torchsan replay` starts, under the settings that it was given."""
 
+import pickle
 import runpy
 import sys
 import time
@@ -7,19 +8,19 @@ import time
 import torch
 from torch import Tensor
 
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.diff import tolerance
 from torchsan.diff.capsules import unpacked
 from torchsan.diff.cases import laid_out_like, widened
 from torchsan.diff.misses import described
 from torchsan.diff.recorder import REFUSALS
-from torchsan.recordings import Capsule, Replayed, Unreadable
+from torchsan.recordings import Capsule, Replayed
 from torchsan.recordings.capsule import ATTEMPTS, SECONDS
-from torchsan.recordings.files import encode_record
+from torchsan.recordings.records import encode_record
+from torchsan.stored.files import Unreadable
 
 
-def replay(folder: str, settings: Settings) -> Replayed:
-    capsule = Capsule.read(folder)
+def replay(folder: str, capsule: Capsule, settings: SideSettings) -> Replayed:
     device = "cuda" if settings.needs_real_gpu or settings.virtual_gpus else "cpu"
 
     def adapt(memory: Tensor, may_move: bool) -> Tensor:
@@ -48,10 +49,12 @@ def replay(folder: str, settings: Settings) -> Replayed:
 
 
 def main() -> None:
-    folder, answer, preload, *words = sys.argv[1:]
+    question, answer, preload = sys.argv[1:]
+    with open(question, "rb") as asked:  # The supervisor has read and checked the capsule.
+        folder, capsule, settings = pickle.load(asked)
     kept = runpy.run_path(preload) if preload else None  # Kernels stay registered only while their library lives.
     try:
-        replayed = replay(folder, Settings(tuple(words)))
+        replayed = replay(folder, capsule, settings)
     except Unreadable as error:
         replayed = Replayed(refusal=str(error))
     with open(answer, "wb") as file:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchsan.compat.internals import tree_leaves, tree_map
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.probe.frames import Owner, caller, owner_of
 from torchsan.probe.patches import Patches
 
@@ -19,7 +19,7 @@ IN_PLACE = re.compile(r"__setitem__|__i(add|sub|mul|truediv|div|pow)__|.*[^_]_")
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
-def apply(patches: Patches, settings: Settings) -> None:
+def apply(patches: Patches, settings: SideSettings) -> None:
     _set_switches(settings)
     if "fp64" in settings:
         previous = torch.get_default_dtype()
@@ -31,7 +31,7 @@ def apply(patches: Patches, settings: Settings) -> None:
     patches.wrap(nn.Module, "__call__", Models(settings).call)
 
 
-def _set_switches(settings: Settings) -> None:
+def _set_switches(settings: SideSettings) -> None:
     if (threads := settings.get("threads")) and torch.get_num_threads() != int(threads):
         torch.set_num_threads(int(threads))
     if "mkldnn" in settings:
@@ -45,7 +45,7 @@ def _set_switches(settings: Settings) -> None:
 class Models(threading.local):
     """A model is a module that is called from outside any other."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: SideSettings) -> None:
         self._settings = settings
         self._is_inside = False
         self._compiled: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()

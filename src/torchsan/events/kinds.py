@@ -1,5 +1,6 @@
 """What can stand in an event log."""
 
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -36,3 +37,7 @@ class Event(NamedTuple):
     time: float
     kind: str
     data: dict[str, Any]
+
+
+def of_kind(events: Iterable[Event], kind: Kind) -> list[Event]:
+    return [event for event in events if event.kind == kind]

@@ -5,17 +5,17 @@ import json
 import os
 import time
 
-from torchsan.events.files import UnreadableRun, create_private, names_in, open_stored
+from torchsan.stored.files import Missing, Unreadable, create_private, load_json, names_in, open_stored
 
 FORMAT = 1
 MOST_MANIFEST_BYTES = 64 << 10
 MOST_SEGMENT_BYTES = 32 << 20
 OTHER_NODE_SECONDS = 0.2
-"""For a node that has just created the manifest to fill it."""
+"""How long a node that has just created the manifest gets to fill it."""
 
 
 def state_folder() -> str:
-    """State, not cache: it may hold the only copy of a checkpoint that a rehearsal overwrote."""
+    """The user's state folder. Not the cache, since it may hold the only copy of an overwritten checkpoint."""
     return os.path.join(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "torchsan")
 
 
@@ -24,12 +24,12 @@ def new_node() -> str:
 
 
 def node_of(log: str) -> str:
-    """From the name of a log or of one of its segments."""
+    """The node in the name of a log or of one of its segments."""
     return "".join(log.partition(".")[0].split("-")[2:3])
 
 
 class RunDirectory:
-    """As one node uses it. A node is one `torchsan run` with the processes of its command."""
+    """The paths in a run directory, for one node. A node is one `torchsan run` with the processes of its command."""
 
     # os.path, not pathlib: this is imported at the start of every Python process in the command.
     def __init__(self, path: str, node: str = "") -> None:
@@ -42,14 +42,14 @@ class RunDirectory:
         self.originals = os.path.join(self.path, "originals")
         """Only in stored runs that have no undo log."""
         self.training_signal = os.path.join(self.events, "training")
-        """Never exists. An attempt to remove it tells a rehearsal's keeper that the training begins."""
+        """A path that never exists. Removing it tells a rehearsal's keeper that the training begins."""
         self.scratch_signal = os.path.join(self.events, "scratch")
-        """The same, followed by an absolute path, tells it that this file must not stay."""
+        """Followed by an absolute path, tells the keeper in the same way that this file must not stay."""
         self.ending_flag = self._flag("ending")
         self.ended_flag = self._flag("ended")
         self.step_limit_flag = self._flag("step-limit")
         self.spare_flag = self._flag("spare")
-        """Made in advance, because a file can still be renamed where there is no room for a new one."""
+        """Renamed to say that a log is incomplete, which works even where there is no room for a new file."""
         self._incomplete_flag = self._flag("incomplete")
 
     def _flag(self, name: str) -> str:
@@ -63,7 +63,7 @@ class RunDirectory:
         return self.manifest, self.events, self.ranks, self.files
 
     def create(self) -> None:
-        """Several nodes may do this at once. Raises FileExistsError rather than write over anyone's files."""
+        """Create the directory, as several nodes may at once. Raise FileExistsError rather than overwrite a file."""
         os.makedirs(self.path, mode=0o700, exist_ok=True)
         taken = [part for part in self.parts if os.path.lexists(part)]
         if taken and not os.path.lexists(self.manifest):
@@ -91,15 +91,15 @@ class RunDirectory:
             os.rename(self.spare_flag, self._incomplete_flag)
 
     def started(self) -> float:
-        """When the run began. Also proves that the directory is a run, in a format that we know."""
+        """Read when the run began, and so check that the directory is a run, in a format that we know."""
         try:
             with open_stored(self.manifest, MOST_MANIFEST_BYTES) as file:
-                manifest = json.load(file)
+                manifest = load_json(file.read())
             version, started = manifest["format"], float(manifest["started"])
-        except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-            raise UnreadableRun(f"{self.path} is not a run directory: it has no readable run.json") from error
+        except (Missing, OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise Unreadable(f"{self.path} is not a run directory: it has no readable run.json") from error
         if version != FORMAT:
-            raise UnreadableRun(f"{self.path} has format {version!r}, and this torchsan reads format {FORMAT}")
+            raise Unreadable(f"{self.path} has format {version!r}, and this torchsan reads format {FORMAT}")
         return started
 
     def log_sizes(self) -> dict[str, int]:

@@ -11,20 +11,20 @@ import re
 import zlib
 from collections.abc import Sequence
 
-from torchsan.events.files import create_private
 from torchsan.events.layout import state_folder
+from torchsan.stored.files import create_private
 
 KEY_BYTES = 32
 
 
 def outline(text: str) -> str:
-    """One byte for each word. Where one text quotes another, its outline contains the other's."""
+    """Hash each word to one byte. Where one text quotes another, its outline contains the other's."""
     words = re.findall(r"\w+", text.replace("\\n", " "))  # A line break, as `repr` spells it.
     return bytes(zlib.crc32(word.encode()) & 0xFF for word in words).hex(" ")
 
 
 def marked(words: Sequence[str], masked: Sequence[str]) -> list[str]:
-    """The masked words. Each that has lost something ends in `#` and a mark, made with a key that stays here."""
+    """Add `#` and a keyed hash to each masked word that has lost something. The key stays on this machine."""
     return [kept if kept == word else f"{kept}#{_mark(word)}" for word, kept in zip(words, masked, strict=True)]
 
 
@@ -34,7 +34,7 @@ def _mark(word: str) -> str:
 
 @functools.cache
 def _key(path: str) -> bytes:
-    """Where none can be kept, it lasts as long as this process, which is enough for `diff`."""
+    """Read or create the user's key. If it cannot be stored, use one for this process, which is enough for `diff`."""
     with contextlib.suppress(OSError):
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
         with open(create_private(path, os.O_APPEND), "ab") as output:

@@ -11,17 +11,17 @@ import re
 from collections import Counter
 from typing import Any, NamedTuple
 
-from torchsan.events.files import UnreadableRun, names_in, open_stored
 from torchsan.events.layout import MOST_SEGMENT_BYTES, RunDirectory
 from torchsan.events.sources import keep_source
 from torchsan.events.writer import Segments
+from torchsan.stored.files import Missing, Unreadable, names_in, open_stored
 
 JOB_BYTES = 64 << 20
-"""For the logs of all ranks together."""
+"""The cap on the logs of all ranks together."""
 LEAST_RANK_BYTES, MOST_RANK_BYTES = 1 << 20, 16 << 20
 SEGMENTS_KEPT = 4
 CHUNK_BYTES = 16 << 10
-"""Read at a time, so that a thousand logs can be followed side by side."""
+"""How much is read at a time, so that a thousand logs can be followed side by side."""
 SEGMENT_NAME = re.compile(r"([^.]+)\.(\d{4,12})\.jsonl")
 
 
@@ -56,7 +56,7 @@ class Issued(NamedTuple):
     stack: int
     is_blocking: bool = True
     role: str = ""
-    """Whose it is, if not the user's own call: see docs/formats.md."""
+    """Who made the call, if not the user: see docs/formats.md."""
     step: int = 0
     progress: list[int] | None = None
     """The position in the DataLoader's epoch, then the counters of the enclosing loops."""
@@ -122,7 +122,7 @@ class Recap(NamedTuple):
     """What a reader needs of the segments before this one."""
 
     calls: list[list[Any]]
-    """How many were made, as group, operation, peer and count."""
+    """How many calls were made, as group, operation, peer and count."""
     rows: list[list[Any]]
     """The records that still matter: all definitions, and the latest fingerprints."""
 
@@ -190,7 +190,7 @@ class RankWriter:
 
 
 class RankReader:
-    """One rank's log, a chunk at a time."""
+    """Reads one rank's log, a chunk at a time."""
 
     def __init__(self, run: RunDirectory, name: str, first_segment: int) -> None:
         self.run = run
@@ -201,7 +201,7 @@ class RankReader:
         self._has_gap = first_segment > 0
 
     def read_more(self) -> list[Record]:
-        """A recap comes only after a gap, and then behind the records that it holds."""
+        """Read the next chunk. A recap is returned only after a gap, behind the records that it holds."""
         while self.damaged is None and (lines := self._next_lines()):
             if records := self._parse(lines):
                 return records
@@ -216,7 +216,7 @@ class RankReader:
                     file.seek(self._offset)
                     # A record may be half written. What follows it then is its other half, and no record.
                     lines = list(itertools.takewhile(lambda line: line.endswith(b"\n"), file.readlines(CHUNK_BYTES)))
-            except FileNotFoundError:
+            except Missing:
                 oldest = rank_logs(self.run).get(self._name, 0)
                 if oldest <= self._segment:
                     return []
@@ -233,7 +233,7 @@ class RankReader:
             if self._has_gap:
                 self._has_gap, recap = False, records[0]
                 if not isinstance(recap, Recap):
-                    raise UnreadableRun(f"the segments before {self._path(self._segment)} are missing")
+                    raise Unreadable(f"the segments before {self._path(self._segment)} are missing")
                 return [*_records(recap.rows), *records]
         except (ValueError, TypeError, LookupError, RecursionError):
             self.damaged = self._path(self._segment)
@@ -249,7 +249,7 @@ def _records(rows: list[list[Any]]) -> list[Record]:
 
 
 def rank_logs(run: RunDirectory) -> dict[str, int]:
-    """The name of each, and its oldest segment."""
+    """Map the name of each rank's log to the number of its oldest segment."""
     oldest: dict[str, int] = {}
     for found in filter(None, map(SEGMENT_NAME.fullmatch, names_in(run.ranks))):
         oldest[found[1]] = min(int(found[2]), oldest.get(found[1], int(found[2])))

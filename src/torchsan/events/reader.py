@@ -1,14 +1,13 @@
 """Read the logs of all processes, while they grow or afterwards."""
 
-import json
 import os
 from collections import deque
 from collections.abc import Collection, Iterator
 from itertools import groupby
 
-from torchsan.events.files import UnreadableRun, names_in, open_stored
 from torchsan.events.kinds import Event, Kind
 from torchsan.events.layout import MOST_SEGMENT_BYTES, RunDirectory, node_of
+from torchsan.stored.files import Unreadable, load_json, names_in, open_stored
 
 MOST_BYTES = 256 << 20
 
@@ -28,7 +27,7 @@ class EventReader:
         names = [name for name in names_in(self._folder) if self._nodes is None or node_of(name) in self._nodes]
         paths = [os.path.join(self._folder, name) for name in names if name.endswith(".jsonl")]
         if sum(os.lstat(path).st_size for path in paths) > MOST_BYTES:
-            raise UnreadableRun(f"{self._folder} is larger than the limit of {MOST_BYTES:,} bytes")
+            raise Unreadable(f"{self._folder} is larger than the limit of {MOST_BYTES:,} bytes")
         return sorted((event for path in paths for event in _thinned(self._tail(path))), key=lambda event: event.time)
 
     def _tail(self, path: str) -> Iterator[Event]:
@@ -42,15 +41,15 @@ class EventReader:
                     return
                 self._offsets[path] = offset = offset + len(line)
                 try:
-                    record = json.loads(line)
+                    record = load_json(line)
                     yield Event(process, float(record["time"]), str(record["kind"]), dict(record["data"]))
-                except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+                except (ValueError, KeyError, TypeError, RecursionError):
                     self.damaged.add(path)
                     return
 
 
 def _thinned(events: Iterator[Event]) -> Iterator[Event]:
-    """Of a series of step counts, only the first and the last tell anything."""
+    """Keep only the first and the last of each series of step counts."""
     for is_count, series in groupby(events, lambda event: event.kind == Kind.STEP and not event.data.get("at_exit")):
         rest = iter(series)
         yield next(rest)

@@ -4,9 +4,9 @@ import contextlib
 import hashlib
 import os
 
-from torchsan.events.files import UnreadableRun, create_private, open_stored
 from torchsan.events.layout import RunDirectory
 from torchsan.events.secrets import lines_without_secrets
+from torchsan.stored.files import Unreadable, create_private, open_stored
 
 MOST_BYTES = 1 << 20
 
@@ -25,11 +25,11 @@ def keep_source(run: RunDirectory, file: str) -> None:
 
 
 def kept_source(run: RunDirectory, file: str) -> str:
-    """Empty if there is no copy."""
+    """The text of the file's copy, or nothing if there is none."""
     try:
         with open_stored(_copy_of(run, file), MOST_BYTES) as copy:
             return copy.read().decode(errors="replace")
-    except (OSError, UnreadableRun):
+    except (OSError, Unreadable):
         return ""
 
 

@@ -5,9 +5,9 @@ import json
 import os
 import time
 
-from torchsan.events.files import create_private
 from torchsan.events.kinds import Event, Kind
 from torchsan.events.layout import RunDirectory
+from torchsan.stored.files import create_private
 
 SEGMENT_BYTES = 4 << 20
 MOST_UNWRITTEN = 1000
@@ -16,14 +16,14 @@ MAY_QUOTE = (Kind.FINDING, Kind.RAISED, Kind.DRIFT, Kind.PROBLEM, Kind.UPLOAD_HE
 
 
 def complain(text: str) -> None:
-    """Past `sys.stderr`, which is the script's."""
+    """Write a line to descriptor 2, since the script may have replaced `sys.stderr`."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
     with contextlib.suppress(OSError):
         os.write(2, f"torchsan: {text}\n".encode())
 
 
 class Segments:
-    """Each record is one unbuffered append, so a crash can tear the last record and no other."""
+    """A log in numbered files. Each record is one unbuffered append, so a crash can tear only the last."""
 
     def __init__(self, run: RunDirectory, folder: str) -> None:
         self.failure: OSError | None = None

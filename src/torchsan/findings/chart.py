@@ -1,5 +1,6 @@
 """Numbers that explain a finding or a run, for the reports to draw."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -8,6 +9,10 @@ class Series:
     name: str
     values: list[float | None]
     """One for each of the chart's places. None where the value is NaN, infinite or missing."""
+
+    def __post_init__(self) -> None:
+        finite = [value if value is not None and math.isfinite(value) else None for value in self.values]
+        object.__setattr__(self, "values", finite)
 
 
 @dataclass(frozen=True)

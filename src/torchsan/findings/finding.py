@@ -1,11 +1,9 @@
 """One fault: where it came from, where it showed, and what to change."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any
 
-from torchsan.findings import rules
 from torchsan.findings.chart import Chart
-from torchsan.findings.records import parse
 from torchsan.findings.rule import Rule, Severity
 from torchsan.findings.timeline import Timeline
 
@@ -77,20 +75,6 @@ class Finding:
 
     def to_record(self) -> dict[str, Any]:
         return {**asdict(self), "rule": self.rule.id, "severity": self.rule.severity}
-
-    @classmethod
-    def from_record(cls, record: dict[str, Any]) -> Self:
-        """A rule that this version lacks keeps its id and its severity."""
-        name = parse(str, record["rule"])
-        rule = rules.CATALOGUE.get(name) or Rule(
-            name,
-            Severity(record.get("severity", "warning")),
-            name,
-            "Another version of torchsan has this rule.",
-            "",
-            "",
-        )
-        return parse(cls, {**record, "rule": rule})
 
 
 def ranges(numbers: list[int]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from torchsan.config.settings import Settings
+from torchsan.config.user_options import Options
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.findings.suppression import suppress
 from torchsan.integrations.cells import with_cell_names
@@ -25,13 +25,13 @@ ALREADY_WATCHED = Problem(
 
 
 class Findings(list[Finding]):
-    """Filled when the block ends. The first is the one to fix first."""
+    """A block's findings, filled in when it ends. The first is the one to fix first."""
 
     _verdict = Verdict(problems=[Problem(Outcome.NOTHING_OBSERVED, "the block has not ended yet", "look after it")])
 
     @property
     def outcome(self) -> Outcome:
-        """No finding is not yet `clean`: the block may have failed, or needed a real GPU."""
+        """How the block ended. Even without a finding it may have failed, or needed a real GPU."""
         return self._verdict.outcome
 
     def __str__(self) -> str:
@@ -56,8 +56,8 @@ def watch(
         findings._verdict = Verdict(problems=[ALREADY_WATCHED])
         yield findings
         return
-    chosen, settings = configure(Path(), gpus=gpus, gpu_memory=gpu_memory, keep_going=keep_going, ignore=ignore)
-    with _watcher(chosen, settings) as watcher:
+    chosen, options = configure(Path(), gpus=gpus, gpu_memory=gpu_memory, keep_going=keep_going, ignore=ignore)
+    with _watcher(chosen, options) as watcher:
         error = None
         try:
             yield findings
@@ -65,7 +65,7 @@ def watch(
             error = None if isinstance(raised, SystemExit) and not raised.code else raised
             raise
         finally:
-            findings._verdict = suppress(watcher.conclude(error).verdict, settings.ignore)
+            findings._verdict = suppress(watcher.conclude(error).verdict, options.ignore)
             findings += findings._verdict.findings
             if not quiet:
                 print_verdict(with_cell_names(findings._verdict))
@@ -74,7 +74,7 @@ def watch(
 
 
 @contextlib.contextmanager
-def _watcher(gpus: Gpus, settings: Settings) -> Iterator["Watcher"]:
+def _watcher(gpus: Gpus, options: Options) -> Iterator["Watcher"]:
     import torch
     import torch._dynamo  # The first optimizer would import it, and it would keep what stands in for torch's functions.
 
@@ -85,7 +85,7 @@ def _watcher(gpus: Gpus, settings: Settings) -> Iterator["Watcher"]:
         if gpus.virtual:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         default, bindings = torch.get_default_device(), continuity.torch_bindings()
-        watcher = undo.enter_context(contextlib.closing(Watcher(gpus, settings)))
+        watcher = undo.enter_context(contextlib.closing(Watcher(gpus, options)))
         undo.enter_context(continuity.imported_names_follow(bindings))
         if gpus.virtual:
             undo.enter_context(continuity.gpu_streams_continue())

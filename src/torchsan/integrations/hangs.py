@@ -1,6 +1,7 @@
 """Follow the ranks that this process starts, and end those that can never finish."""
 
 import contextlib
+import signal
 import threading
 from collections.abc import Iterator
 from os import listdir  # Bound now: the thread must not call a test's mock.
@@ -11,6 +12,7 @@ import psutil
 from torchsan.events import EventWriter, RunDirectory
 from torchsan.probe.distributed import rank
 from torchsan.report.terminal import print_finding
+from torchsan.supervisor.family import is_alive, signal_all
 from torchsan.supervisor.lookout import Lookout
 from torchsan.supervisor.ranks import RankWatch
 
@@ -31,7 +33,7 @@ class HangWatch:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[RankWatch]:
-        """Yields what has been read. Afterwards the logs are dropped, unless some rank still writes to its own."""
+        """Pause, and yield what has been read. Then drop the logs, unless some rank still writes to its own."""
         with self._lock:
             try:
                 yield self._lookout.ranks
@@ -57,21 +59,14 @@ class HangWatch:
         return bool(listdir(self._run.ranks))
 
     def _end_ranks(self) -> None:
-        """Whoever waits for them, as their launcher or their peer, then fails by itself."""
+        """Kill the ranks. Whoever waits for them, as their launcher or their peer, then fails by itself."""
         self.has_ended_ranks = True
         Path(self._run.ending_flag).touch()
         for process in self._child_ranks():
             with contextlib.suppress(psutil.Error):
-                for member in process, *process.children(recursive=True):
-                    member.kill()
+                signal_all([process, *process.children(recursive=True)], signal.SIGKILL)
 
     def _child_ranks(self) -> list[psutil.Process]:
         ids = {name.partition("-")[0] for name in listdir(self._run.ranks)}  # A log's name starts with its pid.
-        return [child for child in psutil.Process().children(recursive=True) if str(child.pid) in ids and _runs(child)]
-
-
-def _runs(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+        children = psutil.Process().children(recursive=True)
+        return [child for child in children if str(child.pid) in ids and is_alive(child)]

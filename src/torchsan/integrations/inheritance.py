@@ -31,7 +31,7 @@ def install(patches: Patches, options: ProbeOptions, gpus: Gpus) -> None:
         finally:
             meanwhile.undo()
 
-    _become(patches, command_environment(options, gpus))
+    _become(patches, command_environment(options, gpus, os.environ))
     patches.wrap(subprocess.Popen, "__init__", popen)
     patches.wrap(BaseProcess, "start", start)
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+from torchsan.config.flags import add_flags
 from torchsan.integrations.block import watch
 from torchsan.supervisor import BrokenDriver
 
@@ -21,10 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def register(shell: InteractiveShell) -> None:
     parser = _Parser("%%torchsan", description="Run the cell under torchsan's checks.", add_help=False)
-    parser.add_argument("--gpus", metavar="N", help="use N virtual GPUs, or with 0 the CPU")
-    parser.add_argument("--gpu-memory", metavar="SIZE", help="give each virtual GPU this much memory")
-    parser.add_argument("--keep-going", action="store_true", default=None, help="go on past each fault")
-    parser.add_argument("--ignore", metavar="RULE", action="append", default=[], help="a rule or family to leave out")
+    add_flags(parser.add_argument, "gpus", "gpu_memory", "keep_going", "ignore")
     parser.add_argument("--into", metavar="NAME", help="keep the findings in this variable")
 
     def torchsan(line: str, cell: str) -> Any:
@@ -49,7 +47,7 @@ def register(shell: InteractiveShell) -> None:
 
 
 def _compiled(shell: Any, cell: str) -> tuple[CodeType, CodeType | None]:
-    """The cell's statements, and the expression whose value it shows."""
+    """Compile the cell's statements, and the expression whose value it shows."""
     source = shell.transform_cell(f"# %%torchsan\n{cell}")  # The first line keeps the others' numbers.
     file = shell.compile.cache(source, _cell_number(shell))
     tree = shell.transform_ast(shell.compile.ast_parse(source, filename=file))
@@ -61,5 +59,5 @@ def _compiled(shell: Any, cell: str) -> tuple[CodeType, CodeType | None]:
 
 
 def _cell_number(shell: InteractiveShell) -> int:
-    """Not `execution_count`, which some versions have already raised."""
+    """Count the inputs so far. Some versions of IPython have already raised `execution_count`."""
     return len(shell.user_ns.get("In", ())) - 1

@@ -1,10 +1,12 @@
-"""pytest loads this in every run, so until asked it only declares the options and the marker."""
+"""The pytest plugin. Every pytest run loads it, so until asked it only declares the options and the marker."""
 
 from __future__ import annotations  # Any pytest must be able to load this.
 
 import argparse
 
 import pytest
+
+from torchsan.config.flags import add_flags
 
 SESSION = "torchsan-session"
 MARKER = (
@@ -20,17 +22,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="fail tests that give a finding; on the real GPUs if there are any, else on 2 virtual ones",
     )
-    group.addoption("--torchsan-gpus", metavar="N", help="the same, on N virtual GPUs, or with 0 on the CPU")
-    group.addoption(
-        "--torchsan-fail-on",
-        metavar="warning|error|never",
-        help="the least severity that fails a test (default: warning)",
-    )
+    add_flags(group.addoption, "gpus", "fail_on", prefix="--torchsan-")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """Before any conftest.py can ask for the GPUs."""
+    """Start before any conftest.py can ask for the GPUs."""
     _start_if_asked(early_config, early_config.known_args_namespace)
 
 
@@ -62,7 +59,7 @@ def _start_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
 
 
 class _Bystander:
-    """As in a rank that a launcher has started with the test session's own command line."""
+    """The plugin in a process that is already watched, such as a rank started with the session's command line."""
 
     def pytest_report_header(self) -> str:
         return "torchsan: this process is already watched, and its findings go to that report"

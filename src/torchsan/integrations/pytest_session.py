@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from torchsan.config.settings import Settings
+from torchsan.config.user_options import Options
 from torchsan.findings import Outcome, Severity, Verdict
 from torchsan.integrations.expectations import Expectations
 from torchsan.integrations.rendering import as_text
@@ -27,7 +27,7 @@ SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
 class Session:
-    def __init__(self, config: pytest.Config, gpus: Gpus, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config, gpus: Gpus, settings: Options) -> None:
         self._gpus, self._settings = gpus, settings
         self._watcher: Watcher | None = Watcher(gpus, settings, _scratch_folders(config))
         config.add_cleanup(self._watcher.close)

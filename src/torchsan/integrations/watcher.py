@@ -12,10 +12,11 @@ import torch
 from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
-from torchsan.config.settings import Settings
+from torchsan.config.user_options import Options
 from torchsan.events import EventReader, Kind, RunDirectory
 from torchsan.events.layout import new_node
 from torchsan.findings import Finding, Outcome, Problem, Verdict
+from torchsan.findings.records import read_finding
 from torchsan.integrations import inheritance
 from torchsan.integrations.files import BlockGuard
 from torchsan.integrations.hangs import HangWatch
@@ -40,7 +41,7 @@ class Episode:
 
 
 class Watcher:
-    def __init__(self, gpus: Gpus, settings: Settings, scratch: Sequence[str] = ()) -> None:
+    def __init__(self, gpus: Gpus, settings: Options, scratch: Sequence[str] = ()) -> None:
         """Files in the `scratch` folders are not worth keeping."""
         self._guard: BlockGuard | None = None
         self._gpus, self._pid = gpus, os.getpid()
@@ -52,7 +53,7 @@ class Watcher:
             self.close()
             raise
 
-    def _install(self, settings: Settings, scratch: Sequence[str]) -> None:
+    def _install(self, settings: Options, scratch: Sequence[str]) -> None:
         patches, gpus = self._patches, self._gpus
         self._run = RunDirectory(tempfile.mkdtemp(prefix="torchsan-"), new_node())
         patches.on_undo(lambda: shutil.rmtree(self._run.path, ignore_errors=True))
@@ -129,6 +130,6 @@ class Watcher:
         files, refusals = self._guard.take_news() if self._guard else ([], [])
         return Episode(
             replace(verdict, findings=findings, problems=[*verdict.problems, *refusals], files=files, run_dir=None),
-            raised=[Finding.from_record(event.data["finding"]) for event in events if event.kind == Kind.RAISED],
+            raised=[read_finding(event.data["finding"]) for event in events if event.kind == Kind.RAISED],
             ended_by=[*fatal_errors(events), *hangs] if error else [],
         )

@@ -1,10 +1,9 @@
 """The formats of recordings and capsules. Reading either executes nothing, and needs no torch."""
 
 from torchsan.recordings.capsule import Capsule, Replayed, TensorLayout
-from torchsan.recordings.files import Unreadable
-from torchsan.recordings.recording import Manifest, Order, Process, Recording
+from torchsan.recordings.recording import Manifest, Order
 from torchsan.recordings.records import (
-    Call,
+    CallPrint,
     Mark,
     MarkKind,
     Miss,
@@ -19,7 +18,7 @@ from torchsan.recordings.records import (
 )
 
 __all__ = [
-    "Call",
+    "CallPrint",
     "Capsule",
     "Manifest",
     "Mark",
@@ -30,13 +29,10 @@ __all__ = [
     "Part",
     "Phase",
     "Place",
-    "Process",
-    "Recording",
     "Replayed",
     "Seeding",
     "StepPrints",
     "Summary",
     "TensorLayout",
-    "Unreadable",
     "Update",
 ]

@@ -1,5 +1,6 @@
 """What one process records. Named tuples are stored as JSON arrays, and data classes as objects."""
 
+import json
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
@@ -7,7 +8,11 @@ from typing import NamedTuple
 COPIES = ("_to_copy", "copy_", "clone")
 """Ops that a setting may add anywhere."""
 MOST_OUTPUTS_OF_A_LINE = 128
-"""In a step. One more mark stands for all that follow."""
+"""How many outputs of one line get a mark in a step. One more mark stands for all that follow."""
+
+
+def encode_record(record: object) -> bytes:
+    return json.dumps(record, default=vars, separators=(",", ":")).encode() + b"\n"
 
 
 class Phase(StrEnum):
@@ -30,20 +35,20 @@ class Place(NamedTuple):
     end: int = 0
 
 
-class Call(NamedTuple):
+class CallPrint(NamedTuple):
     """The fingerprint of one call of an op."""
 
     place: int
     norm: float | None
-    """Of the fp64 result. None where it is tiny or not finite, or where equal inputs need not give an equal result."""
+    """The norm of the fp64 result. None if that is tiny or not finite, or equal inputs need not give it again."""
     inputs: int | None
-    """A digest of their bits. This and the total are left out once a step has read many elements."""
+    """A digest of the inputs' bits. This and the total are left out once a step has read many elements."""
     total: float | None
     """The sum of the fp64 result. A digest for integers, and for a result so tiny that its sum would give it away."""
 
 
 class MarkKind(StrEnum):
-    """In the order in which each depends on those before it."""
+    """What a mark is of. Each kind depends on those before it."""
 
     FIRST_WEIGHTS = "first weights"
     BATCH = "batch"
@@ -79,7 +84,7 @@ class Part(NamedTuple):
 
     gradient: Mark
     change: Mark
-    """Of each element's change, times the size of its gradient."""
+    """The mark of each element's change, times the size of its gradient."""
     noise: float
     """How much of that may come from rounding the new weights to their dtype."""
 
@@ -96,7 +101,7 @@ class Update(NamedTuple):
 
 class StepPrints(NamedTuple):
     step: int
-    calls: list[Call]
+    calls: list[CallPrint]
     marks: list[Mark]
     is_coarse: bool
     """Whether anything so far was computed in a 16-bit format or in TF32."""
@@ -131,7 +136,7 @@ class Miss:
     share: float
     """The error, as a multiple of what rounding explains."""
     wrong: int
-    """How many elements are."""
+    """How many elements are wrong."""
     index: list[int]
     got: str
     expected: str
@@ -143,7 +148,7 @@ class Miss:
     error: str = ""
     """How the element is wrong. A recording has this in place of `got` and `expected`, unless the op is random."""
     own_values: list[str] | None = None
-    """As in its capsule."""
+    """The arguments in the capsule that hold values of the user's."""
 
 
 @dataclass
@@ -157,7 +162,7 @@ class Summary:
     is_worker: bool = False
     steps: int = 0
     fingerprinted_steps: int | None = None
-    """Set once the size cap is reached."""
+    """How many steps have fingerprints. None until the size cap is reached."""
     refereed: int = 0
     has_used_gpu: bool = False
     is_compiled: bool = False
@@ -172,7 +177,7 @@ class Summary:
     seedings: list[Seeding] = field(default_factory=list)
     losses: list[tuple[int, float | None]] = field(default_factory=list)
     non_finite: dict[str, Moment] | None = None
-    """When the outputs, loss, weights and so on first were. None in older recordings, which lack all that follows."""
+    """When the outputs, loss and so on first were non-finite. None in older recordings, which lack all that follows."""
     skipped: int = 0
     """How many of the steps a GradScaler left without an update."""
     model_calls: int = 0
@@ -181,6 +186,6 @@ class Summary:
     first_read: int | None = 0
     """The step in which training first took a computed value out of torch, and so may have branched on one."""
     was_stopped: bool = False
-    """By `--steps`."""
+    """Whether `--steps` stopped the process."""
     is_cut: bool = False
     """Whether the process was killed before it could write this for the last time."""

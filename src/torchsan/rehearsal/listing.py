@@ -6,8 +6,8 @@ from dataclasses import asdict, replace
 
 from torchsan.events import Event, EventWriter, Kind, RunDirectory
 from torchsan.findings import FileChange
-from torchsan.findings.records import parse
 from torchsan.rehearsal.scope import TORCH_SCRATCH
+from torchsan.stored.typed_json import parse
 
 
 def log_changes(changes: Iterable[FileChange], run: RunDirectory, log: EventWriter) -> None:

@@ -11,8 +11,7 @@ import time
 import psutil
 
 from torchsan.config import OPTIONS_VARIABLE
-from torchsan.events import EventWriter, RunDirectory, UnreadableRun
-from torchsan.events.files import names_in
+from torchsan.events import EventWriter, RunDirectory
 from torchsan.findings import FileChange
 from torchsan.rehearsal.listing import log_changes
 from torchsan.rehearsal.registry import Registry
@@ -20,6 +19,7 @@ from torchsan.rehearsal.scope import is_within
 from torchsan.rehearsal.service import socket_folder
 from torchsan.rehearsal.undo import undo
 from torchsan.rehearsal.undo_log import Entry, UndoLog, stamp_of, status_of, this_host
+from torchsan.stored.files import Unreadable, names_in
 
 LAST_WRITE_SECONDS = 3
 """How long after its last sign of life a killed rehearsal may still have written to a file that it had open."""
@@ -123,7 +123,7 @@ def _run_of(log: UndoLog) -> RunDirectory:
 
 
 if __name__ == "__main__":  # The watchdog.
-    with contextlib.suppress(CannotRestore, UnreadableRun):
+    with contextlib.suppress(CannotRestore, Unreadable):
         killed = _opened(sys.argv[1])
         if killed.owner and killed.owner.keeps_files:
             _end_orphans(killed)

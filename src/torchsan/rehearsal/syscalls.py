@@ -16,8 +16,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from torchsan.events.files import PRIVATE_MODE
 from torchsan.rehearsal.changes import OVERWRITING, WRITING, Action, Change, probe_descriptor
+from torchsan.stored.files import PRIVATE_MODE
 
 
 class Syscall(NamedTuple):

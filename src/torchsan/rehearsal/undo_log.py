@@ -13,8 +13,8 @@ from typing import Any, Self
 import psutil
 
 from torchsan.events import RunDirectory
-from torchsan.events.files import create_private
-from torchsan.findings.records import parse
+from torchsan.stored.files import create_private
+from torchsan.stored.typed_json import parse
 
 ABSENT, FOLDER = "", "folder"
 SILENT_SECONDS = 60

@@ -33,10 +33,7 @@ def working_directory() -> str:
 
 
 def version() -> str:
-    try:
-        return importlib.metadata.version("torchsan")
-    except importlib.metadata.PackageNotFoundError:
-        return "(not installed)"
+    return importlib.metadata.version("torchsan")
 
 
 def counted(count: int, noun: str) -> str:

@@ -6,7 +6,7 @@ from torchsan.events import EventReader, Kind, RunDirectory
 from torchsan.events.layout import node_of
 
 AFTERWARDS = (Kind.FILE_CHANGE,)
-"""`torchsan restore` adds these to a node's events at any later time."""
+"""The events that `torchsan restore` may add to a node's log at any later time."""
 
 
 def attempts_in(run: RunDirectory) -> list[set[str]]:

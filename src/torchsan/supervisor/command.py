@@ -14,10 +14,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from torchsan.config import ProbeOptions
+from torchsan.config.errors import UsageError
 from torchsan.config.settings import project_root
-from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
-from torchsan.events.files import create_private
+from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.events.layout import node_of
 from torchsan.events.secrets import command_secrets, command_without_secrets, handed_on
 from torchsan.findings import Finding, Outcome, Problem, Verdict
@@ -25,41 +24,34 @@ from torchsan.rehearsal.guard import FileGuard
 from torchsan.rehearsal.listing import log_changes
 from torchsan.rehearsal.scope import Scope
 from torchsan.rehearsal.undo_log import this_host
+from torchsan.stored.files import Unreadable, create_private
 from torchsan.supervisor.environment import command_environment
-from torchsan.supervisor.family import Family, adopting_orphans
-from torchsan.supervisor.gpus import Gpus
+from torchsan.supervisor.family import ProcessTree, adopting_orphans
 from torchsan.supervisor.judge import MAKE_ROOM, judge
 from torchsan.supervisor.lookout import Lookout
+from torchsan.supervisor.run_dirs import new_run_directory
 from torchsan.supervisor.signals import SignalRelay
+from torchsan.supervisor.spec import RunSpec
 
 POLL_SECONDS = 0.05
 GRACE_SECONDS = 30
 LINGER_SECONDS = 10
-"""For the descendants that a rehearsal leaves behind to end by themselves."""
+"""How long the descendants that a rehearsal leaves behind get to end by themselves."""
 
 
-class CannotStart(Exception):
-    """The command does not exist, or cannot be executed."""
-
-
-def supervise(
-    command: Sequence[str],
-    options: ProbeOptions,
-    gpus: Gpus,
-    *,
-    watch_only: bool = False,
-    keep_files: bool = False,
-    outputs: Sequence[str] = (),
-    tell: Callable[[Finding], None] = lambda finding: None,
-) -> Verdict:
-    """`tell` gets what the user should hear while the command still runs. `outputs` are folders of torchsan's own."""
+def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: None) -> Verdict:
+    """Run the command in a new run directory, and judge it. `tell` gets the findings that cannot wait for its end."""
+    command, gpus, outputs = spec.command, spec.gpus, spec.outputs
+    watch_only, keep_files = spec.options.watch_only, spec.options.keep_files
+    options = spec.probe_options(new_run_directory(spec.options))
     run, root = options.run, str(project_root(Path.cwd()))
     log = EventWriter(run)
     lookout = Lookout(run, log, tell, tells_faults=watch_only)
     with SignalRelay() as relay:
         guard = FileGuard(Scope(run, root, outputs), keeps_files=keep_files) if options.is_rehearsal else None
-        environment = command_environment(options._replace(keeper=guard.address if guard else None), gpus)
-        environment |= handed_on(command_secrets(command))
+        options = options._replace(keeper=guard.address if guard else None)
+        environment = command_environment(options, gpus, spec.environment)
+        environment |= handed_on(command_secrets(command), environment)
         try:
             with adopting_orphans() as outsiders:
                 start = functools.partial(_start, command, environment)
@@ -73,7 +65,7 @@ def supervise(
                     root=root,
                     only_python=bool(guard and not guard.sees_all),
                 )
-                family = Family(process.pid, log, lambda: {*outsiders, relay.witness})
+                family = ProcessTree(process.pid, log, lambda: {*outsiders, relay.witness})
                 while not _has_ended(process):
                     relay.pass_on(process)
                     family.count()
@@ -105,18 +97,19 @@ def supervise(
         log.write(Kind.COMMAND_ENDED, status=process.returncode, interrupted_by=relay.interrupted_by, logs=logs)
     try:
         return judge([run], ranks=lookout.ranks, supervisor=log.process, unwritten=log.unwritten)
-    except UnreadableRun as error:
+    except Unreadable as error:
         problems.append(Problem(Outcome.INTERNAL_ERROR, str(error), f"{MAKE_ROOM}, which the command does not clear"))
         return Verdict([], problems, changes, command_status=process.returncode, interrupted_by=relay.interrupted_by)
 
 
 def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
     # `venv/bin/torchsan run -- torchrun` should work without activating the environment.
-    program = shutil.which(command[0]) or shutil.which(command[0], path=sysconfig.get_path("scripts")) or command[0]
+    path = os.pathsep.join([environment.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+    program = shutil.which(command[0], path=path) or command[0]
     try:
         return subprocess.Popen([program, *command[1:]], env=environment, close_fds=False)
     except OSError as error:
-        raise CannotStart(f"cannot run `{command[0]}`: {error.strerror}") from error
+        raise UsageError(f"cannot run `{command[0]}`: {error.strerror}") from error
 
 
 def _has_ended(process: subprocess.Popen[bytes]) -> bool:
@@ -124,7 +117,7 @@ def _has_ended(process: subprocess.Popen[bytes]) -> bool:
     return process.poll() is not None
 
 
-def _outwait(family: Family, relay: SignalRelay) -> None:
+def _outwait(family: ProcessTree, relay: SignalRelay) -> None:
     """Wait out a rehearsal that is only watched. What its command leaves behind gets no signal but the user's."""
     if relay.interrupted_by == signal.SIGTERM:
         family.ask_to_end(spare_group=relay.has_reached_group)
@@ -135,7 +128,7 @@ def _outwait(family: Family, relay: SignalRelay) -> None:
 
 
 def _is_overdue(run: RunDirectory, nodes: set[str]) -> bool:
-    """Processes stop themselves at `--steps`. This is for a script that swallows the exit, or waits for a rank."""
+    """Whether the command has outlived `--steps`, as one does that swallows the exit or waits for a rank."""
     for node in nodes:
         with contextlib.suppress(OSError):
             return time.time() - os.path.getmtime(run.of_node(node).step_limit_flag) > GRACE_SECONDS
@@ -143,7 +136,7 @@ def _is_overdue(run: RunDirectory, nodes: set[str]) -> bool:
 
 
 def _wait_for_other_nodes(run: RunDirectory, nodes: set[str], is_interrupted: Callable[[], bool]) -> None:
-    """They may still read what this one has written."""
+    """Wait for the job's other nodes, which may still read what this one has written."""
     deadline, flags = time.monotonic() + GRACE_SECONDS, [run.of_node(node).ended_flag for node in nodes - {run.node}]
     while not all(map(os.path.exists, flags)) and time.monotonic() < deadline and not is_interrupted():
         time.sleep(POLL_SECONDS)

@@ -1,6 +1,7 @@
 """The environment through which the probe reaches every Python process of the command."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
@@ -10,10 +11,10 @@ from torchsan.uploads import TRACKERS_OFF
 BOOTSTRAP = str(Path(__file__).resolve().parents[1] / "activation" / "bootstrap")
 
 
-def command_environment(options: ProbeOptions, gpus: Gpus) -> dict[str, str]:
-    environment = {**os.environ, **(TRACKERS_OFF if options.holds_uploads else {})}
+def command_environment(options: ProbeOptions, gpus: Gpus, inherited: Mapping[str, str]) -> dict[str, str]:
+    environment = {**inherited, **(TRACKERS_OFF if options.holds_uploads else {})}
     environment[OPTIONS_VARIABLE] = options.encode()
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")]))
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [BOOTSTRAP, inherited.get("PYTHONPATH")]))
     environment.pop(VISIBLE, None)
     if gpus.visible is not None:
         environment[VISIBLE] = gpus.visible

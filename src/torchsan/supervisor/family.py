@@ -1,11 +1,12 @@
-"""The processes of the command."""
+"""Follow the processes of a command, and end them."""
 
 import contextlib
 import ctypes
 import os
+import signal
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 
 import psutil
@@ -15,7 +16,7 @@ from torchsan.findings import Problem
 from torchsan.supervisor.unobserved import unobserved_torch
 
 LEAST_CENSUS_SECONDS, MOST_CENSUS_SECONDS, CENSUS_SHARE = 0.3, 5, 0.05
-"""A census reads all of /proc, so it is taken less often as the command ages."""
+"""The pause between censuses, which read all of /proc. It grows with the command's age."""
 TERMINATE_GRACE_SECONDS = 1
 POLL_SECONDS = 0.05
 PR_SET_CHILD_SUBREAPER = 36
@@ -23,7 +24,7 @@ PR_SET_CHILD_SUBREAPER = 36
 
 @contextlib.contextmanager
 def adopting_orphans() -> Iterator[set[int]]:
-    """On Linux, a descendant whose parent dies becomes our child. Yields the children that we had before."""
+    """Adopt each descendant whose parent dies, on Linux. Yield the children that we had before."""
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
@@ -32,7 +33,7 @@ def adopting_orphans() -> Iterator[set[int]]:
         prctl(PR_SET_CHILD_SUBREAPER, 0, 0, 0, 0)
 
 
-class Family:
+class ProcessTree:
     """The command and its descendants, remembered so that orphans can be found where we cannot adopt them."""
 
     def __init__(self, pid: int, log: EventWriter, outsiders: Callable[[], set[int]]) -> None:
@@ -45,6 +46,7 @@ class Family:
         self._began, self._next_census = time.monotonic(), 0.0
 
     def count(self) -> None:
+        """Take a census if one is due, and log each process that runs torch unobserved."""
         if (now := time.monotonic()) < self._next_census:
             return
         self._next_census = now + min(
@@ -55,10 +57,8 @@ class Family:
             self._log.write(Kind.PROBLEM, **asdict(problem))
 
     def end(self) -> None:
-        for stop in psutil.Process.terminate, psutil.Process.kill:
-            for member in self._living():
-                with contextlib.suppress(psutil.Error):
-                    stop(member)
+        for number in signal.SIGTERM, signal.SIGKILL:
+            signal_all(self._living(), number)
             self.wait(TERMINATE_GRACE_SECONDS)
 
     def ask_to_end(self, *, spare_group: bool) -> None:
@@ -71,7 +71,7 @@ class Family:
                     member.terminate()
 
     def wait(self, seconds: float, is_interrupted: Callable[[], bool] = bool) -> bool:
-        """Returns whether all have ended."""
+        """Wait for all processes to end, and return whether they have."""
         deadline = time.monotonic() + seconds
         while (living := self._living()) and time.monotonic() < deadline and not is_interrupted():
             time.sleep(POLL_SECONDS)
@@ -83,7 +83,7 @@ class Family:
             with contextlib.suppress(psutil.Error):
                 if process not in self._members and outsiders.isdisjoint([process.pid, *_ancestors(process)]):
                     self._members.add(process)
-        dead = {member for member in self._members if not _is_alive(member)}
+        dead = {member for member in self._members if not is_alive(member)}
         for member in dead:
             if member.pid != self._pid and member.is_running():  # An adopted zombie is ours to reap.
                 with contextlib.suppress(ChildProcessError):
@@ -92,11 +92,17 @@ class Family:
         return self._members
 
 
+def signal_all(processes: Iterable[psutil.Process], number: int) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.send_signal(number)
+
+
 def _ancestors(process: psutil.Process) -> list[int]:
     return [parent.pid for parent in process.parents()]
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:

@@ -1,7 +1,8 @@
 """Decide between real GPUs, virtual ones and none."""
 
-import ctypes
-import os
+import subprocess
+import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,11 +32,11 @@ class Gpus:
         return f"{name} ({self.remark})" if self.remark else name
 
 
-def choose_gpus(requested: int | None) -> Gpus:
-    inherited = os.environ.get(VISIBLE)
+def choose_gpus(requested: int | None, environment: Mapping[str, str]) -> Gpus:
+    inherited = environment.get(VISIBLE)
     if requested == 0:
         return Gpus(visible="")
-    if requested is None and (real := count_real_gpus()):
+    if requested is None and (real := count_real_gpus(environment)):
         return Gpus(real=real, visible=inherited)
     count = requested or DEFAULT_VIRTUAL_GPUS
     if inherited is None:
@@ -45,30 +46,33 @@ def choose_gpus(requested: int | None) -> Gpus:
     return Gpus(virtual=count, remark=f"ignoring {VISIBLE}={inherited}")
 
 
-def gpus_as_they_are() -> Gpus:
-    """For a production job, which gets what the machine has, be that another maker's GPU or a broken driver."""
+def gpus_as_they_are(environment: Mapping[str, str]) -> Gpus:
+    """Give a production job what the machine has, be that another maker's GPU or a broken driver."""
     try:
-        return Gpus(real=count_real_gpus(), visible=os.environ.get(VISIBLE))
+        return Gpus(real=count_real_gpus(environment), visible=environment.get(VISIBLE))
     except BrokenDriver as error:
-        return Gpus(remark=str(error), visible=os.environ.get(VISIBLE))
+        return Gpus(remark=str(error), visible=environment.get(VISIBLE))
 
 
-def count_real_gpus() -> int:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        trouble = "its driver library, libcuda.so.1, cannot be loaded"
-    else:
-        count = ctypes.c_int()
-        status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-        if status == 0:
-            return count.value
-        if status == CUDA_ERROR_NO_DEVICE and VISIBLE in os.environ:
-            return 0
-        trouble = f"its driver fails with CUDA error {status}"
+def count_real_gpus(environment: Mapping[str, str]) -> int:
+    match _ask_driver(environment):
+        case 0, count:
+            return count
+        case status, _:
+            if status == CUDA_ERROR_NO_DEVICE and VISIBLE in environment:
+                return 0
+            trouble = f"its driver fails with CUDA error {status}"
+        case _:
+            trouble = "its driver library, libcuda.so.1, cannot be loaded"
     if has_nvidia_hardware():
         raise BrokenDriver(f"this machine has an NVIDIA GPU, but {trouble}")
     return 0
+
+
+def _ask_driver(environment: Mapping[str, str]) -> list[int]:
+    program = [sys.executable, "-S", "-P", str(Path(__file__).with_name("ask_driver.py"))]
+    answer = subprocess.run(program, env=environment, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    return [int(word) for word in answer.split()[-2:] if word.isdigit()]
 
 
 def has_nvidia_hardware(pci: Path = Path("/sys/bus/pci/devices")) -> bool:

@@ -1,4 +1,4 @@
-"""From a run directory to a verdict. It needs nothing else, so it can be redone later."""
+"""Work out a verdict from a run directory alone, so that `torchsan report` can give it again."""
 
 import os
 import re
@@ -6,21 +6,25 @@ import shlex
 import signal
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
-from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
+from torchsan.events import Event, EventReader, Kind, RunDirectory, of_kind
 from torchsan.findings import Coverage, Finding, Outcome, Problem, Upload, Verdict, merge_and_order
 from torchsan.findings.coverage import FAMILIES
-from torchsan.findings.records import parse
+from torchsan.findings.records import read_finding
 from torchsan.rehearsal.listing import file_changes
+from torchsan.stored.files import Unreadable
+from torchsan.stored.typed_json import parse
 from torchsan.supervisor.attempts import attempts_in
 from torchsan.supervisor.raised import fatal_errors, swallowed_errors, unsurvived_errors
 from torchsan.supervisor.ranks import RankWatch
 from torchsan.supervisor.restarts import restart_note
 from torchsan.supervisor.unobserved import nothing_observed
 
+T = TypeVar("T")
 TORCH_MISSING = "No module named 'torch'"
 DAMAGE = (OSError, ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
-"""What comes of a record whose fields are not what its kind promises."""
+"""The errors raised on a record whose fields are not what its kind promises."""
 MAKE_ROOM = "choose a --run-dir that can be written to, on a disk with room"
 ONLY_PYTHON = "this system shows torchsan only the changes to files that Python and common libraries make"
 
@@ -33,7 +37,7 @@ def judge(
     unwritten: Sequence[Event] = (),
     attempt: int | None = None,
 ) -> Verdict:
-    """Several directories are the nodes of one job. Of the attempts in a directory, from 1, the last is the default.
+    """Judge one job, whose nodes may have a directory each. Attempts count from 1, and the last is the default.
 
     A supervisor passes its own name, what it has read so far, and those of its events that the disk did not take.
     """
@@ -54,18 +58,18 @@ def judge(
         damaged = [*(path for run in runs for path in _damaged(run, readers[run], logs[run])), *ranks.damaged]
         is_complete = all(run.of_node(node).is_complete for run in runs for node in ranks.nodes) and not unwritten
         verdict = _verdict(events, ranks, supervisor, list(_losses(sorted(damaged), is_complete)))
-        only_python = any(event.data.get("only_python") for event in _of(events, Kind.COMMAND_STARTED))
+        only_python = any(event.data.get("only_python") for event in of_kind(events, Kind.COMMAND_STARTED))
         verdict.remarks = [*remarks, *[ONLY_PYTHON] * only_python]
         verdict.files = [change for run, log in logs.items() for change in file_changes(run, log)]
         verdict.coverage = _coverage(events, ranks.coverage(), verdict.findings)
         if command := _command(events):
             verdict.command = shlex.join([os.path.basename(command[0]), *command[1:]])
-        roots = (event.data.get("root") for event in _of(events, Kind.COMMAND_STARTED))
+        roots = (event.data.get("root") for event in of_kind(events, Kind.COMMAND_STARTED))
         verdict.root = next((parse(str, root) for root in roots if root), None)
     except (*DAMAGE, RecursionError) as error:
-        raise UnreadableRun(f"{runs[0].path} holds a record that this torchsan cannot read ({error!r})") from error
+        raise Unreadable(f"{runs[0].path} holds a record that this torchsan cannot read ({error!r})") from error
     except MemoryError:
-        raise UnreadableRun(f"there is not enough memory to read {runs[0].path}") from None
+        raise Unreadable(f"there is not enough memory to read {runs[0].path}") from None
     verdict.run_dir = runs[0].path
     return verdict
 
@@ -73,14 +77,14 @@ def judge(
 def _chosen(attempts: list[list[set[str]]], number: int | None) -> set[str]:
     """The nodes of that attempt in each directory."""
     if number is not None and number > (count := min(map(len, attempts))):
-        raise UnreadableRun(f"there is no attempt {number}; the last is {count}")
+        raise Unreadable(f"there is no attempt {number}; the last is {count}")
     return {node for each in attempts for node in each[(number or 0) - 1]}
 
 
 def _damaged(run: RunDirectory, reader: EventReader, events: Sequence[Event]) -> Iterator[str]:
     """The logs that cannot be read, or that have lost something since they were written, as in an interrupted copy."""
     yield from reader.damaged
-    endings = _of(events, Kind.COMMAND_ENDED)
+    endings = of_kind(events, Kind.COMMAND_ENDED)
     if endings and all(ending.data["status"] == 0 for ending in endings):  # Then no crash has torn them.
         yield from reader.torn
     sizes = run.log_sizes()
@@ -96,18 +100,18 @@ def _damaged(run: RunDirectory, reader: EventReader, events: Sequence[Event]) ->
 
 def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, losses: list[Problem]) -> Verdict:
     status, interrupted_by = _ending(events, supervisor)
-    stopped = {event.process for event in _of(events, Kind.STEP_LIMIT)}
-    has_crashed_stopping = any(event.process in stopped for event in _of(events, Kind.UNCAUGHT))
+    stopped = {event.process for event in of_kind(events, Kind.STEP_LIMIT)}
+    has_crashed_stopping = any(event.process in stopped for event in of_kind(events, Kind.UNCAUGHT))
     verdict = Verdict(
         command_status=status,
         interrupted_by=interrupted_by,
         # Once `--steps` has stopped a rank, launchers and the other ranks may fail for want of it.
         has_failed=status != 0 and (has_crashed_stopping or not stopped),
         reached_step_limit=bool(stopped),
-        steps=max((parse(int, event.data["count"]) for event in _of(events, Kind.STEP)), default=0),
+        steps=max((parse(int, event.data["count"]) for event in of_kind(events, Kind.STEP)), default=0),
         may_have_more_steps=_may_have_more_steps(events),
-        problems=[*dict.fromkeys(map(_problem, _of(events, Kind.PROBLEM))), *losses],
-        uploads=[*dict.fromkeys(parse(Upload, event.data) for event in _of(events, Kind.UPLOAD_HELD))],
+        problems=[*_distinct(Problem, of_kind(events, Kind.PROBLEM)), *losses],
+        uploads=_distinct(Upload, of_kind(events, Kind.UPLOAD_HELD)),
     )
     hangs = ranks.faults(trust_exits=interrupted_by is None or status is None)
     findings = _findings(events, Kind.FINDING)
@@ -119,10 +123,10 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
     # The supervisor saw the step in which weights began to differ, which may have left the logs since.
     drifts = [] if errors else (ranks.has_gaps and _findings(events, Kind.DRIFT)) or ranks.drifts()
     # The ranks' records are too many to check one by one, so what has been made of them is.
-    of_ranks = [Finding.from_record(finding.to_record()) for finding in (*unfinished, *hangs, *drifts)]
+    of_ranks = [read_finding(finding.to_record()) for finding in (*unfinished, *hangs, *drifts)]
     restarts = [] if verdict.has_failed or interrupted_by else restart_note(events)
     verdict.findings = merge_and_order([*findings, *errors, *of_ranks, *restarts])
-    if ran_its_course and not _of(events, Kind.TORCH_IMPORTED):
+    if ran_its_course and not of_kind(events, Kind.TORCH_IMPORTED):
         verdict.problems = list(_why_no_torch(events, was_killed=(status or 0) < 0))
     elif ran_its_course and not verdict.has_failed:
         verdict.problems = [*ranks.missing_ranks(), *_gpus_not_found(events)]
@@ -131,14 +135,14 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
 
 def _may_have_more_steps(events: Sequence[Event]) -> bool:
     """Whether the highest count comes only from processes that ended without logging their last one."""
-    counts = [(event.data["count"], bool(event.data.get("at_exit"))) for event in _of(events, Kind.STEP)]
-    return bool(counts) and not max(counts)[1] and not _of(events, Kind.STEP_LIMIT)
+    counts = [(event.data["count"], bool(event.data.get("at_exit"))) for event in of_kind(events, Kind.STEP)]
+    return bool(counts) and not max(counts)[1] and not of_kind(events, Kind.STEP_LIMIT)
 
 
 def _gpus_not_found(events: Sequence[Event]) -> Iterator[Problem]:
-    starts = _of(events, Kind.COMMAND_STARTED)
+    starts = of_kind(events, Kind.COMMAND_STARTED)
     virtual, real = (max((start.data[kind] for start in starts), default=0) for kind in ("virtual_gpus", "real_gpus"))
-    for event in _of(events, Kind.NO_GPU)[:1] if virtual or real else ():
+    for event in of_kind(events, Kind.NO_GPU)[:1] if virtual or real else ():
         asked = parse(str, event.data["asked"])
         numbers = re.fullmatch(r"\D+[=:](\d{1,4}(?:,\d{1,4})*)", asked)
         wanted = max(map(int, numbers[1].split(","))) + 1 if numbers else 0
@@ -152,8 +156,9 @@ def _gpus_not_found(events: Sequence[Event]) -> Iterator[Problem]:
 
 def _ending(events: Sequence[Event], supervisor: str | None) -> tuple[int | None, int | None]:
     """The command's status and the signal that interrupted it: one supervisor's, or the worst of all."""
-    ended = {event.process: event.data for event in _of(events, Kind.COMMAND_ENDED)}
-    names = [supervisor] if supervisor else [*(event.process for event in _of(events, Kind.COMMAND_STARTED)), *ended]
+    ended = {event.process: event.data for event in of_kind(events, Kind.COMMAND_ENDED)}
+    started = [event.process for event in of_kind(events, Kind.COMMAND_STARTED)]
+    names = [supervisor] if supervisor else [*started, *ended]
     if not names or any(name not in ended for name in names):  # torchsan itself was killed, or is still running.
         return None, signal.SIGTERM
     worst = max(
@@ -172,8 +177,11 @@ def _losses(damaged: list[str], is_complete: bool) -> Iterator[Problem]:
 
 
 def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Finding]) -> Coverage:
-    starts = _of(events, Kind.COMMAND_STARTED)
-    covered = {*of_ranks.families, *(name for event in _of(events, Kind.COVERED) for name in event.data["families"])}
+    starts = of_kind(events, Kind.COMMAND_STARTED)
+    covered = {
+        *of_ranks.families,
+        *(name for event in of_kind(events, Kind.COVERED) for name in event.data["families"]),
+    }
     covered.update(finding.rule.family for finding in findings)
     return replace(
         of_ranks,
@@ -184,24 +192,20 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
 
 
 def _command(events: Sequence[Event]) -> list[str]:
-    return next((event.data["command"] for event in _of(events, Kind.COMMAND_STARTED)), [])
+    return next((event.data["command"] for event in of_kind(events, Kind.COMMAND_STARTED)), [])
 
 
 def _findings(events: Sequence[Event], kind: Kind) -> list[Finding]:
-    return [Finding.from_record(event.data["finding"]) for event in _of(events, kind)]
+    return [read_finding(event.data["finding"]) for event in of_kind(events, kind)]
 
 
-def _of(events: Sequence[Event], kind: Kind) -> list[Event]:
-    return [event for event in events if event.kind == kind]
-
-
-def _problem(event: Event) -> Problem:
-    return parse(Problem, event.data)
+def _distinct(kind: type[T], events: Sequence[Event]) -> list[T]:
+    return list(dict.fromkeys(parse(kind, event.data) for event in events))
 
 
 def _why_no_torch(events: Sequence[Event], *, was_killed: bool) -> Iterator[Problem]:
-    crashes = _of(events, Kind.UNCAUGHT)
-    pythons = {event.process: event.data["executable"] for event in _of(events, Kind.PYTHON_STARTED)}
+    crashes = of_kind(events, Kind.UNCAUGHT)
+    pythons = {event.process: event.data["executable"] for event in of_kind(events, Kind.PYTHON_STARTED)}
     for crash in crashes:
         if TORCH_MISSING in crash.data["error"]:
             python = pythons.get(crash.process, "python")

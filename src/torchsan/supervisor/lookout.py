@@ -9,7 +9,7 @@ from torchsan.findings import Finding, Outcome, Problem
 from torchsan.supervisor.ranks import RankWatch
 
 CATCH_UP_SECONDS = 0.25
-"""At a time, so that signals are still passed on."""
+"""The longest time spent reading at once, so that signals are still passed on."""
 
 
 class Lookout:
@@ -46,7 +46,7 @@ class Lookout:
 
     @contextlib.contextmanager
     def _surviving(self) -> Iterator[None]:
-        """The command must not lose its supervisor."""
+        """Turn a failure into a logged problem, so that the command does not lose its supervisor."""
         try:
             yield
         except Exception as error:

@@ -7,15 +7,16 @@ command, if the command failed before it trained again, or if the script swallow
 from collections import Counter
 from collections.abc import Sequence
 
-from torchsan.events import Event, Kind
+from torchsan.events import Event, Kind, of_kind
 from torchsan.findings import Finding
+from torchsan.findings.records import read_finding
 
 
 def fatal_errors(events: Sequence[Event]) -> list[Finding]:
-    """Replicas, workers and spawned ranks hand their errors on as text, so the text is what is matched."""
-    endings = {event.process: event.data["error"] for event in events if event.kind == Kind.UNCAUGHT}
+    """The errors that ended a process. Replicas, workers and ranks pass on only the text, so that is matched."""
+    endings = {event.process: event.data["error"] for event in of_kind(events, Kind.UNCAUGHT)}
     latest: dict[str, Event] = {}
-    for event in _raised(events):
+    for event in of_kind(events, Kind.RAISED):
         texts = [endings[event.process]] if event.process in endings else endings.values()
         if any(event.data["error"] in text for text in texts):
             latest[event.process] = event
@@ -23,20 +24,21 @@ def fatal_errors(events: Sequence[Event]) -> list[Finding]:
 
 
 def unsurvived_errors(events: Sequence[Event]) -> list[Finding]:
-    """For a failed command. The latest comes first, as the likeliest reason."""
+    """The caught errors after which a failed command made no step. The latest comes first, as the likeliest reason."""
     steps = (event for event in events if event.kind == Kind.STEP and not event.data.get("at_exit"))
     last_step = {event.process: event.time for event in steps}
     return [
         _finding(event, "this error was caught, and the command then failed")
-        for event in reversed(_raised(events))
+        for event in reversed(of_kind(events, Kind.RAISED))
         if event.time > last_step.get(event.process, 0)
     ]
 
 
 def swallowed_errors(events: Sequence[Event]) -> list[Finding]:
-    trainers = {event.process for event in events if event.kind == Kind.OPTIMIZER_CREATED}
-    stalled = trainers - {event.process for event in events if event.kind == Kind.STEP}
-    in_training = [event for event in _raised(events) if event.process in stalled and event.data["grad_enabled"]]
+    trainers = {event.process for event in of_kind(events, Kind.OPTIMIZER_CREATED)}
+    stalled = trainers - {event.process for event in of_kind(events, Kind.STEP)}
+    raised = of_kind(events, Kind.RAISED)
+    in_training = [event for event in raised if event.process in stalled and event.data["grad_enabled"]]
     repeats = Counter((event.process, _finding(event).identity) for event in in_training)
     return [
         _finding(event, "the script caught this error, and never completed an optimizer step")
@@ -45,11 +47,7 @@ def swallowed_errors(events: Sequence[Event]) -> list[Finding]:
     ]
 
 
-def _raised(events: Sequence[Event]) -> list[Event]:
-    return [event for event in events if event.kind == Kind.RAISED]
-
-
 def _finding(event: Event, *notes: str) -> Finding:
-    finding = Finding.from_record(event.data["finding"])
+    finding = read_finding(event.data["finding"])
     finding.notes = [*finding.notes, *notes]
     return finding

@@ -4,20 +4,20 @@ import bisect
 import signal
 from collections.abc import Sequence
 
-from torchsan.events import Event, Kind
+from torchsan.events import Event, Kind, of_kind
 from torchsan.findings import Finding
-from torchsan.findings.records import parse
 from torchsan.findings.rules.collective import RESTARTED
+from torchsan.stored.typed_json import parse
 
 MOST_TOLD = 10
 
 
 def restart_note(events: Sequence[Event]) -> list[Finding]:
-    """A death counts as a restart if a process that started after it has imported torch."""
-    imported = {event.process for event in events if event.kind == Kind.TORCH_IMPORTED}
+    """Make a note of the restarts. A death counts as one if a process that started after it has imported torch."""
+    imported = {event.process for event in of_kind(events, Kind.TORCH_IMPORTED)}
     starts = {e.process: e.time for e in events if e.kind == Kind.PYTHON_STARTED and e.process in imported}
     last_start = max(starts.values(), default=0)
-    seen_by_torchrun = [event for event in events if event.kind == Kind.RANK_DIED]
+    seen_by_torchrun = of_kind(events, Kind.RANK_DIED)
     deaths: list[Event] = []
     for death in seen_by_torchrun or _last_words(events):
         is_first_of_attempt = not deaths or any(deaths[-1].time < start < death.time for start in starts.values())
@@ -47,8 +47,8 @@ def restart_note(events: Sequence[Event]) -> list[Finding]:
 
 
 def _last_words(events: Sequence[Event]) -> list[Event]:
-    """For restarts by another launcher or a shell's loop: of each process that trained and did not end in order."""
-    trainers = {event.process: event for event in events if event.kind == Kind.STEP}
+    """The last event of each process that trained and then died, where no torchrun logged the deaths."""
+    trainers = {event.process: event for event in of_kind(events, Kind.STEP)}
     crashes = [event for event in events if event.kind == Kind.UNCAUGHT and event.process in trainers]
     vanished = [event for event in trainers.values() if not event.data.get("at_exit")]
     return sorted([*crashes, *vanished], key=lambda event: event.time)

@@ -1,6 +1,7 @@
-"""Places for new runs, and the end and the pruning of earlier ones."""
+"""Create run directories, and prune old ones."""
 
 import contextlib
+import errno
 import os
 import re
 import shutil
@@ -8,19 +9,42 @@ import tempfile
 import time
 from pathlib import Path
 
-from torchsan.events import Event, EventReader, Kind, RunDirectory, UnreadableRun
+from torchsan.config.errors import UsageError
+from torchsan.config.user_options import Options
+from torchsan.events import Event, EventReader, EventWriter, Kind, RunDirectory, of_kind
 from torchsan.events.layout import new_node, state_folder
 from torchsan.rehearsal.listing import file_changes
 from torchsan.rehearsal.registry import Registry
 from torchsan.rehearsal.undo_log import is_running
+from torchsan.stored.files import Unreadable
 
 RUNS_KEPT = 20
 ABANDONED_SECONDS = 30 * 24 * 3600
 AUTOMATIC_NAME = re.compile(r"(torchsan-)?\d{8}-\d{6}-\w{8}")
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+
+
+def new_run_directory(options: Options) -> RunDirectory:
+    if options.run_dir is None:
+        return automatic_run_directory(options.runs_dir)
+    run = RunDirectory(options.run_dir, new_node())
+    unusable = f"cannot use {run.path} as the run directory"
+    try:
+        run.create()
+    except Unreadable as error:
+        raise UsageError(f"{unusable}: it already holds `run.json`") from error
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise UsageError(f"{unusable}: {error.strerror or error}") from error
+        # A job that has waited for its turn in a queue should not lose it to us.
+        run = automatic_run_directory()
+        message = f"{unusable} ({error.strerror}), so this run's is {run.path}"
+        EventWriter(run).write(Kind.PROBLEM, outcome="internal-error", message=message, fix="choose another --run-dir")
+    return run
 
 
 def automatic_run_directory(parent: os.PathLike[str] | None = None) -> RunDirectory:
-    """Created in the first place that takes it. If none does, the result names a directory that does not exist."""
+    """Create a directory in the first place that takes it. If none does, name one that does not exist."""
     parents = [*([os.fspath(parent)] if parent else []), os.path.join(state_folder(), "runs")]
     stamp = time.strftime("%Y%m%d-%H%M%S-")
     for folder in parents:
@@ -35,8 +59,8 @@ def automatic_run_directory(parent: os.PathLike[str] | None = None) -> RunDirect
 def _is_over(run: RunDirectory) -> bool:
     """Whether every supervisor that has used the directory is done with it, or is known to be dead."""
     events = EventReader(run).read_new()
-    starts = [event for event in events if event.kind == Kind.COMMAND_STARTED]
-    ended = {event.process for event in events if event.kind == Kind.COMMAND_ENDED}
+    starts = of_kind(events, Kind.COMMAND_STARTED)
+    ended = {event.process for event in of_kind(events, Kind.COMMAND_ENDED)}
     return bool(starts) and all(start.process in ended or _has_died(start) for start in starts)
 
 
@@ -59,7 +83,7 @@ def _create_in(parent: str, prefix: str) -> RunDirectory:
 def _prune(parent: str) -> None:
     started: dict[RunDirectory, float] = {}
     for entry in os.scandir(parent):
-        with contextlib.suppress(OSError, UnreadableRun):
+        with contextlib.suppress(OSError, Unreadable):
             if AUTOMATIC_NAME.fullmatch(entry.name) and not entry.is_symlink() and entry.stat().st_uid == os.getuid():
                 run = RunDirectory(entry.path)
                 started[run] = run.started()
@@ -71,12 +95,12 @@ def _prune(parent: str) -> None:
 
 
 def _is_abandoned(run: RunDirectory) -> bool:
-    """Its supervisor was killed on another machine."""
+    """Whether the logs are so old that their supervisor must have been killed on another machine."""
     return all(time.time() - entry.stat().st_mtime > ABANDONED_SECONDS for entry in os.scandir(run.events))
 
 
 def _remove(run: RunDirectory) -> None:
-    """The user's overwritten files stay, and so does whatever else has been put there."""
+    """Remove a run, except the user's overwritten files and whatever else has been put there."""
     reader = EventReader(run)
     has_originals = any(change.original for change in file_changes(run, reader.read_new()))
     may_have_originals = has_originals or reader.damaged or not run.is_complete

@@ -63,5 +63,5 @@ class SignalRelay:
 
 
 def _start_witness() -> subprocess.Popen[bytes]:
-    """It reads a pipe from us, and so cannot outlive us."""
+    """Start a shell that waits on a pipe from us, and so cannot outlive us."""
     return subprocess.Popen(["/bin/sh", "-c", "ulimit -c 0; read line"], stdin=subprocess.PIPE, env={})

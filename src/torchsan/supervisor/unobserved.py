@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from torchsan.config import OPTIONS_VARIABLE
-from torchsan.events.commands import ELSEWHERE
+from torchsan.events.secrets.commands import ELSEWHERE
 from torchsan.findings import Outcome, Problem
 from torchsan.supervisor.environment import BOOTSTRAP
 
@@ -19,7 +19,7 @@ KEEP_PYTHONPATH = "add to PYTHONPATH instead of replacing it: PYTHONPATH=yours:$
 
 
 def unobserved_torch(process: psutil.Process) -> Problem | None:
-    """Whether this descendant has loaded torch, out of the probe's reach. Needs Linux's /proc."""
+    """The problem to report if this process has loaded torch out of the probe's reach. Needs Linux's /proc."""
     try:
         arguments = process.cmdline()
         if not arguments or not PYTHON.match(os.path.basename(arguments[0])):

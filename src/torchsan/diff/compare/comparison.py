@@ -83,7 +83,7 @@ class Comparison:
                 break
 
     def _first_parting(self, scans: list[Scan], *, may_be_drift: bool = True) -> Parting | None:
-        """On any rank, unless a faulty op came before it. Of those that may be drift, only one in the data counts."""
+        """The first parting on any rank, unless a faulty op came before. One that may be drift counts only in data."""
         partings = (parting for scan in scans for parting in scan.partings)
         counted = (parting for parting in partings if parting.is_certain or (may_be_drift and parting.kind in DATA))
         parting = min(counted, key=lambda found: found.order, default=None)

@@ -7,7 +7,8 @@ import statistics
 from collections.abc import Iterator
 
 from torchsan.diff.compare.partings import Parting
-from torchsan.recordings import MarkKind, Moment, Phase, Place, Process
+from torchsan.recordings import MarkKind, Moment, Phase, Place
+from torchsan.recordings.reading import Process
 
 KINDS = {
     "outputs": MarkKind.OUTPUT,
@@ -40,7 +41,7 @@ def non_finite_partings(a: Process, b: Process) -> Iterator[Parting]:
 
 
 def non_finite_from(process: Process) -> int | None:
-    """Results do not count, as one may be the norm of gradients that a scaler discards."""
+    """The first step with a NaN or Inf. Results do not count: one may be the norm of gradients that a scaler drops."""
     return min((moment.step for what, moment in _non_finite(process).items() if what != "results"), default=None)
 
 
@@ -117,12 +118,12 @@ def doubts(a: Process, b: Process, last_step: int) -> Iterator[str]:
 
 
 def is_old(process: Process) -> bool:
-    """Whether it was recorded before updates and outputs were."""
+    """Whether a release that left out updates and outputs recorded the process."""
     return process.summary.non_finite is None
 
 
 def hides_scaling(process: Process) -> bool:
-    """An old recording holds a GradScaler's scaled losses, and does not count its skipped steps."""
+    """Whether an old recording holds a GradScaler's scaled losses, without a count of its skipped steps."""
     return is_old(process) and any(op.startswith("_amp_") for op in process.summary.unrefereed)
 
 

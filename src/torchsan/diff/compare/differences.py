@@ -4,7 +4,8 @@ from torchsan.diff.compare.partings import DifferentResult, Parting
 from torchsan.diff.compare.sides import Side, label
 from torchsan.findings import Divergence, Finding, Label, Rule
 from torchsan.findings.rules import divergence
-from torchsan.recordings import MarkKind, Moment, Place, Process, Seeding
+from torchsan.recordings import MarkKind, Moment, Place, Seeding
+from torchsan.recordings.reading import Process
 
 DIFFER = {
     MarkKind.FIRST_WEIGHTS: "start from different weights",
@@ -67,7 +68,7 @@ def different_program(a: Side, b: Side, parting: Parting, *, is_repeatable: bool
 
 
 def nondeterministic(parting: Parting, side: Side | None) -> Finding:
-    """Without a side, the program was not run twice under one setting, and an unseeded generator is the evidence."""
+    """Report that the program differs from itself: in two runs of `side`, or else by an unseeded generator."""
     runs = f"two runs of side {side}" if side else "the two sides"
     cause, fix = (
         _first_line(parting),

@@ -32,7 +32,7 @@ def is_multiple(one: Mark, other: Mark) -> bool:
 
 
 def difference(one: Mark, other: Mark, tolerance: float, floor: float = SMALLEST_NORM) -> str | None:
-    """Words that end the sentence "they differ", if they do."""
+    """Say how two marks differ, to follow "they differ". None if they agree."""
     if not (one.size and other.size):
         return None
     if one.size != other.size:

@@ -1,11 +1,12 @@
-"""Hold two sides' outputs against each other: what their models return, and the results that they take out."""
+"""Compare two sides' outputs: what their models return, and the results that they take out."""
 
 import os
 from collections import Counter
 
 from torchsan.diff.compare import gaps
 from torchsan.diff.compare.partings import COARSE_LOSS, TOLERANCES, Parting, parting_at
-from torchsan.recordings import Mark, MarkKind, Phase, Process, StepPrints
+from torchsan.recordings import Mark, MarkKind, Phase, StepPrints
+from torchsan.recordings.reading import Process
 from torchsan.recordings.records import COPIES, MOST_OUTPUTS_OF_A_LINE
 
 SUDDEN = 1000
@@ -16,7 +17,7 @@ Visit = tuple[MarkKind, str, int, int]
 def compare_outputs(
     a: Process, b: Process, one: StepPrints, other: StepPrints, *, is_level: bool
 ) -> tuple[Parting | None, bool]:
-    """Where they part, and whether all outputs have a match."""
+    """Return where the outputs part, and whether all outputs have a match."""
     ours, theirs = _by_visit(a, one), _by_visit(b, other)
     is_coarse = one.is_coarse or other.is_coarse
     tolerance = COARSE_LOSS if is_coarse else TOLERANCES[MarkKind.LOSS]
@@ -58,7 +59,7 @@ def compare_outputs(
 
 
 def _may_be_other_choice(one: Mark, other: Mark) -> bool:
-    """Whether they are whole numbers that differ. A token or an index that is a little off changes all that follows."""
+    """Whether the marks are of whole numbers that differ. One other token or index changes all that follows."""
     squares = (mark.norm * mark.norm for mark in (one, other))
     return one.digest != other.digest and all(min(square % 1, -square % 1) < 1e-4 < square for square in squares)
 
@@ -76,7 +77,7 @@ def _by_visit(process: Process, prints: StepPrints) -> dict[Visit, Mark]:
 
 
 def _in_last_values(a: Process, b: Process, one: StepPrints, other: StepPrints, tolerance: float) -> Parting | None:
-    """The last thing computed may leave torch unseen, as through an extension that reads its memory."""
+    """Compare the last values computed, which may leave torch unseen, as through an extension."""
     ends = [
         next(
             (call for call in reversed(prints.calls) if call.norm and process.place(call.place).op not in COPIES), None

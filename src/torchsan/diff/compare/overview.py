@@ -23,7 +23,7 @@ def loss_chart(a: Side, b: Side) -> Iterator[Chart]:
 
 
 def conclusion(a: Side, b: Side, scans: list[Scan], shared: list[str], findings: list[Finding]) -> str:
-    """Says that the sides agree only on evidence, and otherwise what is missing."""
+    """Sum up the comparison. Say that the sides agree only on evidence, and otherwise what is missing."""
     steps = min(a.steps, b.steps)
     extent = f"{steps:,} step{'s' * (steps != 1)}" if steps else "a run with no training step"
     if any(finding.severity is not Severity.NOTE for finding in findings):  # Seen once they are suppressed.
@@ -99,7 +99,7 @@ def _named(ops: list[str]) -> str:
 
 
 def recorded(side: Side) -> str:
-    """One recording gives no verdict, as the other side may be just as inaccurate."""
+    """Sum up one recording. That gives no verdict, as the other side may be just as inaccurate."""
     suspects = {process.place(miss.moment.place).op for process in side.processes for miss in process.summary.misses}
     parts = [f"recorded {side.steps:,} step{'s' * (side.steps != 1)} in {side.name}", coverage(side)]
     if suspects:

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchsan.diff.compare import gaps
-from torchsan.recordings import Call, Mark, MarkKind, Phase, Place, Process, StepPrints
+from torchsan.recordings import CallPrint, Mark, MarkKind, Phase, Place, StepPrints
+from torchsan.recordings.reading import Process
 from torchsan.recordings.records import COPIES
 
 DATA = (MarkKind.BATCH, MarkKind.INPUT)
@@ -38,11 +39,11 @@ class Parting(NamedTuple):
     non_finite: str = ""
     """What is non-finite in `process` and not in `other`, if that is how they part."""
     counts: str = ""
-    """Of their steps, if that is how they part."""
+    """The two counts of steps or calls, in words, if that is how they part."""
 
     @property
     def order(self) -> tuple[int, bool, int]:
-        """A non-finite value upsets the marks of its step, and says more than they do."""
+        """The sort key. A non-finite value comes before the marks of its step, which it upsets."""
         is_symptom = not (self.non_finite or self.kind in GIVEN)
         return self.step, is_symptom, list(MarkKind).index(self.kind)
 
@@ -66,7 +67,7 @@ def different_results(a: Process, b: Process, one: StepPrints, other: StepPrints
             yield DifferentResult(one.step, position, place, what, a)
 
 
-def _lie_apart(one: Call, other: Call, factor: float = 1.0) -> bool:
+def _lie_apart(one: CallPrint, other: CallPrint, factor: float = 1.0) -> bool:
     if one.norm is None or other.norm is None:  # Tiny results have only a digest.
         return one.norm is other.norm and None not in (one.total, other.total) and one.total != other.total
     totals = 0.0 if one.total is None or other.total is None else abs(one.total - other.total)
@@ -113,7 +114,7 @@ def in_marks(
 def parting_at(
     a: Process, b: Process, one: StepPrints, other: StepPrints, ours: Mark, theirs: Mark, what: str, *, is_certain: bool
 ) -> Parting:
-    """For two marks that differ."""
+    """Make the parting for two marks that differ, with the first line whose values do."""
     kind, noticed = ours.kind, a.place(ours.place)
     runs = _runs(a, one.calls[: ours.position], kind), _runs(b, other.calls[: theirs.position], kind)
     origin = _first_difference(*runs, is_coarse=one.is_coarse or other.is_coarse) or noticed
@@ -121,15 +122,15 @@ def parting_at(
 
 
 def _forward_values(process: Process, prints: StepPrints) -> list[float | None]:
-    """Empty where compiled kernels ran unseen."""
+    """The fingerprints of the forward ops. Empty where compiled kernels ran unseen."""
     calls = [] if process.summary.is_compiled else prints.calls
     return [call.norm or call.total for call in calls if process.place(call.place).phase is Phase.FORWARD]
 
 
-Runs = dict[tuple[str, int, Phase, int], tuple[Place, Call]]
+Runs = dict[tuple[str, int, Phase, int], tuple[Place, CallPrint]]
 
 
-def _runs(process: Process, calls: list[Call], kind: MarkKind) -> Runs:
+def _runs(process: Process, calls: list[CallPrint], kind: MarkKind) -> Runs:
     """The last call of each visit to a line. Settings change which ops a line calls, but not what it arrives at."""
     placed = [(process.place(call.place), call) for call in calls]
     placed = [(place, call) for place, call in placed if place.op not in COPIES]
@@ -159,7 +160,7 @@ def _first_difference(ours: Runs, theirs: Runs, *, is_coarse: bool) -> Place | N
 
 
 def slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Parting | None:
-    """Two runs under one setting get different weights. That is harmless if it began as rounding, as with atomics."""
+    """Find where two runs under one setting began to differ, unless that was by rounding, as with atomics."""
     if not marks_of(one, MarkKind.WEIGHTS):
         return None
     for position, (ours, theirs) in enumerate(zip(one.calls, other.calls, strict=False)):

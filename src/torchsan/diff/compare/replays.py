@@ -1,13 +1,13 @@
 """The verdict on a replayed capsule."""
 
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.diff.compare.wrong_results import evidence, times, whose_values
 from torchsan.findings import Divergence, Finding, Verdict
 from torchsan.findings.rules import divergence
 from torchsan.recordings import Capsule, Replayed
 
 
-def add_outcome(verdict: Verdict, folder: str, capsule: Capsule, settings: Settings, replayed: Replayed) -> None:
+def add_outcome(verdict: Verdict, folder: str, capsule: Capsule, settings: SideSettings, replayed: Replayed) -> None:
     op = capsule.op.partition(".")[0]
     caveats = ["virtual GPUs compute on the CPU, so this says nothing about a GPU's arithmetic"] * bool(
         settings.virtual_gpus

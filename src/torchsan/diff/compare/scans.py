@@ -6,7 +6,8 @@ from torchsan.diff.compare import courses, partings
 from torchsan.diff.compare.outputs import compare_outputs
 from torchsan.diff.compare.partings import DATA, GIVEN, DifferentResult, Parting
 from torchsan.diff.compare.updates import Updates
-from torchsan.recordings import MarkKind, Process, StepPrints
+from torchsan.recordings import MarkKind, StepPrints
+from torchsan.recordings.reading import Process
 
 WHILE_LEVEL = (*GIVEN, MarkKind.LOSS, MarkKind.GRADIENTS, MarkKind.WEIGHTS)
 

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.findings import Label, Outcome, Problem
-from torchsan.recordings import Place, Process, Recording
+from torchsan.recordings import Place
+from torchsan.recordings.reading import Process, Recording
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,8 @@ class Side:
         return f"{self.name} ({self.settings})"
 
     @property
-    def settings(self) -> Settings:
-        return Settings(tuple(self.recording.manifest.settings))
+    def settings(self) -> SideSettings:
+        return SideSettings(tuple(self.recording.manifest.settings))
 
     @property
     def processes(self) -> list[Process]:

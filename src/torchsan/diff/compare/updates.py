@@ -1,11 +1,12 @@
-"""Hold two sides' updates against each other: where their gradients match, so must what they do to the weights."""
+"""Compare two sides' updates: where their gradients match, so must what they do to the weights."""
 
 import math
 from dataclasses import dataclass
 
 from torchsan.diff.compare import courses, gaps
 from torchsan.diff.compare.partings import Parting, parting_at
-from torchsan.recordings import Mark, MarkKind, Part, Process, StepPrints, Update
+from torchsan.recordings import Mark, MarkKind, Part, StepPrints, Update
+from torchsan.recordings.reading import Process
 
 GRADIENTS, COARSE_GRADIENTS = 0.02, 0.25
 """How far apart the first gradients may lie. A part that lies further apart than the second is all rounding."""
@@ -20,12 +21,12 @@ FEW = 16
 
 @dataclass
 class History:
-    """Of one part of one optimizer's weights."""
+    """The extremes so far, for one part of one optimizer's weights."""
 
     gap: float = 0.0
-    """The largest so far between the sides' gradients."""
+    """The largest gap between the sides' gradients."""
     change: float = 0.0
-    """The largest so far."""
+    """The largest change of the weights."""
 
 
 class Updates:
@@ -38,7 +39,7 @@ class Updates:
         self._largest_gap = self._largest_gradient = 0.0
 
     def compare(self, one: StepPrints, other: StepPrints, *, is_level: bool) -> Parting | None:
-        """Call it for each step in turn."""
+        """Compare the updates of one step. The steps must come in order."""
         if self._is_over or not (one.update or other.update):
             return None
         is_coarse, is_first = one.is_coarse or other.is_coarse, not self._have_moved

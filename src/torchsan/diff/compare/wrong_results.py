@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torchsan.diff.compare.sides import Side, label
 from torchsan.findings import Divergence, Finding
 from torchsan.findings.rules import divergence
-from torchsan.recordings import Miss, Phase, Place, Process
+from torchsan.recordings import Miss, Phase, Place
+from torchsan.recordings.reading import Process
 
 CLEARLY_WORSE = 8
 GROSS = 100
@@ -26,7 +27,7 @@ class Wrong:
 
     @property
     def is_shared(self) -> bool:
-        """Then the kernel may be inaccurate, but the sides do not disagree."""
+        """Whether the other side errs alike. Then the kernel may be inaccurate, but the sides do not disagree."""
         if self.other.worst(self.place.op) * CLEARLY_WORSE < self.miss.share:
             return False
         # A race on both sides strikes each at moments of its own.
@@ -40,7 +41,7 @@ class Wrong:
 
 
 def all_wrong(a: Side, b: Side) -> list[Wrong]:
-    """The earliest first."""
+    """The wrong calls of both sides, the earliest first."""
     return sorted([*_misses(a, b), *_misses(b, a)], key=lambda wrong: wrong.miss.moment[:2])
 
 
@@ -49,7 +50,7 @@ def _misses(side: Side, other: Side) -> Iterator[Wrong]:
 
 
 def findings(wrongs: list[Wrong]) -> list[Finding]:
-    """One for each faulty kernel, however many lines and ranks call it."""
+    """Make one finding for each faulty kernel, however many lines and ranks call it."""
     by_kernel: dict[tuple[str, str], list[Wrong]] = {}
     for wrong in wrongs:
         by_kernel.setdefault((wrong.side.name, wrong.place.op), []).append(wrong)

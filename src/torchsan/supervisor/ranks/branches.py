@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchsan.events.literals import IN_CODE, IN_STRING
+from torchsan.events.secrets.literals import IN_CODE, IN_STRING
 from torchsan.findings import Label
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
@@ -35,7 +35,7 @@ def _parsed(source: str) -> tuple[list[str], ast.Module]:
 
 
 def branches_before(source: str, reached: Label, elsewhere: int | None, last_shared: int | None) -> Iterator[Branch]:
-    """In the function of `reached`. The other rank went on at line `elsewhere`, after both passed `last_shared`."""
+    """Find the branches in the function of `reached`. The other rank went to line `elsewhere` after `last_shared`."""
     lines, tree = _parsed(source)
     if not any(_is_same(line, reached.source) for line in lines[reached.line - 1 : reached.line]):
         return  # The file was not kept, or was edited while the job ran.
@@ -89,7 +89,7 @@ def branches_before(source: str, reached: Label, elsewhere: int | None, last_sha
 
 
 def _is_same(line: str, other: str) -> bool:
-    """The rank that kept the file may have known of other secrets than this one."""
+    """Compare lines apart from their masks, since two ranks may know of different secrets."""
     pairs = zip(line, other, strict=False)
     return len(line) == len(other) and all(a == b or {a, b} & {IN_CODE, IN_STRING} for a, b in pairs)
 
@@ -142,7 +142,7 @@ def _exits(
 
 
 def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozenset[str] = frozenset()) -> int:
-    """Constants and loop counters are the same on every rank. What a call returns may not be."""
+    """Score how likely an expression is to differ between ranks: constants and counters never, calls the most."""
     if isinstance(node, ast.Call):
         is_pure = isinstance(node.func, ast.Name) and node.func.id in PURE
         return (

@@ -8,29 +8,29 @@ from torchsan.events.ranks import Issued
 from torchsan.findings import Finding, remedies
 from torchsan.findings.rules import collective as rules
 from torchsan.supervisor.ranks.branches import Branch
-from torchsan.supervisor.ranks.model import Call, Rank, Stack, place_of
+from torchsan.supervisor.ranks.model import Rank, RankCall, Stack, place_of
 from torchsan.supervisor.ranks.parting import where_they_parted
-from torchsan.supervisor.ranks.replay import Fault, Job, Proof
+from torchsan.supervisor.ranks.replay import FaultKind, Job, Proof
 from torchsan.supervisor.ranks.timeline import timeline_of
 from torchsan.supervisor.ranks.wording import describe, marked, named, place
 
 RULES = {
-    Fault.DIFFERENT_CALLS: rules.MISMATCH,
-    Fault.UNEQUAL_ARGUMENTS: rules.UNEQUAL_ARGUMENTS,
-    Fault.CROSSED_CALLS: rules.CROSSED_CALLS,
-    Fault.CYCLE: rules.DEADLOCK,
-    Fault.RANK_LEFT: rules.RANK_LEFT,
-    Fault.GROUPS_DIFFER: rules.GROUP_CREATION,
+    FaultKind.DIFFERENT_CALLS: rules.MISMATCH,
+    FaultKind.UNEQUAL_ARGUMENTS: rules.UNEQUAL_ARGUMENTS,
+    FaultKind.CROSSED_CALLS: rules.CROSSED_CALLS,
+    FaultKind.CYCLE: rules.DEADLOCK,
+    FaultKind.RANK_LEFT: rules.RANK_LEFT,
+    FaultKind.GROUPS_DIFFER: rules.GROUP_CREATION,
 }
 FIXES = {
-    Fault.DIFFERENT_CALLS: "make the same collectives in the same order on every rank",
-    Fault.UNEQUAL_ARGUMENTS: (
+    FaultKind.DIFFERENT_CALLS: "make the same collectives in the same order on every rank",
+    FaultKind.UNEQUAL_ARGUMENTS: (
         "give it the same sizes, dtype, root and reduction on every rank, in the same order; pad what differs"
     ),
-    Fault.CROSSED_CALLS: "make these calls in one fixed order on every rank, for example with `sorted(...)`",
-    Fault.CYCLE: "use one order on all ranks; for an exchange, post both sides at once with `batch_isend_irecv`",
-    Fault.RANK_LEFT: "make the matching call on every rank",
-    Fault.GROUPS_DIFFER: "call `new_group` for every group on every rank, members or not, in the same order",
+    FaultKind.CROSSED_CALLS: "make these calls in one fixed order on every rank, for example with `sorted(...)`",
+    FaultKind.CYCLE: "use one order on all ranks; for an exchange, post both sides at once with `batch_isend_irecv`",
+    FaultKind.RANK_LEFT: "make the matching call on every rank",
+    FaultKind.GROUPS_DIFFER: "call `new_group` for every group on every rank, members or not, in the same order",
 }
 AGREE = "let all ranks decide together, by all-reducing the condition first"
 EVEN_OUT = "give all ranks the same number of batches, or wrap the loop in `with model.join():`"
@@ -67,7 +67,7 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
             fix, remedy = TRAIN_ALWAYS, remedies.SKIP_SAMPLES
         elif kind in EXITS:
             remedy = remedies.AGREE
-    is_branch_of_message = branches and proof.fault is Fault.CYCLE and branches[0].kind == "if"
+    is_branch_of_message = branches and proof.fault is FaultKind.CYCLE and branches[0].kind == "if"
     sides = [_alike(job, call) for call in (one, other)]
     who = [named(ranks) for ranks in sides]
     rivals = [
@@ -91,19 +91,19 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
     )
 
 
-def _branches(job: Job, proof: Proof) -> tuple[list[Branch], tuple[Call, Call] | None]:
-    """Also the earlier pair of calls that they lead to, if the ranks had parted before the proof's."""
+def _branches(job: Job, proof: Proof) -> tuple[list[Branch], tuple[RankCall, RankCall] | None]:
+    """Find the branches at which the ranks parted, and the pair of calls they led to if that is not the proof's."""
     is_one_line = place_of(proof.one.stack) == place_of(proof.other.stack)
     for pair in filter(None, (job.out_of_step, job.unlike)):
         if earlier := where_they_parted(*pair):
             return earlier, pair
-    if is_one_line and proof.fault is not Fault.DIFFERENT_CALLS and proof.fault is not Fault.RANK_LEFT:
+    if is_one_line and proof.fault is not FaultKind.DIFFERENT_CALLS and proof.fault is not FaultKind.RANK_LEFT:
         return [], None
     return where_they_parted(proof.one, proof.other), None
 
 
-def _skips_a_batch(kind: str, one: Call, other: Call) -> bool:
-    """A rank leaves out a model's collectives and goes on with its data, unlike one that stops early."""
+def _skips_a_batch(kind: str, one: RankCall, other: RankCall) -> bool:
+    """Whether a rank leaves out a model's collectives and goes on with its data, unlike one that stops early."""
     in_model = [isinstance(call.record, Issued) and call.record.role in TRAINING for call in (one, other)]
     ours, theirs = (Counter(landmark.kind for landmark in call.path[1:]) for call in (one, other))
     both_train = all(in_model) or (ours["backward"] > 0 and theirs["backward"] > 0)
@@ -114,17 +114,17 @@ def _skips_a_batch(kind: str, one: Call, other: Call) -> bool:
 def _headline(proof: Proof, first: str, second: str) -> str:
     one, other = describe(proof.one), describe(proof.other)
     match proof.fault:
-        case Fault.RANK_LEFT:
+        case FaultKind.RANK_LEFT:
             return f"{one} on {first} can never finish, because {second} left without the matching call"
-        case Fault.CYCLE:
+        case FaultKind.CYCLE:
             return f"{first} in {one} and {second} in {other} are part of a cycle of waits"
-        case Fault.GROUPS_DIFFER:
+        case FaultKind.GROUPS_DIFFER:
             return f"{one} on {first} and {other} on {second} get the same name"
         case _:
             return f"{one} on {first} pairs up with {other} on {second}"
 
 
-def _alike(job: Job, call: Call) -> list[int]:
+def _alike(job: Job, call: RankCall) -> list[int]:
     """The ranks that did as this one."""
     if call.meeting is None:
         peers = [rank.left for rank in job.ranks.values() if rank.left and call is call.rank.left] or [call]
@@ -134,7 +134,7 @@ def _alike(job: Job, call: Call) -> list[int]:
     return sorted(peer.rank.number for peer in peers if _summary(peer) == own)
 
 
-def _summary(call: Call) -> tuple[object, ...]:
+def _summary(call: RankCall) -> tuple[object, ...]:
     record = call.record
     details = (record.operation, record.terms, record.role, record.key) if isinstance(record, Issued) else ()
     return call.rank.places[record.stack], *details
@@ -144,7 +144,7 @@ def _at(stack: Stack) -> str:
     return f" at {place(stack)}" if stack else ""
 
 
-def _missed_backward(one: Call, other: Call) -> Iterator[str]:
+def _missed_backward(one: RankCall, other: RankCall) -> Iterator[str]:
     for reducing, absent in (one, other), (other, one):
         if isinstance(reducing.record, Issued) and reducing.record.role == "gradients":
             is_reducing_too = isinstance(absent.record, Issued) and absent.record.role == "gradients"
@@ -156,7 +156,7 @@ def _missed_backward(one: Call, other: Call) -> Iterator[str]:
                 return
 
 
-def _paths(*calls: Call) -> Iterator[str]:
+def _paths(*calls: RankCall) -> Iterator[str]:
     for call in sorted(calls, key=lambda call: call.rank.number):
         passed = [f"{landmark.kind}{_at(landmark.stack)}" for landmark in call.path[1:][-MOST_LANDMARKS:]]
         if passed:

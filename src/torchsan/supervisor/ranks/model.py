@@ -10,7 +10,7 @@ from torchsan.events.ranks import Issued, Left, Record
 from torchsan.findings import Label
 
 Stack = tuple[Label, ...]
-"""Outermost first."""
+"""The user's frames, outermost first."""
 Place = tuple[tuple[str, int, int, int], ...]
 Sources = Callable[[str], str]
 """Gives a file's text as the rank saw it, or nothing."""
@@ -18,7 +18,7 @@ CALLS_REMEMBERED = 3
 
 
 def place_of(stack: Stack) -> Place:
-    """For comparing ranks, whose machines may keep the code in different folders."""
+    """Reduce a stack to what ranks can compare, since their machines may keep the code in different folders."""
     return tuple((os.path.basename(frame.file), frame.line, frame.start, frame.end) for frame in stack)
 
 
@@ -41,7 +41,7 @@ class Meeting:
     group: Group
     number: int
     members: tuple[int, ...]
-    calls: dict[int, "Call"] = field(default_factory=dict)
+    calls: dict[int, "RankCall"] = field(default_factory=dict)
 
     @property
     def is_complete(self) -> bool:
@@ -53,7 +53,7 @@ class Meeting:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RankCall:
     """A rank's collective, or its leaving."""
 
     rank: "Rank"
@@ -88,7 +88,7 @@ class Rank:
     """For each stack, a number that equal stacks of other ranks share."""
     groups: dict[int, Group] = field(default_factory=dict)
     issued: int = 0
-    unfinished: dict[int, Call] = field(default_factory=dict)
-    recent: deque[Call] = field(default_factory=lambda: deque(maxlen=CALLS_REMEMBERED))
-    waiting_in: Call | None = None
-    left: Call | None = None
+    unfinished: dict[int, RankCall] = field(default_factory=dict)
+    recent: deque[RankCall] = field(default_factory=lambda: deque(maxlen=CALLS_REMEMBERED))
+    waiting_in: RankCall | None = None
+    left: RankCall | None = None

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchsan.supervisor.ranks.branches import SETTING, Branch, branches_before
-from torchsan.supervisor.ranks.model import Call, Landmark, Place, Sources, Stack, place_of
+from torchsan.supervisor.ranks.model import Landmark, Place, RankCall, Sources, Stack, place_of
 
 CERTAIN = 100
 
 
-def where_they_parted(one: Call, other: Call) -> list[Branch]:
-    """The likeliest first. Empty if the source offers none."""
+def where_they_parted(one: RankCall, other: RankCall) -> list[Branch]:
+    """The branches at which two ranks may have parted, the likeliest first."""
     paths = one.path, other.path
     ours, theirs = ([(landmark.kind, place_of(landmark.stack)) for landmark in path] for path in paths)
     matcher = difflib.SequenceMatcher(None, ours, theirs, autojunk=False)
@@ -40,7 +40,7 @@ def where_they_parted(one: Call, other: Call) -> list[Branch]:
 
 
 def branches_to(sources: Sources, reached: Stack, elsewhere: Stack, last_shared: Stack) -> Iterator[Branch]:
-    """From the frame in which the two ranks' stacks part, inwards."""
+    """Find the branches on the way to `reached`, from the frame in which the two stacks part, inwards."""
     own, theirs, shared = place_of(reached), place_of(elsewhere), place_of(last_shared)
     fork = next(
         (depth for depth, (a, b) in enumerate(zip(own, theirs, strict=False)) if a != b), min(len(own), len(theirs))

@@ -15,17 +15,17 @@ from typing import Any
 
 from torchsan.events.ranks import GroupDefined, Issued, Left, Recap, Record, StackDefined, Waited
 from torchsan.findings import Label
-from torchsan.findings.records import parse
-from torchsan.supervisor.ranks.model import Call, Group, Meeting, Rank, Stack, place_of
+from torchsan.stored.typed_json import parse
+from torchsan.supervisor.ranks.model import Group, Meeting, Rank, RankCall, Stack, place_of
 
 SHAPE = re.compile(r"\[([\d, ]*)\]")
 MOST_UNFINISHED = 1024
 FRAME = ("file", "line", "source", "start", "end")
 ANY_ROLE = ("join", "callback")
-"""These may pair up with a call of any role, from any line."""
+"""The roles that may pair up with a call of any role, from any line."""
 
 
-class Fault(Enum):
+class FaultKind(Enum):
     DIFFERENT_CALLS = auto()
     UNEQUAL_ARGUMENTS = auto()
     CROSSED_CALLS = auto()
@@ -36,9 +36,9 @@ class Fault(Enum):
 
 @dataclass
 class Proof:
-    fault: Fault
-    one: Call
-    other: Call
+    fault: FaultKind
+    one: RankCall
+    other: RankCall
     """What another rank did instead."""
 
 
@@ -47,7 +47,7 @@ class _Window:
     """The pairs of unlike calls within one batch."""
 
     position: object = None
-    first: tuple[Call, Call] | None = None
+    first: tuple[RankCall, RankCall] | None = None
     progress: object = None
     ours: set[object] = field(default_factory=set)
     theirs: set[object] = field(default_factory=set)
@@ -58,15 +58,15 @@ class Job:
         self.world = world
         self.ranks: dict[int, Rank] = {}
         self.proof: Proof | None = None
-        self.out_of_step: tuple[Call, Call] | None = None
+        self.out_of_step: tuple[RankCall, RankCall] | None = None
         """The pair from which on two ranks have been at different batches. Harmless by itself."""
-        self.unlike: tuple[Call, Call] | None = None
+        self.unlike: tuple[RankCall, RankCall] | None = None
         """The pair from which on two ranks' calls have come from different lines. Harmless by itself too."""
         self.has_gaps = False
         self._on_other_record = on_other_record
         self._everyone = tuple(range(world))
         self._groups: dict[tuple[str, tuple[int, ...] | None], Group] = {}
-        self._creations: dict[str, Call] = {}
+        self._creations: dict[str, RankCall] = {}
         self._counts: Counter[object] = Counter()
         self._settled: dict[object, int] = {}
         """For a group or a direction, how many meetings lie in segments that some rank has dropped."""
@@ -91,7 +91,7 @@ class Job:
         return self.proof
 
     def _has_reached_fault(self, rank: Rank) -> bool:
-        """What a rank does after that is a consequence."""
+        """Whether the rank has made the faulty call. What it does afterwards is only a consequence."""
         return (
             self.proof is not None
             and self.proof.one.meeting is not None
@@ -113,14 +113,14 @@ class Job:
                 (record.name, members), Group(record.name, members or self._everyone)
             )
         elif type(record) is Left:
-            rank.left = Call(rank, record, rank.recent[-1].record.stack if rank.recent else None)
+            rank.left = RankCall(rank, record, rank.recent[-1].record.stack if rank.recent else None)
         elif type(record) is Recap:
             self._skip_to(rank, record)
         else:
             self._on_other_record(rank, record)
 
     def _skip_to(self, rank: Rank, recap: Recap) -> None:
-        """Calls that are no longer in the log count as matched. That can lose a proof, and never make one."""
+        """Count the calls that have left the log as matched. That can lose a proof, and never make one."""
         self.has_gaps = True
         self.out_of_step = self.unlike = None
         self._windows.clear()
@@ -144,7 +144,7 @@ class Job:
                 self._complete(meeting)
 
     def _issue(self, rank: Rank, record: Issued) -> None:
-        call = Call(rank, record, rank.recent[-1].record.stack if rank.recent else None)
+        call = RankCall(rank, record, rank.recent[-1].record.stack if rank.recent else None)
         group, number = rank.groups[record.group], rank.issued
         rank.recent.append(call)
         rank.issued += 1
@@ -179,8 +179,8 @@ class Job:
             return None
         return group.open.get(number) or group.open.setdefault(number, Meeting(group, number, group.members))
 
-    def _message(self, group: Group, call: Call, peer: list[int]) -> Meeting | None:
-        """Sends and recvs pair up in order, for each direction and tag."""
+    def _message(self, group: Group, call: RankCall, peer: list[int]) -> Meeting | None:
+        """Find the meeting of a send or a recv. They pair up in order, for each direction and tag."""
         assert isinstance(call.record, Issued)
         own = call.rank.number
         _, ends, tag = _direction(group, own, call.record.operation, peer)
@@ -194,7 +194,7 @@ class Job:
         return self._messages.pop(key, None) or self._messages.setdefault(key, Meeting(group, number, ends))
 
     def _accept_any_source(self, group: Group, receiver: int) -> None:
-        """The log does not say which send such a recv took, so nothing is proved about sends to that rank."""
+        """Stop judging the sends to a rank that receives from any source. The log does not say which one it took."""
         self._takes_any_source.add((group, receiver))
         for key, meeting in list(self._messages.items()):
             if meeting.group is group and meeting.members[1] == receiver:
@@ -209,28 +209,28 @@ class Job:
                 call.rank.waiting_in = None
                 self._runnable.append(call.rank)
 
-    def _wait(self, call: Call | None) -> None:
+    def _wait(self, call: RankCall | None) -> None:
         if call is not None and call.meeting is not None and not call.meeting.is_complete:
             call.rank.waiting_in = call
 
-    def _found(self, fault: Fault, one: Call, other: Call) -> None:
+    def _found(self, fault: FaultKind, one: RankCall, other: RankCall) -> None:
         self.proof = self.proof or Proof(fault, *sorted((one, other), key=lambda call: call.rank.number))
 
-    def _compare_creation(self, group: Group, call: Call) -> None:
+    def _compare_creation(self, group: Group, call: RankCall) -> None:
         first = self._creations.setdefault(group.name, call)
         assert isinstance(first.record, Issued)
         other = first.rank.groups[first.record.group]
         if other is not group and max(len(other.members), len(group.members)) > 1:
-            self._found(Fault.GROUPS_DIFFER, first, call)
+            self._found(FaultKind.GROUPS_DIFFER, first, call)
 
-    def _compare(self, one: Call, other: Call, meeting: Meeting) -> None:
+    def _compare(self, one: RankCall, other: RankCall, meeting: Meeting) -> None:
         a, b = one.record, other.record
         assert isinstance(a, Issued) and isinstance(b, Issued)
         is_message, is_standing_in = a.peer is not None, a.role in ANY_ROLE or b.role in ANY_ROLE
         if not is_message and (a.operation != b.operation or (a.role != b.role and not is_standing_in)):
-            self._found(Fault.DIFFERENT_CALLS, one, other)
+            self._found(FaultKind.DIFFERENT_CALLS, one, other)
         elif a.terms != b.terms and not _are_compatible(a.terms, b.terms):
-            self._found(Fault.UNEQUAL_ARGUMENTS, one, other)
+            self._found(FaultKind.UNEQUAL_ARGUMENTS, one, other)
         elif not is_message and not is_standing_in and self.proof is None:
             place = one.rank.places[a.stack]
             if place != other.rank.places[b.stack] or a.key != b.key:
@@ -240,7 +240,7 @@ class Job:
                     self.unlike = None
                 self._note_progress(place, one, other, a.progress == b.progress)
 
-    def _note_progress(self, place: int, one: Call, other: Call, is_in_step: bool) -> None:
+    def _note_progress(self, place: int, one: RankCall, other: RankCall, is_in_step: bool) -> None:
         if is_in_step and self.out_of_step is None and not self._in_step:
             return  # The usual case.
         key = place, one.rank.number ^ other.rank.number
@@ -258,8 +258,8 @@ class Job:
             if was_in_step and self.out_of_step is None and not _is_sharded_loop(one, other):
                 self.out_of_step = one, other
 
-    def _note_unlike(self, group: Group, one: Call, other: Call, a: Issued, b: Issued) -> None:
-        """Two lines may well be one collective. They are not if each rank also makes the other's, in the same batch."""
+    def _note_unlike(self, group: Group, one: RankCall, other: RankCall, a: Issued, b: Issued) -> None:
+        """Note calls that pair up from different lines. They are crossed if each rank makes both in one batch."""
         if one.rank.number > other.rank.number:
             one, other, a, b = other, one, b, a
         if a.operation == "barrier" or ("root" in a.terms and not a.role):
@@ -274,7 +274,7 @@ class Job:
         for ours, theirs in by_place, ((_wording(one), a.key), (_wording(other), b.key)):
             if ours != theirs and not a.role:
                 if ours in window.theirs and theirs in window.ours and window.first:
-                    self._found(Fault.CROSSED_CALLS, *window.first)
+                    self._found(FaultKind.CROSSED_CALLS, *window.first)
                 window.ours.add(ours)
                 window.theirs.add(theirs)
 
@@ -287,7 +287,7 @@ class Job:
             # A recv that nobody waits for is only a listener.
             if call.record.operation != "recv" or call.rank.waiting_in is call:
                 for absent in filter(leavers.__contains__, meeting.missing):
-                    return Proof(Fault.RANK_LEFT, call, leavers[absent])
+                    return Proof(FaultKind.RANK_LEFT, call, leavers[absent])
         return None
 
     def _cycle(self) -> Proof | None:
@@ -299,7 +299,7 @@ class Job:
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
             first, second, *_ = sorted({node for node in error.args[1] if isinstance(node, int)})
-            return Proof(Fault.CYCLE, waits[first], waits[second])
+            return Proof(FaultKind.CYCLE, waits[first], waits[second])
         return None
 
 
@@ -308,24 +308,24 @@ def _direction(group: Group, own: int, operation: str, peer: list[int]) -> tuple
     return group, (own, other) if operation == "send" else (other, own), tag
 
 
-def _wording(call: Call) -> tuple[str, ...]:
+def _wording(call: RankCall) -> tuple[str, ...]:
     return tuple(frame.source[frame.start : frame.end] for frame in call.stack)
 
 
 def _has_finished(rank: Rank) -> bool:
-    """A crash is another fault, and so is an exit that torchrun may answer with a restart."""
+    """Whether the rank left for good: not by a crash, nor by an exit that torchrun may answer with a restart."""
     assert rank.left is not None and isinstance(rank.left.record, Left)
     return not rank.left.record.has_failed and not (rank.may_restart and rank.left.record.is_exit)
 
 
-def _is_sharded_loop(one: Call, other: Call) -> bool:
-    """Counters that differ from the first step on, with no detour, are a loop such as `range(rank, n, world)`."""
+def _is_sharded_loop(one: RankCall, other: RankCall) -> bool:
+    """Whether the counters differ from the first step on, with no detour, as in `range(rank, n, world)`."""
     assert isinstance(one.record, Issued)
     return one.record.step == 0 and len(one.path) == len(other.path)
 
 
 def _are_compatible(one: str, other: str) -> bool:
-    """A flat tensor may stand for a shaped one of as many elements."""
+    """Whether two calls' terms agree. A flat tensor may stand for a shaped one of as many elements."""
     if SHAPE.sub("", one) != SHAPE.sub("", other):
         return False
     for texts in zip(SHAPE.findall(one), SHAPE.findall(other), strict=True):

@@ -25,7 +25,7 @@ class Sample:
     record: Stepped
     model: ModelDefined
     has_synchronised: bool
-    """Since this rank's previous sample."""
+    """Whether gradients were averaged since this rank's previous sample."""
 
     def stack(self, suspect: str) -> Stack:
         return self.rank.stacks[self.record.stacks[suspect]] if suspect in self.record.stacks else ()
@@ -55,7 +55,7 @@ class Replicas:
             self._chose_to_differ = True
 
     def findings(self, ranks: dict[int, Rank]) -> list[Finding]:
-        """Only at the end: a later record may show that the ranks differ on purpose."""
+        """Report the drifts. Call this only at the end: a later record may show that the ranks differ on purpose."""
         drifts = [*self._drift.values(), *filter(None, (self._never_stepped(key, ranks) for key in self._latest))]
         return [*([] if self._chose_to_differ else drifts), *filter(None, map(self._same_samples, self._batches))]
 
@@ -190,7 +190,7 @@ def _difference(one: Sample, other: Sample) -> Finding | None:
 
 
 def _later_rate(one: Sample, other: Sample) -> Stack:
-    """A scheduler's constructor steps it once. A rank that never steps it again has only that line to show."""
+    """The later of the lines that set the two rates. A rank that never steps its scheduler shows the constructor."""
     stepped = max(one, other, key=lambda sample: sample.record.stacks.get("rate", -1))
     return stepped.stack("rate")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchsan.events.ranks import Left
 from torchsan.findings.timeline import Lane, Moment, Timeline
-from torchsan.supervisor.ranks.model import Call, Rank
+from torchsan.supervisor.ranks.model import Rank, RankCall
 from torchsan.supervisor.ranks.replay import Job
 from torchsan.supervisor.ranks.wording import describe, place
 
@@ -13,8 +13,8 @@ MOST_LANES, MOST_SHARED, MOST_OWN = 6, 6, 10
 GAP = Moment("gap", "and so on")
 
 
-def timeline_of(job: Job, earlier: tuple[Call, Call] | None = None) -> Timeline:
-    """`earlier` is a pair of calls that matched, though the ranks had already parted on their way to it."""
+def timeline_of(job: Job, earlier: tuple[RankCall, RankCall] | None = None) -> Timeline:
+    """Build the timeline. `earlier` is a pair of calls that matched, though the ranks had already parted."""
     fork = earlier[0].meeting.calls if earlier and earlier[0].meeting else {}
     ways: dict[tuple[Moment, ...], list[int]] = {}
     for number, rank in sorted(job.ranks.items()):
@@ -32,13 +32,13 @@ def timeline_of(job: Job, earlier: tuple[Call, Call] | None = None) -> Timeline:
     return Timeline(shared[-MOST_SHARED:], lanes)
 
 
-def _latest(job: Job, rank: Rank) -> Call | None:
+def _latest(job: Job, rank: Rank) -> RankCall | None:
     """The call at which the rank is stuck, has gone wrong or has left."""
     meeting = job.proof.one.meeting if job.proof else None
     return (meeting.calls.get(rank.number) if meeting else None) or rank.waiting_in or rank.left
 
 
-def _way(rank: Rank, latest: Call | None, fork: Call | None) -> Iterator[Moment]:
+def _way(rank: Rank, latest: RankCall | None, fork: RankCall | None) -> Iterator[Moment]:
     if fork is not None and fork is not latest:
         yield from _landmarks(fork)
         yield _collective(fork)
@@ -56,11 +56,11 @@ def _way(rank: Rank, latest: Call | None, fork: Call | None) -> Iterator[Moment]
         yield Moment("waiting", f"waits in {describe(latest)}", place(latest.stack))
 
 
-def _landmarks(call: Call) -> list[Moment]:
+def _landmarks(call: RankCall) -> list[Moment]:
     return [Moment("landmark", landmark.kind, place(landmark.stack)) for landmark in call.path[1:]]
 
 
-def _collective(call: Call) -> Moment:
+def _collective(call: RankCall) -> Moment:
     return Moment("collective", describe(call), place(call.stack))
 
 

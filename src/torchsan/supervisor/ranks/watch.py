@@ -5,14 +5,15 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from torchsan.events import RunDirectory, UnreadableRun
+from torchsan.events import RunDirectory
 from torchsan.events.layout import node_of
 from torchsan.events.ranks import Joined, RankReader, rank_logs
 from torchsan.events.sources import kept_source
 from torchsan.findings import Coverage, Finding, Outcome, Problem
+from torchsan.stored.files import Unreadable
 from torchsan.supervisor.ranks.explain import finding_for, status_note
 from torchsan.supervisor.ranks.model import Rank
-from torchsan.supervisor.ranks.replay import Fault, Job
+from torchsan.supervisor.ranks.replay import FaultKind, Job
 from torchsan.supervisor.ranks.replicas import Replicas
 from torchsan.supervisor.ranks.wording import named
 
@@ -39,7 +40,7 @@ class _Followed:
 
 
 def _is_past(job: Job, rank: Rank) -> bool:
-    """Once a fault is proved, a rank's log is read only as far as that call, to learn which side it was on."""
+    """Whether the rank's log has been read up to the proved fault, which shows what side the rank was on."""
     meeting = job.proof.one.meeting if job.proof else None
     return job.proof is not None and (meeting is None or rank.number not in meeting.missing)
 
@@ -54,11 +55,11 @@ class RankWatch:
 
     @property
     def nodes(self) -> set[str]:
-        """Those that were asked for, and all that share a job with them."""
+        """The nodes that were asked for, and all that share a job with them."""
         return {*(self._wanted or ()), *(log.node for log in self._logs.values() if log.name in self._jobs)}
 
     def catch_up(self, seconds: float = float("inf")) -> None:
-        """Logs are read side by side, and one whose rank waits is left alone, so little is held in memory."""
+        """Read the logs side by side. One whose rank waits is left alone, so that little is held in memory."""
         for run in self._runs:
             for name, first_segment in rank_logs(run).items():
                 if (run.path, name) not in self._logs:
@@ -79,7 +80,7 @@ class RankWatch:
             if not isinstance(joined, Joined) or not 0 <= joined.rank < joined.world:
                 raise ValueError("a rank's log does not begin with its job")
             if joined.world + sum(f.job.world for name, f in self._all_jobs.items() if name != joined.job) > MOST_RANKS:
-                raise UnreadableRun(f"{log.reader.run.path} has more ranks than the limit of {MOST_RANKS:,}")
+                raise Unreadable(f"{log.reader.run.path} has more ranks than the limit of {MOST_RANKS:,}")
             if joined.job not in self._all_jobs:
                 replicas = Replicas()
                 self._all_jobs[joined.job] = _Followed(Job(joined.world, replicas.take), replicas)
@@ -112,10 +113,10 @@ class RankWatch:
         return Coverage(ranks=ranks, collectives=collectives, families=families)
 
     def faults(self, *, trust_exits: bool = True) -> list[Finding]:
-        """An interrupted job's ranks leave because they were told to."""
+        """The proved fault of each job. Exits are not to be trusted in an interrupted job, which ends its ranks."""
         for name, followed in self._jobs.items():
             proof = followed.job.prove()
-            if proof and followed.fault is None and (trust_exits or proof.fault is not Fault.RANK_LEFT):
+            if proof and followed.fault is None and (trust_exits or proof.fault is not FaultKind.RANK_LEFT):
                 followed.fault = finding_for(name, followed.job, proof)
         return [followed.fault for followed in self._jobs.values() if followed.fault]
 
@@ -131,17 +132,17 @@ class RankWatch:
         return notes
 
     def drifts(self) -> list[Finding]:
-        """Not for a job whose collectives went wrong: then its weights differ as a matter of course."""
+        """The findings on weights that differ, except in a job whose collectives went wrong, where they must."""
         sound = (followed for followed in self._jobs.values() if not followed.fault)
         return [finding for followed in sound for finding in followed.replicas.findings(followed.job.ranks)]
 
     def unfinished(self) -> list[Finding]:
-        """For a command that was cut short."""
+        """A note on each job that was cut short, with what its ranks did last."""
         cut = {name: f.job for name, f in self._jobs.items() if any(not rank.left for rank in f.job.ranks.values())}
         return [status_note(name, job, "the job ended before all its ranks had finished") for name, job in cut.items()]
 
     def missing_ranks(self) -> list[Problem]:
-        """Of a job that ran to its end. A generation that torchrun gave up may lack some."""
+        """A problem for each finished job that lacks a rank's log, unless torchrun may have given it up."""
         fix = (
             "run each node under torchsan with one shared --run-dir, or merge their directories with `torchsan report`"
         )

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchsan.events.ranks import Left
 from torchsan.findings import Label, ranges
-from torchsan.supervisor.ranks.model import Call, Stack
+from torchsan.supervisor.ranks.model import RankCall, Stack
 
 HIDDEN = {
     "gradients": "the {} that averages gradients in `backward`",
@@ -27,7 +27,7 @@ def marked(stack: Stack, text: str) -> Label | None:
     return replace(stack[-1], text=text) if stack else None
 
 
-def describe(call: Call) -> str:
+def describe(call: RankCall) -> str:
     record = call.record
     if isinstance(record, Left):
         return "an error" if record.has_failed else "its exit" if record.is_exit else "`destroy_process_group`"

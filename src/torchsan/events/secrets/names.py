@@ -26,7 +26,7 @@ OF_MODELS = words(
 )
 """What makes a `token` or a `pass` no secret."""
 ABOUT = words("dir env field file id len length name path prompt type url var")
-"""`password_file` is about a secret, and holds none."""
+"""Endings of names that are about a secret and hold none, such as `password_file`."""
 FILLERS = words("b64 dev prod str string value")
 STAND_IN = (
     r"▁?<.*>|\[\w*\]|\|\w+\||\$[A-Z_]+|[*.]*|None|[Tt]rue|[Ff]alse|(?:(?:Bearer|Basic|[Tt]oken) )?(?:\$?\{[^{}]*\})?"
@@ -49,7 +49,7 @@ def secrecy_of(name: str) -> Secrecy:
 
 
 def is_plain(value: str) -> bool:
-    """Whether it is made of words and short numbers, as `layer1.weight`, `ResNet50` and `data/train` are."""
+    """Whether the value is made of words and short numbers, as `layer1.weight`, `ResNet50` and `data/train` are."""
     return all(re.fullmatch(PLAIN_PART, part) for part in re.split(r"[\s_.,:/=-]", value))
 
 

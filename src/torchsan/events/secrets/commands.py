@@ -5,8 +5,8 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from torchsan.events.secret_names import Secrecy, is_plain, secrecy_of, words
-from torchsan.events.tokens import secrets_in
+from torchsan.events.secrets.names import Secrecy, is_plain, secrecy_of, words
+from torchsan.events.secrets.tokens import secrets_in
 
 HIDDEN = "***"
 MOST_SHELL_CHARACTERS, MOST_SHELLS = 20_000, 4
@@ -26,7 +26,7 @@ VALUES = words(
     "{gpus} {batch} {checkpoint} $@ - --"
 )
 NUMBER = r"-?(?:\d{1,5}|\d{0,5}\.\d{1,12})(?:[eE][-+]?\d{1,2})?|\d{1,3}(?:_?000)+|cuda:\d\d?"
-"""A whole number of six digits or more could be a password, unless it is round."""
+"""A harmless number. A whole one of six digits or more could be a password, unless it is round."""
 POWERS_OF_TWO = frozenset(str(1 << exponent) for exponent in range(17, 33))
 COUNT_NAMES = r"(?i)(?:^|[-_.])(?:seed|steps|iters|size|len|length|samples|tokens)$"
 SWITCHES = words(
@@ -36,8 +36,19 @@ SWITCHES = words(
 """Variables whose values only choose among a library's own modes."""
 
 
+def command_without_secrets(command: Sequence[str]) -> list[str]:
+    return CommandFilter().command(command)
+
+
+def command_secrets(command: Sequence[str]) -> dict[str, Secrecy]:
+    """The values that `command_without_secrets` masks."""
+    masks = CommandFilter()
+    masks.command(command)
+    return masks.hidden
+
+
 def is_harmless(value: str) -> bool:
-    """Whether it is a common word, an ordinary number, or a short list of those."""
+    """Whether the value is a common word, an ordinary number, or a short list of those."""
     items = re.split(r"[, ]", value.strip("[]"))
     return len(items) <= 8 and all(
         item.lower() in VALUES or item in POWERS_OF_TWO or re.fullmatch(NUMBER, item, re.ASCII) for item in items
@@ -51,9 +62,6 @@ class CommandFilter:
         self.hidden: dict[str, Secrecy] = {}
         """Each value, with the secrecy of the name that it was given to."""
 
-    def command(self, command: Sequence[str]) -> list[str]:
-        return self._words(command, depth=0)
-
     def value(self, name: str, value: str) -> str:
         is_count = re.search(COUNT_NAMES, name) and re.fullmatch(r"\d{1,10}", value)
         is_switch = name in SWITCHES and re.fullmatch(r"[\w:,.+]{1,80}", value) and not any(secrets_in(value))
@@ -63,8 +71,8 @@ class CommandFilter:
         # `unobserved` tells from this whether the command replaces the variable or adds to it.
         return f"{HIDDEN}:$PYTHONPATH" if name == "PYTHONPATH" and name in value else HIDDEN
 
-    def _words(self, command: Sequence[str], depth: int) -> list[str]:
-        """Until the script has been named, a word may be a program, a module or a shell's text."""
+    def command(self, command: Sequence[str], depth: int = 0) -> list[str]:
+        """Mask each word. Until the script has been named, a word may be a program, a module or a shell's text."""
         kept: list[str] = []
         program, has_script = "", False
         for before, word, after in zip(["", *command], command, [*command[1:], ""], strict=False):
@@ -105,13 +113,13 @@ class CommandFilter:
         return word if re.fullmatch(r"-[A-Za-z]\*\*\*", word) else self.value(option, word)
 
     def _shell_text(self, text: str, depth: int) -> str:
-        """It need not be split as the shell would: whatever comes out, only harmless words are kept."""
+        """Mask a shell's text. The split need not be the shell's, since only harmless words are kept."""
         if depth > MOST_SHELLS or len(text) > MOST_SHELL_CHARACTERS:
             return self._hide(text)
         lexer = shlex.shlex(text.replace("\\\n", " "), posix=True, punctuation_chars=";&|()<>\n")
         lexer.whitespace, lexer.whitespace_split, lexer.commenters = " \t\r", True, ""
         try:
-            kept = self._words(list(lexer), depth)
+            kept = self.command(list(lexer), depth)
         except ValueError:
             return self._hide(text)
         return " ".join(shlex.quote(word) if " " in word else word for word in kept)
@@ -122,7 +130,7 @@ class CommandFilter:
 
 
 def _is_name(name: str) -> bool:
-    """Whether it reads as an option, a variable or a key of Hydra's."""
+    """Whether the word reads as an option, a variable or a key of Hydra's."""
     is_shaped = re.fullmatch(r"(?:--?|\+\+?|~)?[A-Za-z][\w./-]{0,80}", name, re.ASCII)
     letters = re.sub(r"\d{1,3}", "_", name, count=3) if name.islower() or name.isupper() else name  # `--wav2vec2`
     return bool(is_shaped) and is_plain(letters.lstrip("+~")) and not any(secrets_in(name))

@@ -1,14 +1,14 @@
 """Mask the secrets in Python source, so that it still parses and each character keeps its line and column.
 
-It has a small lexer of its own, because the source may be one line of a statement, or have been edited since it ran.
+`tokenize` will not do: the source may be one line of a statement, or have been edited since it ran.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from torchsan.events.secret_names import Secrecy, is_secret, secrecy_of, words
-from torchsan.events.tokens import SHAPES, Span, names_a_digest, secrets_in
+from torchsan.events.secrets.names import Secrecy, is_secret, secrecy_of, words
+from torchsan.events.secrets.tokens import SHAPES, Span, names_a_digest, secrets_in
 
 IN_STRING, IN_CODE = "*", "_"
 LEXEME = (

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Iterator
 
-from torchsan.events.secret_names import Secrecy, is_plain, is_secret, secrecy_of
+from torchsan.events.secrets.names import Secrecy, is_plain, is_secret, secrecy_of
 
 Span = tuple[int, int]
 
@@ -38,7 +38,7 @@ NAMED = (
     r"(?=(?:\\?(?P<quote>['\"])(?![,) ])(?P<quoted>[^'\"\\\n]{1,512}+)|(?P<bare>[^\s'\"`,;&()\[\]\\]{1,512}+)))"
 )
 HINTS = r"pass|secret|key|token|auth|cred|bearer|basic|cookie|jwt|otp|pat\b|pin\b|pwd?\b|sig|webhook|login|session"
-"""One of these is in each name that `NAMED` is after, and they are quicker to search for."""
+"""A quick test before `NAMED`: each name of a secret contains one of these."""
 LONG_WORD = r"(?<![A-Za-z0-9+/_-])[A-Za-z0-9+/_-]{20,}+={0,2}"
 _PAIRS = (
     "abcdgiklmnprstuvwxy baeilorsuy cacehiklmorstu dadeilorsu eabcdefgilmnopqrstvwxy faefilorstu gaehilnorsu "
@@ -51,7 +51,7 @@ DIGEST_NAMES = r"(?i)(?:sha\d*|md5|hash|digest|checksum|commit|revision|blob|tre
 
 
 def secrets_in(text: str) -> Iterator[Span]:
-    """The spans may overlap."""
+    """Find the spans that look like secrets. They may overlap."""
     yield from (found.span() for found in re.finditer(SHAPES, text))
     yield from (found.span(found.lastindex or 0) for found in re.finditer(BY_POSITION, text))
     if "?" in text:
@@ -92,7 +92,7 @@ def _named_values(text: str) -> Iterator[Span]:
 
 
 def _is_odd(value: str) -> bool:
-    """Whether it is no word of a sentence."""
+    """Whether the value is no word of a sentence."""
     return len(value) >= 6 and value[0].isalnum() and (not is_plain(value.rstrip(".!?")) or value[-1].isdigit())
 
 
@@ -108,7 +108,7 @@ def _random_words(text: str) -> Iterator[Span]:
 
 
 def _is_random(word: str) -> bool:
-    """Whether it is long hexadecimal, or its neighbouring characters are seldom neighbours in a name."""
+    """Whether the word is long hexadecimal, or its neighbouring characters are seldom neighbours in a name."""
     if re.fullmatch(r"[0-9a-fA-F-]+", word):
         return len(word) >= 32 and len(set(word)) > 8
     if len(re.findall(r"[/_-]", word)) > len(word) / 8 or len(set(word)) < 12 or "abcdef" in word.lower():
@@ -117,7 +117,7 @@ def _is_random(word: str) -> bool:
 
 
 def _oddness(first: str, second: str) -> float:
-    """On average it is about 0.6 in a random word, and below 0 in a name."""
+    """Score a pair of neighbouring characters. The mean is about 0.6 in a random word, and below 0 in a name."""
     if not (first + second).isalnum() or (first + second).isdigit():
         return 0
     if not (first + second).isalpha() or (first.islower() and second.isupper()):

@@ -1,0 +1,1 @@
+"""Run a program under a side's settings: `record`, `diff` and `replay`."""
