@@ -125,7 +125,7 @@ def test_does_nothing_unless_asked(tmp_path):
         "@pytest.mark.torchsan(expect='device')\n"
         "def test_unwatched():\n"
         "    assert 'torch' not in sys.modules and 'TORCHSAN_OPTIONS' not in os.environ\n"
-        "    assert len([name for name in sys.modules if name.startswith('torchsan')]) == 3\n"
+        "    assert len([n for n in sys.modules if n.startswith('torchsan') and '.config' not in n]) == 3\n"
     )
     session = run_pytest(tmp_path, "--noconftest", "test_unwatched.py")
     assert session.results == {"test_unwatched": ("passed", [])} and "torchsan" not in session.output

@@ -2,9 +2,10 @@
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
-from torchsan.events import RunDirectory
+if TYPE_CHECKING:
+    from torchsan.events import RunDirectory
 
 OPTIONS_VARIABLE = "TORCHSAN_OPTIONS"
 
@@ -30,7 +31,9 @@ class ProbeOptions(NamedTuple):
     """In a rehearsal, the socket on which changes to files are announced where the kernel does not do it."""
 
     @property
-    def run(self) -> RunDirectory:
+    def run(self) -> "RunDirectory":
+        from torchsan.events import RunDirectory  # Every pytest run imports this package, for the plugin's flags.
+
         return RunDirectory(self.run_dir, self.node)
 
     @property
