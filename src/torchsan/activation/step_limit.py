@@ -8,11 +8,11 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.events import Kind
-from torchsan.events.files import create_private
 from torchsan.probe import bus, core
 from torchsan.probe.happenings import Crash
 from torchsan.probe.loop_events import Step
 from torchsan.probe.patches import Patches
+from torchsan.stored.files import create_private
 
 
 class StepLimit:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torchsan import virtual
 from torchsan.compat.interception import COMPILER, compile_with_eager_draws
-from torchsan.config.sides import Settings
+from torchsan.config.sides import SideSettings
 from torchsan.diff import settings, taps
 from torchsan.diff.draws import Draws
 from torchsan.diff.journal import Journal
@@ -27,7 +27,7 @@ def install(probe: Probe) -> None:
     if probe.options.virtual_gpus:  # Every side draws from the CPU's generator.
         patches.set(generators, draw=lambda call, origin: taps.seen_through(call.operator.name, call.run))
         patches.set(virtual.optimizers, may_skip_kernels=False)
-    settings.apply(probe, Settings(tuple(order.settings)))
+    settings.apply(probe, SideSettings(tuple(order.settings)))
     if order.folder is not None:
         _record(probe, Journal(order.folder, order.cap), order.settings)
 
