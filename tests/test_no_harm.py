@@ -184,7 +184,8 @@ def test_run_directory_is_private_and_holds_no_secret(tmp_path):
     result = torchsan(tmp_path, "run", "--html", "a.html", *command, env=secrets, umask=0)
     run = Path(result.report["run_dir"])
     held = b"".join(path.read_bytes() for path in [*run.rglob("*"), tmp_path / "a.html"] if path.is_file()).decode()
-    assert [path for path in [run, *run.rglob("*")] if path.stat().st_mode & 0o077] == []
+    ours = [path for path in [run, *run.rglob("*")] if "written" not in path.parts]
+    assert [path for path in ours if path.stat().st_mode & 0o077] == []
     assert "ValueError" in held
     assert [secret for secret in [*secrets.values(), "hunter2"] if secret in held] == []
 

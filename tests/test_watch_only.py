@@ -81,3 +81,18 @@ def test_two_runs_in_one_directory_neither_end_nor_judge_each_other(tmp_path, mo
         result = torchsan_here(tmp_path, "run", *options, "--run-dir", "shared", "--", sys.executable, "-c", waits)
     assert list(tmp_path.glob("shared/events/step-limit*"))
     assert (result.status, result.report["command_status"], result.rules) == (0, 0, [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGXCPU, signal.SIGRTMIN + 1])
+def test_a_schedulers_notice_reaches_the_job(tmp_path, number):
+    source = f"""
+        import signal, sys, time  # torchsan: ignore[no/such-rule]
+        signal.signal({int(number)}, lambda *_: sys.exit(99))
+        print("ready", flush=True)
+        time.sleep({TIMEOUT})
+    """
+    arguments = command_line("run", "--watch-only", write_script(tmp_path, source, prelude=""))
+    with subprocess.Popen(arguments, cwd=tmp_path, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        process.send_signal(number)
+        assert process.wait(TIMEOUT) == 99

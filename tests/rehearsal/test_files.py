@@ -230,3 +230,54 @@ def test_what_is_as_before_is_not_listed(project):
     """
     assert rehearse(project, source)[1] == {}
     assert (set(tree(project)), tree(project)["same"]) == (set(before), before["same"])
+
+
+@needs_filter
+def test_signals_do_not_fail_the_scripts_calls(project):
+    source = """
+        import pickle, shutil, signal, torch
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        for _ in range(300):
+            os.mkdir("out")
+            torch.save(1, "out/draft")
+            os.replace("out/draft", "out/last.pt")
+            shutil.rmtree("out")
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert pickle.loads(pickle.dumps(os.remove)) is os.remove and shutil.rmtree.avoids_symlink_attacks
+    """
+    assert rehearse(project, source)[0].returncode == 0
+
+
+def test_a_marker_does_not_outlive_the_edit_that_it_speaks_of(project):
+    plant(project, "data/train.txt")
+    source = """
+        import os
+        os.mkdir("downloads")
+        for name, text in {"data/train.txt": "clean", "data/state": "done", "cleaned": "", "downloads/a": "a"}.items():
+            with open(name, "w") as file:
+                file.write(text)
+    """
+    rehearse(project, source, prelude="")
+    assert set(tree(project)) == {"data", "data/train.txt", "downloads", "downloads/a"}
+
+
+def test_of_a_preparation_that_failed_only_what_was_renamed_into_place_stays(project):
+    source = """
+        import os
+        open("download.part", "w").write("whole")
+        os.rename("download.part", "download")
+        with open("tokens", "w") as file:
+            file.write("half")
+            raise RuntimeError
+    """
+    rehearse(project, source, prelude="")
+    assert set(tree(project)) == {"download"}
+
+
+def test_folders_keep_their_times(project):
+    plant(project, "old/last.pt", "older/last.pt")
+    for name in "old", "older":
+        os.utime(project / name, (1, 1))
+    rehearse(project, "open('old/last.pt', 'w').write('toy'); open('older/new.pt', 'w')")
+    assert [(project / name).stat().st_mtime for name in ("old", "older")] == [1, 1]

@@ -90,3 +90,15 @@ def test_two_rehearsals_do_not_take_each_others_files_for_the_users(tmp_path, re
             run(save(name))
             run(save(name, "out/new.pt"))
     assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize("start", ["", "header\n"])
+def test_a_log_that_both_append_to_in_turn_keeps_only_the_jobs_lines(tmp_path, rehearsal, start):
+    if start:
+        (tmp_path / "log").write_text(start)
+    with rehearsal() as run:
+        for line in "one\n", "two\n":
+            run("with open('log', 'a') as file: file.write('toy')")
+            with open(tmp_path / "log", "a") as log:
+                log.write(line)
+    assert (tmp_path / "log").read_text() == f"{start}one\ntwo\n"

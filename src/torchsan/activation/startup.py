@@ -22,7 +22,11 @@ def start() -> None:
     log.write(Kind.PYTHON_STARTED, executable=sys.executable)
     uncaught = UncaughtErrors(log)
     uncaught.install(run.ending_flag)
-    if options.keeper is not None and not is_announced_by_kernel(options.node):
+    if options.keeper is not None and is_announced_by_kernel(options.node):
+        from torchsan.rehearsal import interruptions
+
+        interruptions.install()
+    elif options.keeper is not None:
         from torchsan.rehearsal import audit
 
         audit.install(audit.over_socket(options.keeper, run, log))

@@ -29,7 +29,7 @@ def execute(options: argparse.Namespace) -> int:
     if any(change.state == FileState.NOT_UNDONE for change in changes):
         print("torchsan: some changes could not be undone; remove the obstacle, and try again", file=sys.stderr)
         return 4
-    print("torchsan: nothing is left to undo", file=sys.stderr)
+    print("torchsan: the rehearsal is undone", file=sys.stderr)
     return 0
 
 

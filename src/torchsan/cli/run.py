@@ -147,8 +147,8 @@ def _configure(options: argparse.Namespace) -> "Settings":
         options.fail_on = given_fail_on
     else:
         fill_in(options, settings, "gpus", "keep_going")
-    for script in scripts:
-        _check_comments(script)
+        for script in scripts:
+            _check_comments(script)
     return settings
 
 

@@ -5,14 +5,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TypeVar
 
 import psutil
 
 from torchsan.findings import FileChange, FileState, Outcome, Problem
-from torchsan.rehearsal import syscalls
 from torchsan.rehearsal.in_progress import InProgress
 from torchsan.rehearsal.keeper import Keeper
 from torchsan.rehearsal.registry import Registry
@@ -57,18 +55,17 @@ class FileGuard:
         return self._keeper.sees_all
 
     def start(self, start_command: Callable[[], T]) -> T:
-        """Call it in a thread of its own, since a thread is never rid of the filter that it hands down."""
-        with ThreadPoolExecutor(1) as thread:
-            self._service.listener = thread.submit(syscalls.filter_this_thread, self._scope.run.node).result()
-            self._keeper.sees_all = self._service.listener is not None
-            self._unheard = None if self.sees_all else UnheardChanges(self._scope)
-            self._service.start(self._keeper.before, self._pause)
-            return thread.submit(start_command).result()
+        self._service.filter(self._scope.run.node)
+        self._keeper.sees_all = self._service.listener is not None
+        self._unheard = None if self.sees_all else UnheardChanges(self._scope)
+        self._service.start(self._keeper.before, self._pause)
+        return self._service.run_filtered(start_command)
 
-    def finish(self) -> tuple[list[FileChange], list[Problem]]:
+    def finish(self, *, has_ended_well: bool) -> tuple[list[FileChange], list[Problem]]:
         """Undo the changes, unless they are to be kept. The command's processes must have ended."""
         self._service.close()
         self._keeper.settle_all()
+        self._keeper.end_preparation(is_complete=has_ended_well)
         unheard = list(self._unheard.find(self._log)) if self._unheard else []
         if self._keeps_files:
             changes = [*changes_in(self._log), *(replace(change, state=FileState.IN_PLACE) for change in unheard)]

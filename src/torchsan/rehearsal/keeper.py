@@ -6,10 +6,11 @@ import itertools
 import os
 import stat
 import threading
+from collections import defaultdict
 from dataclasses import replace
 
 from torchsan.findings import Outcome, Problem
-from torchsan.rehearsal import copies
+from torchsan.rehearsal import appends, copies
 from torchsan.rehearsal.changes import WRITING, Action, Change
 from torchsan.rehearsal.in_progress import InProgress, has_open
 from torchsan.rehearsal.registry import Registry
@@ -33,6 +34,10 @@ class Keeper:
         self._registry = Registry()
         self._has_trained = False
         self._scratch: set[str] = set()
+        self._renamed: set[str] = set()
+        self._appended: set[str] = set()
+        self._linked: defaultdict[int, set[str]] = defaultdict(set)
+        """By inode, the paths at which we have met a file that has several."""
         self._originals: dict[tuple[int, int], Attributes] = {}
         """The user's files by device and inode, whatever names they have by now."""
 
@@ -66,13 +71,17 @@ class Keeper:
                 self._stamp(self._log.entries[self._in_progress.files.popitem()[0]])
 
     def _stamp(self, entry: Entry) -> None:
-        entry.stamp = stamp_of(entry.path)
+        entry.stamp, status = stamp_of(entry.path), status_of(entry.path)
+        if status and _has_other_names(status):
+            self._linked[status.st_ino].add(entry.path)
+        is_log = status is not None and entry.path in self._appended and stat.S_ISREG(status.st_mode)
+        entry.tail = appends.tail_of(entry.path, status.st_size) if status and is_log else None
         entry.is_done = entry.stamp == ABSENT and entry.before is None and entry.earlier_copy is None
         self._log.save(entry)
 
     def _prepare(self, change: Change) -> int:
         if change.path == self._scope.run.training_signal:
-            self._begin_training()
+            self.end_preparation()
             return 0
         if change.path.startswith(self._scope.run.scratch_signal):
             self._note_scratch(change.path.removeprefix(self._scope.run.scratch_signal))
@@ -91,6 +100,7 @@ class Keeper:
         status = status_of(path)
         match change.action:
             case Action.WRITE if change.flags & WRITING:
+                (self._appended.add if change.flags & os.O_APPEND else self._appended.discard)(path)
                 self._write(path, status, change)
             case Action.CREATE if status is None:
                 self._claim(path, change)
@@ -104,19 +114,33 @@ class Keeper:
             case Action.LINK if status_of(target) is None:
                 if status:  # It can be changed through the new name.
                     self._claim(path, change)
+                    self._linked[status.st_ino].add(path)
                 self._claim(target, change)
             case Action.RENAME if status:
                 self._rename(path, target, change)
         return 0
 
-    def _begin_training(self) -> None:
-        """A new file stays only if it is complete now, and does not change any more."""
-        if not self._has_trained:
-            self._has_trained = True
-            self.settle(is_urgent=True)
-            for entry in [entry for entry in self._log.entries.values() if entry.may_stay]:
-                entry.may_stay, entry.prepared = entry.stamp is not None, entry.stamp
-                self._log.save(entry)
+    def end_preparation(self, *, is_complete: bool = True) -> None:
+        """Choose the new files that stay, unless they change again. They must be finished, and true of what is left.
+
+        Of a preparation that was cut short, only a file that got its name by a rename is known to be whole.
+        """
+        if self._has_trained:
+            return
+        self._has_trained = True
+        self.settle(is_urgent=True)
+        entries = list(self._log.entries.values())
+        # A marker that says "done" must not outlive the edit that it speaks of.
+        edited = {
+            os.path.dirname(one.path) for one in entries if one.before and not one.was_folder and one.stamp is not None
+        }
+        for entry in [entry for entry in entries if entry.may_stay]:
+            is_marker = bool(edited) and (status := status_of(entry.path)) is not None and not status.st_size
+            is_beside_edit = os.path.dirname(entry.path) in edited - {self._scope.working_directory}
+            if (is_complete or entry.path in self._renamed) and not (is_marker or is_beside_edit):
+                entry.prepared = entry.stamp
+            entry.may_stay = entry.prepared is not None
+            self._log.save(entry)
 
     def _note_scratch(self, path: str) -> None:
         self._scratch.add(path)
@@ -140,7 +164,7 @@ class Keeper:
     def _claim_other_names(self, status: os.stat_result, change: Change) -> None:
         """The stamps of a file's hard links change with it."""
         if _has_other_names(status):
-            for entry in list(self._log.entries.values()):
+            for entry in list(filter(None, map(self._log.entries.get, self._linked[status.st_ino]))):
                 if (entry.stamp or "").startswith(f"{status.st_ino} ") and entry.stamp == stamp_of(entry.path):
                     self._claim(entry.path, change)
 
@@ -172,6 +196,9 @@ class Keeper:
         for rest in sorted({"", *_contents(old), *_contents(new)}):
             source = self._claim(old + rest, change, keeps_content=True)
             moved = self._claim(new + rest, change, keeps_content=True)
+            self._appended.discard(new + rest)
+            if not self._has_trained:
+                self._renamed.add(new + rest)
             if moved and moved.may_stay and source and self._is_users(source):
                 moved.may_stay = False
                 self._log.save(moved)
@@ -191,6 +218,9 @@ class Keeper:
         entry = self._log.entries.get(path)
         if not self._scope.covers(path) or (is_special and entry is None):
             return None
+        self._log.note_folder(os.path.dirname(path))
+        if entry is not None:
+            appends.move_to_original(self._log, entry)
         if entry is None or (status and entry.stamp not in (None, stamp_of(path))):  # Another process has written it.
             entry = self._new_entry(path, status, entry)
             self._log.save(entry)

@@ -87,11 +87,10 @@ def _recover(log: UndoLog, with_prepared: bool = False) -> list[FileChange]:
 
 
 def _stamped(entry: Entry, last_write: float) -> Entry:
-    """For a file that was being changed at the kill. If it is new, it is unfinished."""
+    """For a file that was being changed at the kill."""
     status = status_of(entry.path)
     is_later = status and status.st_ctime > last_write and not stat.S_ISDIR(status.st_mode)
     entry.stamp = SOMEONE_ELSES if is_later else stamp_of(entry.path)
-    entry.may_stay = entry.prepared is not None
     return entry
 
 

@@ -23,15 +23,15 @@ class Scope:
         self.run = run
         self._project = project
         self._began = time.time()
-        self._working_directory = os.getcwd()
+        self.working_directory = os.getcwd()
         self._temporary = os.path.realpath(tempfile.gettempdir())
         folders = [os.path.realpath(folder) + os.sep for folder in (*run.parts, *ours)]
         self._left_alone = (*folders, *(os.path.join(self._temporary, name) for name in TORCH_SCRATCH))
-        self._left_alone_here = tuple(one for one in self._left_alone if is_within(one, self._working_directory))
+        self._left_alone_here = tuple(one for one in self._left_alone if is_within(one, self.working_directory))
         """The working directory counts even if it lies in a scratch folder."""
 
     def covers(self, path: str) -> bool:
-        left_alone = self._left_alone_here if is_within(path, self._working_directory) else self._left_alone
+        left_alone = self._left_alone_here if is_within(path, self.working_directory) else self._left_alone
         if not path or _is_device(path) or (path + os.sep).startswith(left_alone):
             return False
         if "__pycache__" in path.split(os.sep):
@@ -46,7 +46,7 @@ class Scope:
         return bool(path) and (is_log or is_kept or is_within(run.manifest, path))
 
     def is_new_temporary(self, path: str, status: os.stat_result) -> bool:
-        is_temporary = is_within(path, self._temporary) and not is_within(path, self._working_directory)
+        is_temporary = is_within(path, self._temporary) and not is_within(path, self.working_directory)
         return is_temporary and status.st_mtime > self._began
 
 

@@ -1,4 +1,4 @@
-"""The thread that hears of changes, from the kernel or over a socket, and answers for the keeper."""
+"""The threads that hear of changes, from the kernel or over a socket, and answer for the keeper."""
 
 import contextlib
 import json
@@ -9,11 +9,14 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
-from torchsan.rehearsal import audit
+from torchsan.rehearsal import audit, syscalls
 from torchsan.rehearsal.changes import Change
 from torchsan.rehearsal.syscalls import Listener
 
+T = TypeVar("T")
 MESSAGE_SECONDS = 10
 
 
@@ -25,6 +28,9 @@ def socket_folder(node: str) -> str:
 class Service:
     def __init__(self, node: str) -> None:
         self.listener: Listener | None = None
+        self._filtered = ThreadPoolExecutor(1)
+        self._receiver: threading.Thread | None = None
+        self._is_closing = False
         self._socket = socket.socket(socket.AF_UNIX)
         self._stop_reader, self._stop_writer = os.pipe()
         self._thread: threading.Thread | None = None
@@ -38,20 +44,40 @@ class Service:
             self._socket.listen(socket.SOMAXCONN)
             self.address = address
 
+    def filter(self, node: str) -> None:
+        """Put a thread of ours under the kernel's filter, if there is one. A thread is never rid of it."""
+        self.listener = self._filtered.submit(syscalls.filter_this_thread, node).result()
+
+    def run_filtered(self, function: Callable[[], T]) -> T:
+        return self._filtered.submit(function).result()
+
     def start(self, before: audit.Announce, pause: Callable[[], float | None]) -> None:
         """`pause` is called between changes, and returns how many seconds may pass until its next call."""
         self._thread = threading.Thread(target=self._serve, args=(before, pause), name="torchsan-files", daemon=True)
         self._thread.start()
+        if self.listener:
+            self._receiver = threading.Thread(target=self._receive, args=(self.listener, before), daemon=True)
+            self._receiver.start()
 
     def close(self) -> None:
+        self._is_closing = True
         os.write(self._stop_writer, b".")
+        if self._receiver:
+            self._filtered.submit(os.rmdir, os.devnull)  # A call that wakes it, and fails.
+            self._receiver.join()
         if self._thread:
             self._thread.join()
         self._socket.close()
         for descriptor in self._stop_reader, self._stop_writer, *([self.listener.descriptor] if self.listener else []):
             os.close(descriptor)
+        self._filtered.shutdown()
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _receive(self, listener: Listener, before: audit.Announce) -> None:
+        """Wait in the kernel itself, so that a call is taken up before a signal can interrupt it."""
+        while not self._is_closing:
+            listener.answer(before)
 
     def _serve(self, before: audit.Announce, pause: Callable[[], float | None]) -> None:
         audit.this_thread.is_exempt = True
@@ -59,18 +85,11 @@ class Service:
         poll.register(self._stop_reader, select.POLLIN)
         if self.address:
             poll.register(self._socket, select.POLLIN)
-        if self.listener:
-            poll.register(self.listener.descriptor, select.POLLIN)
         while True:
-            for descriptor, event in poll.poll(None if (seconds := pause()) is None else seconds * 1000):
+            for descriptor, _ in poll.poll(None if (seconds := pause()) is None else seconds * 1000):
                 if descriptor == self._stop_reader:
                     return
-                if not event & select.POLLIN:  # The last process under the filter has ended.
-                    poll.unregister(descriptor)
-                elif self.listener and descriptor == self.listener.descriptor:
-                    self.listener.answer(before)
-                else:
-                    self._answer_socket(before)
+                self._answer_socket(before)
 
     def _answer_socket(self, before: audit.Announce) -> None:
         with contextlib.suppress(OSError, TypeError, ValueError), self._socket.accept()[0] as connection:

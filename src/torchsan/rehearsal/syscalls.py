@@ -71,7 +71,7 @@ AT_FDCWD, AT_SYMLINK_NOFOLLOW = -100, 0x100
 
 # From linux/seccomp.h, linux/filter.h and linux/prctl.h.
 SET_NO_NEW_PRIVS, SET_MODE_FILTER, SPEC_ALLOW, NEW_LISTENER, WAIT_KILLABLE_RECV = 38, 1, 4, 8, 32
-RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
+RECEIVE, SEND, SET_FLAGS, CONTINUE, WAKE_AT_ONCE = 0xC0502100, 0xC0182101, 0x40082104, 1, 1
 NOTIFICATION, RESPONSE, INSTRUCTION = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI"), struct.Struct("=HBBI")
 LOAD, IF_EQUAL, IF_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
 NUMBER, ARCHITECTURE, FIRST_ARGUMENT = 0, 4, 16
@@ -85,9 +85,11 @@ class Listener:
         self.has_missed_calls = False
         """Those of a process whose memory we may not read."""
         self._syscalls = _by_number()
+        with contextlib.suppress(OSError):  # From Linux 6.6.
+            fcntl.ioctl(descriptor, SET_FLAGS, WAKE_AT_ONCE)
 
     def answer(self, before: Callable[[Change], int]) -> None:
-        """Let one held call go on, or fail it with the error number that `before` returns."""
+        """Wait for one held call. Let it go on, or fail it with the error number that `before` returns."""
         notification = bytearray(NOTIFICATION.size)
         with contextlib.suppress(FileNotFoundError, InterruptedError):  # A signal has ended the call.
             fcntl.ioctl(self.descriptor, RECEIVE, notification)

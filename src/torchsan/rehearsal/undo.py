@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchsan.findings import FileChange, FileState
-from torchsan.rehearsal import copies
+from torchsan.rehearsal import appends, copies
 from torchsan.rehearsal.undo_log import ABSENT, FOLDER, Attributes, Entry, UndoLog, stamp_of, status_of
 
 
@@ -25,6 +25,7 @@ def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
     entries = sorted(log.entries.values(), key=lambda entry: entry.path.split(os.sep))
     for entry in entries:
         _unlock(entry)
+        appends.move_to_original(log, entry)
     changes = {change.path: change for change in changes_in(log)}
     staying = {entry.path: state for entry in entries if (state := _why_it_stays(log, entry, with_prepared))}
     entries = [entry for entry in entries if entry.path not in staying]
@@ -39,6 +40,9 @@ def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
     for entry in entries:
         if entry.path not in failed and not (entry.before is None and stamp_of(entry.path) == FOLDER):
             log.save(replace(entry, is_done=True))
+    restored = {entry.path for entry in entries}
+    for folder, modified in log.folder_times.items():
+        _reset_folder_time(log, folder, modified, restored)
     _remove_empty_folders(os.path.join(log.folder, "originals"))
     earlier = {entry.path: os.path.join(log.folder, entry.earlier_copy) for entry in entries if entry.earlier_copy}
 
@@ -72,7 +76,7 @@ def _why_it_stays(log: UndoLog, entry: Entry, with_prepared: bool) -> FileState 
     stamp = stamp_of(entry.path)
     if stamp not in (entry.stamp, ABSENT) and not _is_as_before(log, entry):
         return FileState.CHANGED_BY_OTHERS
-    is_prepared = entry.may_stay and entry.prepared in (None, stamp) and stamp not in (ABSENT, FOLDER)
+    is_prepared = entry.may_stay and entry.prepared == stamp and stamp not in (ABSENT, FOLDER)
     return FileState.PREPARED if is_prepared and not with_prepared and not _is_in_the_way(log, entry.path) else None
 
 
@@ -165,6 +169,18 @@ def _reset_attributes(_: UndoLog, entry: Entry) -> None:
     if now.modified != before.modified and now.size == before.size:  # Else a job that has it open has added to it.
         with contextlib.suppress(PermissionError):
             os.utime(entry.path, ns=(status.st_atime_ns, before.modified), follow_symlinks=False)
+
+
+def _reset_folder_time(log: UndoLog, folder: str, modified: int, restored: set[str]) -> None:
+    """Scripts pick the newest run by its folder's time. Leave that only if something new has stayed in the folder."""
+    assert log.owner is not None
+    with contextlib.suppress(OSError):
+        if (status := status_of(folder)) and stat.S_ISDIR(status.st_mode) and status.st_mtime_ns != modified:
+            others = (
+                one for one in os.scandir(folder) if one.path not in restored and one.path not in log.folder_times
+            )
+            if all(one.stat(follow_symlinks=False).st_mtime < log.owner.started for one in others):
+                os.utime(folder, ns=(status.st_atime_ns, modified))
 
 
 def _remove_empty_folders(top: str) -> None:

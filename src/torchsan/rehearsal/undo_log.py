@@ -80,11 +80,21 @@ class Entry:
     """Its stamp when the training began."""
     earlier_copy: str | None = None
     """What was there before another process wrote the version that counts as the original now."""
+    tail: int | None = None
+    """For a file that the rehearsal appends to: a checksum of its last bytes, taken with the stamp."""
     is_done: bool = False
 
     @property
     def was_folder(self) -> bool:
         return self.before is not None and stat.S_ISDIR(self.before.mode)
+
+
+@dataclass(frozen=True)
+class FolderTime:
+    """When a folder was last modified, before the rehearsal changed anything in it."""
+
+    folder: str
+    modified: int
 
 
 @dataclass(frozen=True)
@@ -100,13 +110,14 @@ class Owner:
 
 
 class UndoLog:
-    """Its first line is the `Owner`. Each other is an `Entry`, and replaces any earlier one for that path."""
+    """Its first line is the `Owner`. Each other is a `FolderTime`, or an `Entry` that replaces any earlier one."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.path = os.path.join(folder, "undo.jsonl")
         self.owner: Owner | None = None
         self.entries: dict[str, Entry] = {}
+        self.folder_times: dict[str, int] = {}
         self.failure: OSError | None = None
         """Why the log on disk is incomplete. The one in memory is whole."""
         self._closed_flag = os.path.join(folder, "closed")
@@ -135,16 +146,24 @@ class UndoLog:
         with open(self.path, "rb") as file:
             file.seek(self._offset)
             for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                record = json.loads(line)
                 if self.owner is None:
-                    self.owner = parse(Owner, json.loads(line))
+                    self.owner = parse(Owner, record)
+                elif "folder" in record:
+                    self.folder_times[record["folder"]] = parse(FolderTime, record).modified
                 else:
-                    self._hold(parse(Entry, json.loads(line)))
+                    self._hold(parse(Entry, record))
                 self._offset += len(line)
         return self
 
     def save(self, entry: Entry) -> None:
         self._hold(entry)
         self._append({**vars(entry), "before": entry.before and vars(entry.before)})
+
+    def note_folder(self, folder: str) -> None:
+        if folder not in self.folder_times and (status := status_of(folder)):
+            self.folder_times[folder] = status.st_mtime_ns
+            self._append(vars(FolderTime(folder, status.st_mtime_ns)))
 
     def close(self) -> None:
         """Say that the rehearsal is over, although its process lives on."""

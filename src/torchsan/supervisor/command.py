@@ -60,6 +60,7 @@ def supervise(
         guard = FileGuard(Scope(run, root, outputs), keeps_files=keep_files) if options.is_rehearsal else None
         environment = command_environment(options._replace(keeper=guard.address if guard else None), gpus)
         environment |= handed_on(command_secrets(command))
+        was_cut_short = True
         try:
             with adopting_orphans() as outsiders:
                 start = functools.partial(_start, command, environment)
@@ -95,7 +96,7 @@ def supervise(
                 if guard and not keep_files and relay.interrupted_by is None:
                     _wait_for_other_nodes(run, lookout.ranks.nodes, relay.has_pending)
         finally:
-            changes, problems = guard.finish() if guard else ([], [])
+            changes, problems = guard.finish(has_ended_well=not was_cut_short) if guard else ([], [])
         log_changes(changes, run, log)
         if not os.access(run.events, os.W_OK):  # Then a process may have had no log at all, and no way to say so.
             problems.append(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))

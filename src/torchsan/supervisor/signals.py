@@ -12,7 +12,9 @@ from types import FrameType
 from typing import Self
 
 INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
-RELAYED = (*INTERRUPTS, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+NOTICES = (signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGXCPU)
+REAL_TIME = tuple(number for number in signal.valid_signals() if number >= getattr(signal, "SIGRTMIN", signal.NSIG))
+RELAYED = (*INTERRUPTS, *NOTICES, *REAL_TIME)
 WITNESS_SECONDS = 0.1
 
 
