@@ -1,9 +1,12 @@
 """Log which families of checks have had something to look at, and whether the script got the GPU that it asked for."""
 
+import functools
 import os
 
 import torch
 
+from torchsan.checks import coverage_by_family
+from torchsan.checks.check import Covered
 from torchsan.events import Kind
 from torchsan.probe import bus, core
 from torchsan.probe.core import When
@@ -16,27 +19,15 @@ from torchsan.virtual import memory
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
-class Covered:
-    def __init__(self) -> None:
-        self._families: set[str] = set()
+class _CoveredFamilies(set[str]):
+    pass
 
-    def cover(self, *families: str) -> None:
-        if not self._families.issuperset(families):
-            self._families.update(families)
-            core.current.log.write(Kind.COVERED, families=sorted(self._families))
 
-    @bus.on(Step, Crash, Exit)
-    def look_at_gpus(self, _: object) -> None:
-        if "device" not in self._families and torch.cuda.is_initialized():
-            self.cover("device", *["portability"] * bool(core.current.options.virtual_gpus))
-
-    @bus.on(Step, when=When.FIRST)
-    def on_step(self, _: object) -> None:
-        self.cover("numeric")
-
-    @bus.on(ReplicasStarting)
-    def on_replicas(self, _: object) -> None:
-        self.cover("dataparallel")
+def _cover(family: str, covered: Covered, _: object) -> None:
+    families = core.of_episode(_CoveredFamilies)
+    if family not in families and covered.condition():
+        families.add(family)
+        core.current.log.write(Kind.COVERED, families=sorted(families))
 
 
 class Fallback:
@@ -61,5 +52,7 @@ class Fallback:
 
 
 def install() -> None:
-    bus.attach(Covered)
+    for family, covered in coverage_by_family().items():
+        for kind in covered.kinds:
+            bus.subscribe(kind, functools.partial(_cover, family, covered))
     bus.attach(Fallback)

@@ -1,91 +1,47 @@
-"""One small module per rule. A check takes a happening and returns a finding or None; it never prints or patches."""
+"""One folder for each family, and one small module for each rule. All are found by themselves.
 
-from torchsan.checks import portability
-from torchsan.checks.check import Check, checks_of
-from torchsan.checks.collective import unused_parameters
-from torchsan.checks.dataparallel import (
-    batchnorm_single_sample,
-    checkpoint_keys,
-    fixed_batch_size,
-    lost_state,
-    module_off_first_gpu,
-    no_parameters,
-    pinned,
-    spare_replica,
-    ungatherable_output,
-    unsplit_argument,
-    vector_loss,
-    wrapped_attribute,
-    wrong_dimension,
-)
-from torchsan.checks.device import (
-    ddp_device_ids,
-    dropped_move,
-    forked_process,
-    gradient,
-    invalid_ordinal,
-    mixed_operands,
-    must_be_on_cpu,
-    nccl,
-    non_leaf_parameter,
-    numpy_of_gpu,
-    optimizer_state,
-    other_ranks_gpu,
-    out_of_memory,
-    output_left_gpu,
-    unmoved_attribute,
-    unmoved_module,
-    wrong_generator,
-)
-from torchsan.checks.labels import label
-from torchsan.checks.numeric import explosion, non_finite
-from torchsan.checks.replica import same_shuffle, stale_optimizer
+A check takes an event and returns a finding or None. It never prints, raises or patches.
+"""
 
-__all__ = ["Check", "all_checks", "label"]
+import functools
+import graphlib
+import importlib
+import pkgutil
+from collections.abc import Iterator
+from types import ModuleType
+
+from torchsan.checks.check import Check, Covered, checks_of
 
 
-def all_checks(is_rehearsal: bool) -> list[Check]:
-    """For an error, the first check to explain it wins, so the specific stand before the general."""
-    return checks_of(
-        explosion,
-        non_finite,
-        # Operands on two devices.
-        ddp_device_ids,
-        optimizer_state,
-        unsplit_argument.hides_its_tensors,
-        pinned,
-        output_left_gpu,
-        dropped_move,
-        unmoved_attribute,
-        unmoved_module,
-        mixed_operands,
-        # A call through DataParallel, and what becomes of its result.
-        module_off_first_gpu,
-        no_parameters,
-        spare_replica,
-        batchnorm_single_sample,
-        unsplit_argument,
-        vector_loss,
-        ungatherable_output,
-        fixed_batch_size,
-        wrong_dimension,
-        wrong_dimension.TimeSplit(is_rehearsal),
-        wrapped_attribute,
-        lost_state.LostState,
-        checkpoint_keys.CheckpointKeys,
-        # Each with a happening of its own.
-        non_leaf_parameter.NonLeafParameters,
-        numpy_of_gpu,
-        must_be_on_cpu,
-        wrong_generator,
-        invalid_ordinal,
-        forked_process,
-        gradient,
-        nccl,
-        out_of_memory,
-        other_ranks_gpu.OtherRanksGpu,
-        unused_parameters,
-        same_shuffle.SameShuffle,
-        stale_optimizer.StaleOptimizer,
-        *portability.members(),
-    )
+@functools.cache
+def all_checks() -> list[Check]:
+    """In the order that their `before` asks for."""
+    modules = [module for family in _families() for module in _modules_in(family)]
+    members = [each for m in modules for each in vars(m).values() if getattr(each, "__module__", "") == m.__name__]
+    checks = [check for member in members for check in checks_of(member)]
+    order = graphlib.TopologicalSorter[Check](dict.fromkeys(checks, ()))
+    for check in checks:
+        for name in check.before:
+            rivals = [other for other in checks if other.module == name and _share_events(check, other)]
+            if not rivals:
+                raise LookupError(f"{check.module} goes before {name!r}, which checks none of its events")
+            for rival in rivals:
+                order.add(rival, check)
+    return list(order.static_order())
+
+
+def coverage_by_family() -> dict[str, Covered]:
+    """The supervisor knows it of the families that compare ranks."""
+    return {family.__name__.rpartition(".")[2]: family.COVERED for family in _families() if hasattr(family, "COVERED")}
+
+
+def _families() -> Iterator[ModuleType]:
+    return (module for module in _modules_in(importlib.import_module(__name__)) if hasattr(module, "__path__"))
+
+
+def _modules_in(package: ModuleType) -> Iterator[ModuleType]:
+    return (importlib.import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__))
+
+
+def _share_events(one: Check, other: Check) -> bool:
+    return any(issubclass(kind, b.kinds) for a, b in ((one, other), (other, one)) for kind in a.kinds)

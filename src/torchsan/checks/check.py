@@ -1,4 +1,4 @@
-"""How a function becomes a check."""
+"""How a function becomes a check, and how a family says that it has had something to look at."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -12,26 +12,40 @@ F = TypeVar("F", bound=Callable[..., Finding | None])
 class Check(NamedTuple):
     function: Callable[..., Finding | None]
     kinds: tuple[type, ...]
-    when: When = When.ALWAYS
+    when: When
+    before: tuple[str, ...]
     owner: type | None = None
     """For a method: the class, of which each episode has one instance."""
 
+    @property
+    def module(self) -> str:
+        """Such as "device.mixed_operands"."""
+        return self.function.__module__.removeprefix("torchsan.checks.")
 
-def on(*kinds: type, when: When = When.ALWAYS) -> Callable[[F], F]:
-    """Mark a function or a method as a check of these events."""
+
+class Covered(NamedTuple):
+    """A family's `COVERED`: its checks have had something to look at once one of these events meets the condition."""
+
+    kinds: tuple[type, ...]
+    condition: Callable[[], object] = lambda: True
+
+
+def on(*kinds: type, when: When = When.ALWAYS, before: str = "") -> Callable[[F], F]:
+    """Mark a function or a method as a check of these events.
+
+    An error gets the finding of the first check that has one. `before` names the modules, with spaces between, whose
+    checks of the same error are less specific.
+    """
 
     def mark(function: F) -> F:
-        vars(function)["check"] = Check(function, kinds, when)
+        vars(function)["check"] = Check(function, kinds, when, tuple(before.split()))
         return function
 
     return mark
 
 
-def checks_of(*owners: object) -> list[Check]:
-    """From functions, from modules, and from classes for checks that remember something. Each counts once."""
-    checks: dict[object, Check] = {}
-    for owner in owners:
-        for member in owner, *(getattr(owner, name, None) for name in dir(owner)):
-            if isinstance(check := getattr(member, "check", None), Check):
-                checks.setdefault(member, check._replace(owner=owner if isinstance(owner, type) else None))
-    return list(checks.values())
+def checks_of(owner: object) -> list[Check]:
+    """Of a marked function, or of a class with marked methods."""
+    if isinstance(owner, type):
+        return [check._replace(owner=owner) for method in vars(owner).values() for check in checks_of(method)]
+    return [check] if isinstance(check := getattr(owner, "check", None), Check) else []

@@ -28,7 +28,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if any(change.state == FileState.NOT_UNDONE for change in changes):
         say("some changes could not be undone; remove the obstacle, and try again")
         return 4
-    say("nothing is left to undo")
+    say("the rehearsal is undone")
     return 0
 
 

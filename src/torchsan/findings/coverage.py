@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-FAMILIES = ("device", "dataparallel", "collective", "replica", "numeric", "portability")
-
 
 @dataclass(frozen=True)
 class Coverage:

@@ -4,7 +4,7 @@ import signal
 from collections import Counter
 
 from torchsan.findings import Coverage, Finding, Label, Outcome, Severity, Verdict, ranges
-from torchsan.findings.coverage import FAMILIES
+from torchsan.findings.rules import CHECKED_BY_RUN, FAMILIES
 from torchsan.findings.edit import hunks
 from torchsan.report.text import counted
 
@@ -79,13 +79,13 @@ def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
 
 
 def idle_families(coverage: Coverage) -> list[str]:
-    return [family for family in FAMILIES if family not in coverage.families]
+    return [family for family in CHECKED_BY_RUN if family not in coverage.families]
 
 
 def circumstances(finding: Finding) -> str:
     parts = [f"in {finding.module}" if finding.module else "", "" if finding.step is None else f"step {finding.step}"]
     if len(finding.ranks) > 1:
-        is_comparison = finding.rule.family in ("collective", "replica")
+        is_comparison = any(family.compares_ranks for family in FAMILIES if family.name == finding.rule.family)
         parts.append(f"ranks {ranges(finding.ranks)}" + ("" if is_comparison else f" (rank {finding.ranks[0]} shown)"))
     elif finding.ranks:
         parts.append(f"rank {finding.ranks[0]}")

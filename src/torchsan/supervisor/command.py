@@ -52,6 +52,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
         options = options._replace(keeper=guard.address if guard else None)
         environment = command_environment(options, gpus, spec.environment)
         environment |= handed_on(command_secrets(command), environment)
+        was_cut_short = True
         try:
             with adopting_orphans() as outsiders:
                 start = functools.partial(_start, command, environment)
@@ -87,7 +88,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                 if guard and not keep_files and relay.interrupted_by is None:
                     _wait_for_other_nodes(run, lookout.ranks.nodes, relay.has_pending)
         finally:
-            changes, problems = guard.finish() if guard else ([], [])
+            changes, problems = guard.finish(has_ended_well=not was_cut_short) if guard else ([], [])
         log_changes(changes, run, log)
         if not os.access(run.events, os.W_OK):  # Then a process may have had no log at all, and no way to say so.
             problems.append(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))

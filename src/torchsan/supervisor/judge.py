@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from torchsan.events import Event, EventReader, Kind, RunDirectory, of_kind
 from torchsan.findings import Coverage, Finding, Outcome, Problem, Upload, Verdict, merge_and_order
-from torchsan.findings.coverage import FAMILIES
+from torchsan.findings.rules import CHECKED_BY_RUN
 from torchsan.findings.records import read_finding
 from torchsan.rehearsal.listing import file_changes
 from torchsan.stored.files import Unreadable
@@ -187,7 +187,7 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
         of_ranks,
         virtual_gpus=sum(parse(int, event.data["virtual_gpus"]) for event in starts),
         real_gpus=sum(parse(int, event.data["real_gpus"]) for event in starts),
-        families=[family for family in FAMILIES if family in covered],
+        families=[family for family in CHECKED_BY_RUN if family in covered],
     )
 
 

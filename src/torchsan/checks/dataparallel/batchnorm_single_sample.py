@@ -9,7 +9,7 @@ from torchsan.probe.parallel_call import ParallelFailure
 ONE_VALUE = "Expected more than 1 value per channel when training"
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.unsplit_argument")
 def single_sample(failure: ParallelFailure) -> Finding | None:
     call, failed = failure.call, failure.failed_replica
     if ONE_VALUE not in str(failure.error) or (failed and call.rows(failed.arguments) != 1):

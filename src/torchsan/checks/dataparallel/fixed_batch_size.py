@@ -9,7 +9,7 @@ from torchsan.probe.parallel_call import ParallelFailure
 from torchsan.probe.rerun import rerun
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.wrong_dimension")
 def fixed_batch_size(failure: ParallelFailure) -> Finding | None:
     call, failed = failure.call, failure.failed_replica
     tensors = call.arguments.tensors()

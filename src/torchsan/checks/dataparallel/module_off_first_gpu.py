@@ -10,7 +10,7 @@ from torchsan.probe.origins import How, origin_of
 from torchsan.probe.parallel_call import ParallelFailure
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.no_parameters")
 def off_first_gpu(failure: ParallelFailure) -> Finding | None:
     if failure.call.replicas or "module must have its parameters and buffers" not in str(failure.error):
         return None

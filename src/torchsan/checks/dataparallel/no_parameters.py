@@ -12,7 +12,7 @@ from torchsan.probe.rerun import rerun
 from torchsan.probe.scene import Scene
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.spare_replica")
 def no_parameters(failure: ParallelFailure) -> Finding | None:
     """Report a replica's error if one GPU raises the same kind once its `parameters()` are hidden, and none before."""
     call, failed = failure.call, failure.failed_replica

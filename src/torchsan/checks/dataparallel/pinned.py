@@ -16,7 +16,7 @@ from torchsan.probe.origins import Attribute
 from torchsan.probe.parallel_call import ParallelCall
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="device.output_left_gpu")
 def pinned(fault: MixedDevices) -> Finding | None:
     running, stray = data_parallel.running_replica(), stray_in(fault)
     if running is None or not stray.tensor.is_cuda:

@@ -7,7 +7,7 @@ from torchsan.findings.rules.dataparallel import SPARE_REPLICA
 from torchsan.probe.parallel_call import ParallelFailure
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.batchnorm_single_sample")
 def spare_replica(failure: ParallelFailure) -> Finding | None:
     call, failed = failure.call, failure.failed_replica
     if failed is None or failed.arguments.args or not call.arguments.args:

@@ -23,7 +23,7 @@ from torchsan.probe.values import tensors_in
 BATCH_FIRST = "return it with the batch in the dimension that DataParallel joins"
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.fixed_batch_size")
 def gather_fails(failure: ParallelFailure) -> Finding | None:
     if not failure.is_in_gather:
         return None
@@ -92,7 +92,7 @@ def _differ_alike(one: torch.Size, another: torch.Size, sizes: set[tuple[int, in
     return len(one) != len(another) or (len(one) > 1 and not sizes.isdisjoint(zip(one, another, strict=True)))
 
 
-@on(Failure, DeviceAssert)
+@on(Failure, DeviceAssert, before="dataparallel.wrapped_attribute portability.device_assert")
 def gathered_shape_fails_later(failure: Fault) -> Finding | None:
     """Report a gather that gave another shape than one GPU does, once the script fails on that result."""
     call = data_parallel.latest_call()

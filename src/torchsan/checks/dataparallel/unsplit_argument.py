@@ -19,7 +19,7 @@ AS_TENSOR = "pass it as a tensor, or pass a tensor of row numbers and look the e
 ONE_BY_ONE = "pass its tensors one by one, or in a dict or a NamedTuple"
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.vector_loss")
 def fails_only_when_split(failure: ParallelFailure) -> Finding | None:
     call = failure.call
     if failure.failed_replica is None:
@@ -30,7 +30,7 @@ def fails_only_when_split(failure: ParallelFailure) -> Finding | None:
     return None
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="dataparallel.pinned")
 def hides_its_tensors(fault: MixedDevices) -> Finding | None:
     """Report a batch object whose tensors stay where they are, because scatter cannot look into it."""
     call, replica = data_parallel.running_replica() or (None, None)

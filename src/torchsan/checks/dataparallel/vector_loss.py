@@ -16,7 +16,7 @@ NEEDS_ONE_NUMBER = re.compile(
 )
 
 
-@on(Failure)
+@on(Failure, before="dataparallel.ungatherable_output")
 def vector_loss(failure: Failure) -> Finding | None:
     if not NEEDS_ONE_NUMBER.search(str(failure.error)):
         return None

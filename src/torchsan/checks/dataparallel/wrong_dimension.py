@@ -21,7 +21,7 @@ from torchsan.probe.values import tensors_in
 KEEP_WHOLE = "put the batch first in it; if all samples share it, make it a buffer or repeat it once per GPU"
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.wrapped_attribute portability.device_assert")
 def fails_only_when_split(failure: ParallelFailure) -> Finding | None:
     call, failed = failure.call, failure.failed_replica
     if failed is None and (call.replicas or "chunk expects" not in str(failure.error)):

@@ -1,1 +1,9 @@
 """A tensor, generator or process on the wrong device."""
+
+import torch
+
+from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.loop_events import Step
+from torchsan.checks.check import Covered
+
+COVERED = Covered((Step, Crash, Exit), lambda: torch.cuda.is_initialized())

@@ -14,7 +14,7 @@ from torchsan.probe.origins import origin_of
 FIX = "move the module to this rank's GPU, and give that one as `device_ids`"
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="device.optimizer_state")
 def inputs_sent_elsewhere(fault: MixedDevices) -> Finding | None:
     for ddp in fault.scene.selves(DistributedDataParallel):
         weight, model = next(ddp.parameters()), replicas.wrapped_by(ddp)
@@ -31,7 +31,7 @@ def inputs_sent_elsewhere(fault: MixedDevices) -> Finding | None:
     return None
 
 
-@on(Failure)
+@on(Failure, before="device.output_left_gpu")
 def refused(failure: Failure) -> Finding | None:
     if "DistributedDataParallel device_ids and output_device arguments only work with" not in str(failure.error):
         return None

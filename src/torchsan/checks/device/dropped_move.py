@@ -19,7 +19,7 @@ from torchsan.probe.frames import Site
 from torchsan.probe.origins import Origin, origin_of
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="device.unmoved_attribute")
 def dropped_move(fault: MixedDevices) -> Finding | None:
     stray = stray_in(fault)
     for copy in reversed(stray.origin.copies):

@@ -12,7 +12,7 @@ from torchsan.probe.optimizers import history_of
 from torchsan.probe.origins import origin_of
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="dataparallel.unsplit_argument")
 def optimizer_state(fault: MixedDevices) -> Finding | None:
     for optimizer in fault.scene.selves(torch.optim.Optimizer):
         for parameter, state in optimizer.state.items():

@@ -29,7 +29,7 @@ def returned_on_cpu(call: ModuleReturn) -> Finding | None:
     return None
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="device.dropped_move")
 def used_on_gpu(fault: MixedDevices) -> Finding | None:
     stray = stray_in(fault)
     if stray.origin.write is None:
@@ -37,7 +37,7 @@ def used_on_gpu(fault: MixedDevices) -> Finding | None:
     return _finding(stray.origin, fault.scene, f"fails here, where it meets a tensor on {stray.partner.device}")
 
 
-@on(ParallelFailure)
+@on(ParallelFailure, before="dataparallel.module_off_first_gpu")
 def gathered(failure: ParallelFailure) -> Finding | None:
     for output in _written_from_gpu(failure.call.replicas[0].output if failure.is_in_gather else None):
         return _finding(origin_of(output), failure.scene, "DataParallel cannot gather cpu tensors")

@@ -13,7 +13,7 @@ from torchsan.probe.origins import NOTEWORTHY, Attribute, How, origin_of
 NOT_MOVED = "`model.to(...)` moves parameters, buffers and submodules, and nothing else"
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="device.unmoved_module")
 def unmoved(fault: MixedDevices) -> Finding | None:
     stray = stray_in(fault)
     if attribute := stray.origin.attribute:

@@ -12,7 +12,7 @@ from torchsan.probe.frames import Site
 from torchsan.probe.origins import CPU, How, Origin, origin_of
 
 
-@on(MixedDevices)
+@on(MixedDevices, before="device.mixed_operands")
 def unmoved_module(fault: MixedDevices) -> Finding | None:
     stray = stray_in(fault)
     origin = stray.origin

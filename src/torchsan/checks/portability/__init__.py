@@ -1,7 +1,10 @@
 """Legal on the CPU, but refused, different or known to be defective on CUDA."""
 
-from torchsan.checks.portability import cudnn_rnn, device_assert, known_defect, nondeterministic, refused
+import torch
 
+from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.loop_events import Step
+from torchsan.probe import core
+from torchsan.checks.check import Covered
 
-def members() -> list[object]:
-    return [refused, device_assert.DeviceAsserts, device_assert, nondeterministic, cudnn_rnn, known_defect]
+COVERED = Covered((Step, Crash, Exit), lambda: core.current.options.virtual_gpus and torch.cuda.is_initialized())

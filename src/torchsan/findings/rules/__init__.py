@@ -1,13 +1,32 @@
 """The rule catalogue: the single source of `torchsan explain` and docs/rules.md. An id never changes."""
 
+import importlib
+from typing import NamedTuple
+
 from torchsan.findings.rule import Rule
-from torchsan.findings.rules import collective, dataparallel, device, divergence, numeric, portability, replica
 
-CATALOGUE: dict[str, Rule] = {
-    rule.id: rule
-    for family in (device, dataparallel, collective, replica, numeric, portability, divergence)
-    for rule in vars(family).values()
-    if isinstance(rule, Rule)
-}
 
-__all__ = ["CATALOGUE", "collective", "dataparallel", "device", "divergence", "numeric", "portability", "replica"]
+class Family(NamedTuple):
+    name: str
+    """Also that of the module here that holds its rules, and of its folder in `checks`."""
+    compares_ranks: bool = False
+    """Whether a finding is about its ranks together, and not the same on each."""
+    command: str = "run"
+
+    @property
+    def rules(self) -> list[Rule]:
+        module = importlib.import_module(f"{__name__}.{self.name}")
+        return [rule for rule in vars(module).values() if isinstance(rule, Rule)]
+
+
+FAMILIES = (
+    Family("device"),
+    Family("dataparallel"),
+    Family("collective", compares_ranks=True),
+    Family("replica", compares_ranks=True),
+    Family("numeric"),
+    Family("portability"),
+    Family("divergence", command="diff"),
+)
+CATALOGUE = {rule.id: rule for family in FAMILIES for rule in family.rules}
+CHECKED_BY_RUN = [family.name for family in FAMILIES if family.command == "run"]
