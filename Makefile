@@ -1,8 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# Each rule with its snapshot, the virtual GPUs, the reports and the manual.
+QUICK := tests/test_programs.py::test_fault_is_named_at_its_cause tests/test_ranks.py::test_fault_is_named_at_its_cause \
+	$(patsubst %,tests/test_%.py,rules virtual_gpus cuda_rules memory events replay report manual)
 
-.PHONY: demo test bench docs matrix
+.PHONY: demo test quick bench docs matrix
 
 demo: $(VENV)/.runtime
 	$(BIN)/torchsan demo output-on-cpu
@@ -13,7 +17,12 @@ test: $(VENV)/.development $(VENV)/.sarif-schema
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest --numprocesses 2 -m "not slow"
+	$(PYTEST)
+
+quick: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/python -m compileall -q src
+	$(PYTEST) $(QUICK)
 
 bench: $(VENV)/.runtime
 	$(BIN)/python -m compileall -q src

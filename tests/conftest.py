@@ -1,3 +1,4 @@
+import harness
 import pytest
 import torch
 from harness import verdict_on, watched, write_script
@@ -14,6 +15,12 @@ def private_environment(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     for name in "NO_COLOR", "FORCE_COLOR", "WANDB_MODE":
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(autouse=True)
+def cold_starts(request, monkeypatch):
+    if request.node.get_closest_marker("cold"):
+        monkeypatch.setattr(harness, "may_fork", False)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Two ways to run a program under torchsan: in this process, which is quick, and by the real command."""
+"""Two ways to run a program under torchsan: in this process, which is quick, and by the command."""
 
 import ast
 import contextlib
@@ -19,6 +19,7 @@ from unittest import mock
 import pytest
 import torch
 import torch._dynamo  # Imported before any patch, so that it keeps no reference to one.
+from forking import forked_pythons
 
 from torchsan import cli
 from torchsan.activation.activate import activate
@@ -33,6 +34,8 @@ PROGRAMS = Path(__file__).parent / "programs"
 STORED_RUN = Path(__file__).parent / "stored" / "run-format-1"
 PRELUDE = "import torch; import torch.nn.functional as F; from torch import nn\n"
 TIMEOUT = 180
+# Forking needs Linux's adoption of orphans, and CUDA does not survive it.
+may_fork = sys.platform == "linux" and not torch.cuda.is_available()
 
 
 @contextlib.contextmanager
@@ -117,22 +120,28 @@ def command_line(*arguments):
     return [sys.executable, "-m", "torchsan", *map(str, arguments)]
 
 
+def quick_starts():
+    """Inside, new Python processes are forked from one that has imported torch, unless the test is marked `cold`."""
+    return forked_pythons() if may_fork else contextlib.nullcontext()
+
+
 def torchsan(folder, *arguments, stdin="", env=None, **options):
     """`run` also writes its JSON report, which comes back parsed."""
     report = folder / "report.json"
     report.unlink(missing_ok=True)
     if arguments[0] == "run":
         arguments = ("run", "--json", report, *arguments[1:])
-    process = subprocess.run(
-        command_line(*arguments),
-        cwd=folder,
-        input=stdin,
-        capture_output=True,
-        text=True,
-        timeout=TIMEOUT,
-        env={**os.environ, **(env or {})},
-        **options,
-    )
+    with contextlib.nullcontext() if env else quick_starts():  # torch reads some variables as it is imported.
+        process = subprocess.run(
+            command_line(*arguments),
+            cwd=folder,
+            input=stdin,
+            capture_output=True,
+            text=True,
+            timeout=TIMEOUT,
+            env={**os.environ, **(env or {})},
+            **options,
+        )
     print(process.stdout, process.stderr, sep="\n")
     parsed = json.loads(report.read_text()) if report.exists() else None
     return Result(process.returncode, process.stdout, process.stderr, parsed)

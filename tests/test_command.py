@@ -48,6 +48,7 @@ def assert_one_message(result, status, text):
     assert "Traceback" not in result.stderr
 
 
+@pytest.mark.cold
 def test_finding_in_json_and_on_stderr(tmp_path):
     script = write_script(tmp_path, FAULT)
     result = torchsan(tmp_path, "run", "train.py")
@@ -63,6 +64,7 @@ def test_finding_in_json_and_on_stderr(tmp_path):
     assert "\x1b" not in result.stderr
 
 
+@pytest.mark.cold
 def test_script_keeps_its_arguments_streams_and_globals(tmp_path):
     source = """
         import os, sys
@@ -79,11 +81,13 @@ def test_script_keeps_its_arguments_streams_and_globals(tmp_path):
 
 
 @pytest.mark.parametrize("switch", ["enable", "disable"])
+@pytest.mark.cold
 def test_garbage_collector_stays_as_the_script_set_it(tmp_path, switch):
     script = write_script(tmp_path, f"import gc; gc.{switch}(); import torch; print(gc.isenabled())", prelude="")
     assert torchsan(tmp_path, "run", "--gpus", 1, script).stdout == f"{switch == 'enable'}\n"
 
 
+@pytest.mark.cold
 def test_pdb(tmp_path):
     write_script(tmp_path, "x = torch.ones(1).cuda(1)\nbreakpoint()\nprint('after')")
     result = torchsan(tmp_path, "run", "--gpus", 2, "train.py", stdin="p x\nc\n")
@@ -92,6 +96,7 @@ def test_pdb(tmp_path):
     assert "after" in result.stdout
 
 
+@pytest.mark.cold
 def test_module_and_a_shadowed_sitecustomize(tmp_path):
     write_script(tmp_path, FAULT)
     (tmp_path / "extra").mkdir()
@@ -103,6 +108,7 @@ def test_module_and_a_shadowed_sitecustomize(tmp_path):
     assert (result.rules, result.stdout) == (["device/mixed-operands"], "chained\n")
 
 
+@pytest.mark.cold
 def test_script_as_people_save_it(tmp_path):
     script = tmp_path / "déjà vu" / "train.py"
     script.parent.mkdir()
@@ -164,6 +170,7 @@ def test_gpu_dataset_in_forked_workers(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["spawn", "torchrun"])
+@pytest.mark.cold
 def test_steps_stops_every_rank(tmp_path, launcher):
     script = write_script(tmp_path, TRAIN_FOR_EVER)
     result = torchsan(
@@ -231,11 +238,13 @@ def test_signal_reaches_the_script_once(tmp_path, number, to_group, status, hear
         (["demo", "nothing"], "`torchsan demo` lists them"),
     ],
 )
+@pytest.mark.cold
 def test_wrong_usage(tmp_path, arguments, text):
     write_script(tmp_path, "")
     assert_one_message(torchsan(tmp_path, *arguments), 2, text)
 
 
+@pytest.mark.cold
 def test_syntax_error_is_the_scripts_failure(tmp_path):
     write_script(tmp_path, "def broken(:")
     result = torchsan(tmp_path, "run", "train.py")
@@ -243,6 +252,7 @@ def test_syntax_error_is_the_scripts_failure(tmp_path):
     assert result.report["outcome"] == "script-failed"
 
 
+@pytest.mark.cold
 def test_missing_torch(tmp_path):
     venv.create(tmp_path / "bare")
     write_script(tmp_path, "")
@@ -261,6 +271,7 @@ def test_missing_torch(tmp_path):
         (["sh", "-c", "echo docker run image python train.py"], "in a container"),
     ],
 )
+@pytest.mark.cold
 def test_nothing_observed_says_why(tmp_path, command, text):
     result = torchsan(tmp_path, "run", "--", *command)
     assert_one_message(result, 4, text)
@@ -268,6 +279,7 @@ def test_nothing_observed_says_why(tmp_path, command, text):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.cold
 def test_child_that_runs_torch_unobserved_is_not_clean(tmp_path):
     source = """
         import os, subprocess, sys

@@ -100,6 +100,7 @@ def test_a_long_series_of_counts_takes_no_memory(tmp_path):
     assert len(EventReader(run).read_new()) == before + 2
 
 
+@pytest.mark.cold
 def test_a_run_too_large_for_the_memory_is_refused(tmp_path):
     shutil.copytree(STORED_RUN, tmp_path / "run")
     line = json.dumps({"time": 1, "kind": "covered", "data": {"families": [[]] * 1000}}, separators=",:") + "\n"

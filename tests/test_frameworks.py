@@ -69,7 +69,7 @@ def needs(*packages):
 
 @needs("lightning")
 @pytest.mark.parametrize(
-    "parts", ["trainer_ddp trainer_fsdp fabric_ddp fabric_fsdp", pytest.param("trainer_spawn", marks=pytest.mark.slow)]
+    "parts", [pytest.param("trainer_ddp trainer_fsdp fabric_ddp fabric_fsdp", marks=pytest.mark.cold), "trainer_spawn"]
 )
 def test_lightning_on_two_ranks_is_clean(tmp_path, parts):
     result = torchsan(tmp_path, "run", "--gpus", 2, FRAMEWORKS / "lightning_strategies.py", *parts.split())
@@ -90,7 +90,7 @@ def test_hugging_face_trainer_is_clean(tmp_path):
 
 
 @needs("transformers", "accelerate")
-@pytest.mark.slow
+@pytest.mark.cold
 def test_accelerate_launch_is_clean(tmp_path):
     port = torchrun(2)[-1].partition("=")[2]
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes=2"]
@@ -125,6 +125,7 @@ def test_deepspeed_is_clean(tmp_path):
 
 
 @needs("torchmetrics")
+@pytest.mark.cold
 def test_torch_features_are_clean(tmp_path):
     assert_clean(torchsan(tmp_path, "run", "--gpus", 1, FRAMEWORKS / "torch_features.py"), 6)
 

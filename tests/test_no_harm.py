@@ -23,6 +23,7 @@ from torchsan.probe.happenings import Step
 from torchsan.probe.patches import Patches
 from torchsan.supervisor import automatic_run_directory, run_dirs
 
+pytestmark = pytest.mark.cold
 TRAIN = """
     optimizer = torch.optim.SGD(nn.Linear(1, 1).cuda().parameters(), lr=0.1)
     for _ in range(3):

@@ -16,10 +16,6 @@ def name_of(script):
     return f"{script.parent.name}/{script.stem}"
 
 
-def slow_with_ranks(script):
-    return pytest.param(script, marks=[pytest.mark.slow] * ("launch" in header_of(script)))
-
-
 def report_on(folder, script, *arguments, keep_going=False):
     header = header_of(script)
     gpus = int(header["gpus"])
@@ -41,10 +37,7 @@ def assert_one_finding_at_the_cause(report, script):
         assert report["findings"][0]["ranks"] == json.loads(header_of(script)["ranks"])
 
 
-# test_ranks shows each rule about collectives more cheaply.
-@pytest.mark.parametrize(
-    "script", [slow_with_ranks(each) if each.parent.name == "collective" else each for each in FAULTY], ids=name_of
-)
+@pytest.mark.parametrize("script", FAULTY, ids=name_of)
 def test_fault_is_named_at_its_cause(tmp_path, script):
     assert_one_finding_at_the_cause(report_on(tmp_path, script), script)
 
@@ -56,13 +49,13 @@ def test_keep_going_reaches_the_end_with_no_follow_on_finding(tmp_path, script):
     assert report["command_status"] == 0
 
 
-@pytest.mark.parametrize("script", [slow_with_ranks(script) for script in FAULTY], ids=name_of)
+@pytest.mark.parametrize("script", FAULTY, ids=name_of)
 def test_fixed_twin_is_clean(tmp_path, script):
     report = report_on(tmp_path, script, "--fixed")
     assert (report["outcome"], report["findings"]) == ("clean", [])
 
 
-@pytest.mark.parametrize("script", [slow_with_ranks(script) for script in CLEAN], ids=name_of)
+@pytest.mark.parametrize("script", CLEAN, ids=name_of)
 def test_correct_program_is_clean(tmp_path, script):
     report = report_on(tmp_path, script)
     assert (report["outcome"], report["findings"]) == ("clean", [])

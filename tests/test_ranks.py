@@ -10,7 +10,7 @@ import time
 
 import psutil
 import pytest
-from harness import TIMEOUT, command_line, marked_lines, torchsan, write_script
+from harness import TIMEOUT, command_line, marked_lines, quick_starts, torchsan, write_script
 
 from torchsan.findings import remedies
 
@@ -330,6 +330,7 @@ def test_plain_gloo(tmp_path, case):
     assert_named(torchsan(tmp_path, "run", "--gpus", 0, script).report, FAULTS[case][0], script)
 
 
+@pytest.mark.cold
 def test_compiled_ddp_model_has_no_graph_break(tmp_path):
     body = """
         model = DDP(torch.compile(net, backend="eager", fullgraph=True))
@@ -387,6 +388,7 @@ def test_report_after_torchsan_is_killed(tmp_path):
     assert_named(torchsan(tmp_path, "report", "--json", "report.json", "run").report, "collective/rank-left", script)
 
 
+@pytest.mark.cold
 def test_report_after_a_rank_is_killed(tmp_path):
     body = f"""
         dist.barrier()
@@ -412,6 +414,7 @@ def agent(port, *options):
     return ["--", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *options]
 
 
+@pytest.mark.cold
 def test_elastic_restart_begins_a_new_generation(tmp_path):
     source = """
         import os
@@ -430,7 +433,11 @@ def test_elastic_restart_begins_a_new_generation(tmp_path):
     assert (result.status, result.rules) == (0, ["collective/restarted"])
 
 
-@pytest.mark.parametrize("folders", [("shared", "shared"), ("first", "second")], ids=["live", "merged"])
+@pytest.mark.parametrize(
+    "folders",
+    [pytest.param(("shared", "shared"), marks=pytest.mark.cold), ("first", "second")],
+    ids=["live", "merged"],
+)
 def test_two_nodes(tmp_path, folders):
     script, port = write_script(tmp_path, ON_NODES), free_port()
     commands = [
@@ -439,7 +446,8 @@ def test_two_nodes(tmp_path, folders):
         )
         for node, folder in enumerate(folders)
     ]
-    nodes = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
+    with quick_starts():
+        nodes = [subprocess.Popen(command, cwd=tmp_path) for command in commands]
     try:
         if folders[0] == folders[1]:
             assert [node.wait(TIMEOUT) for node in nodes] == [1, 1]

@@ -286,7 +286,6 @@ def test_advice_to_record_elsewhere_holds_no_secret(tmp_path):
     assert MARK not in result.stderr
 
 
-@pytest.mark.slow
 def test_hang_is_explained_from_masked_source(tmp_path):
     script = write_script(
         tmp_path,

@@ -54,6 +54,7 @@ def where(finding):
     return [finding[key] for key in ("op", "phase", "step", "wrong_side")], {finding["cause"]["line"]}
 
 
+@pytest.mark.cold
 def test_diff_names_the_op_and_its_capsule_replays(tmp_path, script):
     (tmp_path / "checkpoint").write_text("precious")
     options = "--b", "env.FAULTY=yes", "--b", "env.API_TOKEN=hunter2hunter2", "--b", f"python={sys.executable}"
@@ -76,7 +77,6 @@ def test_diff_names_the_op_and_its_capsule_replays(tmp_path, script):
     assert not (capsule / "executed").exists()
 
 
-@pytest.mark.slow
 def test_ranks_are_recorded_and_compared_one_by_one(tmp_path, script, capsys):
     for name, setting in ("a", "env.FAULTY=1"), ("b", "cpu"):
         assert torchsan(tmp_path, "record", "--out", name, "--with", setting, *torchrun(2), script).status == 0
@@ -87,6 +87,7 @@ def test_ranks_are_recorded_and_compared_one_by_one(tmp_path, script, capsys):
     assert "it is not empty" in capsys.readouterr().err
 
 
+@pytest.mark.cold
 def test_command_that_fails_or_runs_no_op_is_not_clean(tmp_path):
     (tmp_path / "train.py").write_text("import os; assert 'FAIL' not in os.environ")
     assert torchsan(tmp_path, "diff", "--a", "cpu", "train.py").status == 4

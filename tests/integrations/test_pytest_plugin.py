@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xml.etree import ElementTree
 
 import pytest
-from harness import TIMEOUT, marked_lines
+from harness import TIMEOUT, marked_lines, quick_starts
 from manual import snippets_of
 
 SUITE = Path(__file__).parent / "suite"
@@ -89,7 +89,8 @@ def run_pytest(folder, *arguments):
 def session(tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
     (folder / "from_manual.py").write_text(snippets_of("integrations.md", "python")[0])
-    return run_pytest(folder, "--torchsan-gpus", "2", "with_ranks.py", "in_process.py", "from_manual.py")
+    with quick_starts():
+        return run_pytest(folder, "--torchsan-gpus", "2", "with_ranks.py", "in_process.py", "from_manual.py")
 
 
 def test_each_test_answers_for_its_own_findings(session):

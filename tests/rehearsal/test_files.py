@@ -11,6 +11,7 @@ import pytest
 from harness import TIMEOUT, torchrun, torchsan, write_script
 from rehearsal.trees import FIRST_BATCH, command, needs_filter, other_file_system, tree
 
+pytestmark = pytest.mark.cold
 WRITERS = {
     "opened.txt": 'open("opened.txt", "w").write("toy")',
     "twice.txt": 'Path("twice.txt").write_text("one"); Path("twice.txt").write_text("two")',

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import TIMEOUT, torchsan
+from harness import TIMEOUT, quick_starts, torchsan
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples"
@@ -20,7 +20,8 @@ def assert_all_passed(script, output, ranks):
 
 def test_three_ranks_without_torchsan_run(tmp_path):
     command = [sys.executable, HERE / "on_ranks.py", "3"]
-    output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=TIMEOUT)
+    with quick_starts():
+        output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=TIMEOUT)
     assert_all_passed(HERE / "on_ranks.py", output, 3)
 
 
@@ -31,7 +32,6 @@ def test_two_virtual_gpus(tmp_path, name):
     assert_all_passed(HERE / name, result.stdout, 2)
 
 
-@pytest.mark.slow
 def test_example_keeps_the_shares_asked_for(tmp_path):
     result = torchsan(tmp_path, "run", "--gpus", 2, EXAMPLES / "skip_samples.py")
     assert (result.status, result.rules) == (0, [])
