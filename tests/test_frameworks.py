@@ -108,7 +108,9 @@ def test_hydra_sweep_reports_the_job_that_fails(tmp_path):
     assert sorted(path.parent.name for path in tmp_path.glob("sweep/*/model.pt")) == ["0", "2"]
 
 
-@pytest.mark.parametrize(("program", "parts"), [("sharding.py", 11), ("nccl_surface.py", 9)])
+@pytest.mark.parametrize(
+    ("program", "parts"), [pytest.param("sharding.py", 11, marks=pytest.mark.cold), ("nccl_surface.py", 9)]
+)
 def test_torch_distributed_is_clean(tmp_path, program, parts):
     assert_clean(torchsan(tmp_path, "run", "--gpus", 2, *torchrun(2), FRAMEWORKS / program), parts)
 
