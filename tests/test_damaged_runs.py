@@ -17,6 +17,7 @@ from rank_logs import skipping_job
 from torchsan.events import EventWriter, Kind, RunDirectory, UnreadableRun
 from torchsan.events.ranks import Joined, RankWriter
 from torchsan.findings import Chart, Finding, Series
+from torchsan.findings.rules import CATALOGUE
 from torchsan.findings.rules.device import MIXED_OPERANDS
 from torchsan.report.as_html import as_html
 from torchsan.report.as_json import as_json
@@ -68,8 +69,14 @@ def damaged(whole, random, with_html):
         except UnreadableRun as error:
             assert folder in str(error)
             return
-        texts = [as_json(verdict), as_sarif(verdict), *(line.plain for line in verdict_lines(verdict))]
-        assert "".join([*texts, as_html(verdict) if with_html else ""]).encode()
+        # Each report must be valid UTF-8, and hold every finding.
+        report, sarif = (json.loads(render(verdict).encode()) for render in (as_json, as_sarif))
+        terminal = "\n".join(line.plain for line in verdict_lines(verdict)).encode()
+        rules = [finding.rule.id for finding in verdict.findings]
+        assert [finding["rule"] for finding in report["findings"]] == rules
+        assert [result["ruleId"] for result in sarif["runs"][0]["results"]] == rules
+        for text in [terminal, as_html(verdict).encode()] if with_html else [terminal]:
+            assert [rule for rule in rules if rule in CATALOGUE and rule.encode() not in text] == []
         assert verdict.exit_status() in (1, 3, 4, 130, 143)
 
 

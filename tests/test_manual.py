@@ -1,6 +1,5 @@
 """The manual agrees with the product."""
 
-import argparse
 import re
 import shlex
 from pathlib import Path
@@ -36,14 +35,21 @@ def test_links_lead_somewhere_and_the_readme_leads_to_every_page():
     assert from_readme >= set(PAGES[1:])
 
 
+def is_accepted(arguments):
+    try:
+        cli.parser().parse_args(arguments)
+    except SystemExit as ending:
+        return not ending.code
+    return True
+
+
 def test_commands_in_the_manual_parse():
     lines = [
         line for page in PAGES for block in snippets_of(page, "sh") for line in block.replace("\\\n", "").splitlines()
     ]
     commands = [words for line in lines if (words := shlex.split(line, comments=True))[:1] == ["torchsan"]]
     assert len(commands) > 5
-    for words in commands:
-        assert isinstance(cli.parser().parse_args(words[1:]), argparse.Namespace)
+    assert [shlex.join(words) for words in commands if not is_accepted(words[1:])] == []
 
 
 @pytest.mark.parametrize("name", ["torchsan.toml", "pyproject.toml"])
