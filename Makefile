@@ -2,9 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
-# Each rule with its snapshot, the virtual GPUs, the reports and the manual.
+# A failing program for most rules, the virtual GPUs, the reports and the manual.
 QUICK := tests/test_programs.py::test_fault_is_named_at_its_cause tests/test_ranks.py::test_fault_is_named_at_its_cause \
-	$(patsubst %,tests/test_%.py,rules virtual_gpus cuda_rules memory events replay report manual)
+	$(patsubst %,tests/test_%.py,rules virtual_gpus cuda_rules memory events report stored_runs public_names manual)
 
 .PHONY: demo test quick bench docs matrix
 

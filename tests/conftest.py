@@ -1,5 +1,8 @@
+import gc
+
 import harness
 import pytest
+import snapshots
 import torch
 from harness import verdict_on, watched, write_script
 from hypothesis import settings
@@ -7,6 +10,28 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-snapshots", action="store_true", help="rewrite the snapshots of the rules' text")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("lf", False) and not any("::" in argument for argument in config.args):
+        snapshots.check_owners_exist({item.nodeid for item in items})
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise every full collection walks all of torch's objects again.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    snapshots.reports.clear()
+    yield
+    temporary = item.funcargs["tmp_path_factory"].getbasetemp()
+    snapshots.check(item.nodeid, temporary, update=item.config.getoption("update_snapshots"))
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import snapshots
 import torch
 import torch._dynamo  # Imported before any patch, so that it keeps no reference to one.
 from forking import forked_pythons
@@ -28,6 +29,7 @@ from torchsan.config import ProbeOptions
 from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.probe import bus
 from torchsan.probe.happenings import Exit
+from torchsan.report.terminal import verdict_lines
 from torchsan.supervisor import judge
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -80,7 +82,13 @@ def verdict_on(folder, script, gpus, *arguments, **options):
     arguments = mock.patch.object(sys, "argv", [str(script), *arguments])
     with watched(folder, gpus, **options) as (run, ended_by), arguments, _ending(ended_by):
         runpy.run_path(str(script), run_name="__main__")
-    return judge([run])
+    return shown(judge([run]))
+
+
+def shown(verdict):
+    """Offer the verdict's terminal text to the snapshots, and return the verdict."""
+    snapshots.reports.append(lambda: "\n".join(line.plain for line in verdict_lines(verdict)))
+    return verdict
 
 
 def write_script(folder, source, name="train.py", prelude=PRELUDE):
@@ -143,6 +151,7 @@ def torchsan(folder, *arguments, stdin="", env=None, **options):
             **options,
         )
     print(process.stdout, process.stderr, sep="\n")
+    snapshots.reports.append(lambda: snapshots.replaced(snapshots.RACY, process.stderr))
     parsed = json.loads(report.read_text()) if report.exists() else None
     return Result(process.returncode, process.stdout, process.stderr, parsed)
 

@@ -7,6 +7,7 @@ import warnings
 from unittest import mock
 
 import torch
+from harness import shown
 
 from torchsan.activation.recording import activate
 from torchsan.activation.uncaught import UncaughtErrors
@@ -70,7 +71,7 @@ def record(folder, script, *words, fault=None, **options):
 
 
 def compare(a, b):
-    return Comparison(Side("a", Recording(str(a))), Side("b", Recording(str(b)))).verdict()
+    return shown(Comparison(Side("a", Recording(str(a))), Side("b", Recording(str(b)))).verdict())
 
 
 def diff(script, a="cpu", b="cpu", fault=None):

@@ -2,6 +2,7 @@
 
 import tempfile
 
+from harness import shown
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rank_logs import new_run, rank_log
@@ -9,6 +10,7 @@ from rank_programs import execute, programs, records
 
 from torchsan.events import ranks as rank_events
 from torchsan.events.ranks import Issued
+from torchsan.findings import Verdict
 from torchsan.supervisor.ranks import RankWatch, watch
 
 
@@ -57,6 +59,7 @@ def test_slow_or_missing_rank_is_a_note_and_no_fault(tmp_path, monkeypatch):
     (note,) = ranks.new_stalls()
     assert (ranks.faults(), ranks.new_stalls(), note.severity) == ([], [], "note")
     assert note.notes == ["rank 0: waiting in `barrier()` at train.py:7", "rank 1: in its own code", "rank 2: no log"]
+    shown(Verdict([note]))
 
 
 def test_generations_are_kept_apart(tmp_path):

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 import pytest
-import test_ranks
-from harness import PROGRAMS, header_of, marked_lines, verdict_on, write_script
+import snapshots
+from harness import marked_lines, verdict_on, write_script
 
 from torchsan.findings import Outcome
 from torchsan.findings.rules import CATALOGUE
@@ -385,18 +385,8 @@ def test_fault_is_named_at_its_cause(tmp_path, rule, source):
 
 
 def test_every_rule_has_a_failing_program():
-    shown = {header_of(script).get("rule") for script in PROGRAMS.glob("*/*.py")} | {
-        rule for rule, _ in FAULTS.values()
-    }
-    shown |= {rule for rule, _ in test_ranks.FAULTS.values()}
-    shown |= {rule for rule in CATALOGUE if rule.startswith("divergence/")}  # They take two runs: see tests/diff.
-    assert set(CATALOGUE) - shown == {
-        "collective/rank-status",  # In test_replay.
-        "collective/restarted",  # In test_evidence.
-        "device/out-of-memory",  # In test_memory.
-        "portability/library-stood-in",  # In test_gpu_libraries, as is the next.
-        "portability/no-attention-backend",
-    }
+    """Each snapshot names a test, which fails unless it shows that rule."""
+    assert set(snapshots.owners()) == set(CATALOGUE)
 
 
 def test_rules_page_is_up_to_date():
