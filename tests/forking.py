@@ -5,10 +5,10 @@ which no program has run. The spare forks twice, and the asker adopts the grandc
 process tree work as usual. The new process keeps a spare of its own, for the command or the ranks that it starts.
 It then runs `sitecustomize` and its program, and sees torch only once it imports it.
 
-What differs from a real start: `torch._dynamo`, and with it FSDP, was imported before torchsan's patches, torch has read
-the environment earlier, all processes share one hash seed, /proc shows the first spare's arguments and environment, and
-the kernel's file filter is not inherited, so a rehearsal hears of writes through its audit hook. Mark a test `cold` if
-that matters.
+What differs from a real start: `torch._dynamo`, and with it FSDP, was imported before torchsan's patches, torch has
+read the environment earlier, all processes share one hash seed, /proc shows the first spare's arguments and
+environment, and the kernel's file filter is not inherited, so a rehearsal hears of writes through its audit hook.
+Mark a test `cold` if that matters.
 """
 
 import _posixsubprocess
