@@ -23,6 +23,7 @@ from torchsan.probe.core import Probe
 from torchsan.probe.loop_events import Step
 from torchsan.supervisor import automatic_run_directory, run_dirs
 
+pytestmark = pytest.mark.cold
 TRAIN = """
     optimizer = torch.optim.SGD(nn.Linear(1, 1).cuda().parameters(), lr=0.1)
     for _ in range(3):
