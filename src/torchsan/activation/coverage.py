@@ -9,11 +9,9 @@ from torchsan.checks import coverage_by_family
 from torchsan.checks.check import Covered
 from torchsan.events import Kind
 from torchsan.probe import bus, core
-from torchsan.probe.core import When
 from torchsan.probe.faults import InvalidOrdinal
-from torchsan.probe.happenings import Crash, Exit
+from torchsan.probe.happenings import Exit
 from torchsan.probe.loop_events import Step
-from torchsan.probe.parallel_call import ReplicasStarting
 from torchsan.virtual import memory
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"

@@ -40,7 +40,9 @@ def _families() -> Iterator[ModuleType]:
 
 
 def _modules_in(package: ModuleType) -> Iterator[ModuleType]:
-    return (importlib.import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__))
+    return (
+        importlib.import_module(f"{package.__name__}.{each.name}") for each in pkgutil.iter_modules(package.__path__)
+    )
 
 
 def _share_events(one: Check, other: Check) -> bool:

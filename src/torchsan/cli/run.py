@@ -33,7 +33,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
     command = command_from(arguments.command, "run")
     options = options_from(arguments, for_run(settings_for(command), given_flags(arguments)))
-    if script := script_in(command):
+    if not options.watch_only and (script := script_in(command)):  # A comment must not cost a job its turn.
         _check_comments(script)
     spec = RunSpec(command, options)
     try:

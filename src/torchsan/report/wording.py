@@ -4,8 +4,8 @@ import signal
 from collections import Counter
 
 from torchsan.findings import Coverage, Finding, Label, Outcome, Severity, Verdict, ranges
-from torchsan.findings.rules import CHECKED_BY_RUN, FAMILIES
 from torchsan.findings.edit import hunks
+from torchsan.findings.rules import CHECKED_BY_RUN, FAMILIES
 from torchsan.report.text import counted
 
 NOT_YOUR_FAULT = "this is a limit of torchsan, not a fault in your program"

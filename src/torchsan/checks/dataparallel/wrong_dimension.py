@@ -5,14 +5,13 @@ import weakref
 import torch
 from torch import nn
 
-from torchsan.probe import core
 from torchsan.checks.check import on
 from torchsan.checks.dataparallel.calls import ONE_GPU_WORKS, at_call, unsplit
 from torchsan.checks.edits import insert
 from torchsan.checks.labels import shape_of
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import WRONG_DIMENSION
-from torchsan.probe import source
+from torchsan.probe import core, source
 from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica, ReplicasReturned, SequenceInput
 from torchsan.probe.rerun import rerun
 from torchsan.probe.scene import Scene

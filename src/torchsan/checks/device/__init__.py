@@ -2,8 +2,8 @@
 
 import torch
 
+from torchsan.checks.check import Covered
 from torchsan.probe.happenings import Crash, Exit
 from torchsan.probe.loop_events import Step
-from torchsan.checks.check import Covered
 
 COVERED = Covered((Step, Crash, Exit), lambda: torch.cuda.is_initialized())

@@ -2,9 +2,9 @@
 
 import torch
 
+from torchsan.checks.check import Covered
+from torchsan.probe import core
 from torchsan.probe.happenings import Crash, Exit
 from torchsan.probe.loop_events import Step
-from torchsan.probe import core
-from torchsan.checks.check import Covered
 
 COVERED = Covered((Step, Crash, Exit), lambda: core.current.options.virtual_gpus and torch.cuda.is_initialized())
