@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 
-from torchsan.events import RunDirectory
-from torchsan.events.ranks import GroupDefined, Issued, Joined, StackDefined
+from torchsan.runlog import RunDirectory
+from torchsan.runlog.ranks import GroupDefined, Issued, Joined, StackDefined
 from torchsan.supervisor.ranks import RankWatch
 
 

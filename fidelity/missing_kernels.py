@@ -1,4 +1,4 @@
-"""Print the table of kernels that the CPU has and CUDA lacks, for src/torchsan/virtual/missing_kernels.json.
+"""Print the table of kernels that the CPU has and CUDA lacks, for src/torchsan/virtual/ops/missing_kernels.json.
 
 OpInfo speaks of Python functions, and the virtual GPUs see the operators beneath them. So each function is traced on
 the CPU. An operator and dtype are missing if only functions that CUDA lacks in that dtype ever use them.
@@ -13,7 +13,7 @@ import torch
 from op_db import dtypes_of, op_db, run, samples_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchsan.virtual.dtypes import kernel_name
+from torchsan.virtual.ops.dtypes import kernel_name
 
 MOST_SAMPLES = 12
 

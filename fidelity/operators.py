@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from torchsan import virtual
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, RunDirectory
-from torchsan.probe import bus, origins
+from torchsan.probe import bus
 from torchsan.probe.core import Probe
-from torchsan.probe.faults import Fault, MissingKernel, MixedDevices
-from torchsan.virtual.generators import CudaGenerator
+from torchsan.probe.events.faults import Fault, MissingKernel, MixedDevices
+from torchsan.probe.tensors import origins
+from torchsan.runlog import EventWriter, RunDirectory
+from torchsan.virtual.machine.generators import CudaGenerator
 from torchsan.virtual.unsupported import NeedsRealGpu
 
 # The database binds torch's functions as it is imported, so the GPU must be there first.

@@ -26,10 +26,10 @@ from torchsan import cli
 from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.probe import bus
-from torchsan.probe.happenings import Exit
+from torchsan.probe.events.program import Exit
 from torchsan.report.terminal import verdict_lines
+from torchsan.runlog import EventWriter, Kind, RunDirectory
 from torchsan.supervisor import judge
 
 PROGRAMS = Path(__file__).parent / "programs"

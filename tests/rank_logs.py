@@ -1,7 +1,7 @@
 """Write ranks' logs by hand, for tests and benchmarks of the analysis."""
 
-from torchsan.events import RunDirectory
-from torchsan.events.ranks import GroupDefined, Issued, Joined, ModelDefined, RankWriter, StackDefined, Stepped
+from torchsan.runlog import RunDirectory
+from torchsan.runlog.ranks import GroupDefined, Issued, Joined, ModelDefined, RankWriter, StackDefined, Stepped
 
 
 def new_run(folder):

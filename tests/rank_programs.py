@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from torchsan.events.ranks import Issued, Left, Waited
+from torchsan.runlog.ranks import Issued, Left, Waited
 
 KINDS = [("all_reduce", "float32[4]"), ("all_reduce", "float32[5]"), ("broadcast", "float32[4], root 0")]
 

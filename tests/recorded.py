@@ -15,11 +15,11 @@ from torchsan.config import ProbeOptions
 from torchsan.config.sides import parse_settings
 from torchsan.diff.compare import Comparison, Side
 from torchsan.diff.replay import replay
-from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
 from torchsan.probe import bus
-from torchsan.probe.happenings import Exit
+from torchsan.probe.events.program import Exit
 from torchsan.recordings import Manifest, Order
 from torchsan.recordings.reading import Recording, read_capsule
+from torchsan.runlog import EventReader, EventWriter, Kind, RunDirectory
 
 SEEDED = "import torch; import torch.nn.functional as F; from torch import nn; torch.manual_seed(0)\n"
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from torchsan.events import EventReader, RunDirectory
 from torchsan.findings import Outcome
+from torchsan.runlog import EventReader, RunDirectory
 
 TRAINER = """
     model = nn.Linear(3, 1).cuda()

@@ -15,9 +15,9 @@ import yaml
 from harness import STORED_RUN, TIMEOUT, required, write_script
 from sample_verdicts import HOSTILE, verdict_with
 
-from torchsan.events import RunDirectory
 from torchsan.findings import Verdict
 from torchsan.report.as_sarif import as_sarif
+from torchsan.runlog import RunDirectory
 from torchsan.supervisor import judge
 
 MANUAL = Path(__file__).parents[1] / "docs" / "ci.md"

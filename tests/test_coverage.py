@@ -2,9 +2,9 @@
 
 from rank_logs import new_run, rank_log
 
-from torchsan.events import EventWriter, Kind
-from torchsan.events.ranks import Issued, Left, ModelDefined, Stepped
 from torchsan.report.terminal import verdict_lines
+from torchsan.runlog import EventWriter, Kind
+from torchsan.runlog.ranks import Issued, Left, ModelDefined, Stepped
 from torchsan.supervisor import judge
 
 TRAIN = """

@@ -14,8 +14,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rank_logs import skipping_job
 
-from torchsan.events import EventWriter, Kind, RunDirectory
-from torchsan.events.ranks import Joined, RankWriter
 from torchsan.findings import Chart, Finding, Series
 from torchsan.findings.rules import CATALOGUE
 from torchsan.findings.rules.device import MIXED_OPERANDS
@@ -23,6 +21,8 @@ from torchsan.report.as_html import as_html
 from torchsan.report.as_json import as_json
 from torchsan.report.as_sarif import as_sarif
 from torchsan.report.terminal import verdict_lines
+from torchsan.runlog import EventWriter, Kind, RunDirectory
+from torchsan.runlog.ranks import Joined, RankWriter
 from torchsan.stored.files import Unreadable
 from torchsan.supervisor import judge
 

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchsan.events import EventReader, EventWriter, Kind, RunDirectory, writer
 from torchsan.findings import Edit, Outcome
+from torchsan.runlog import EventReader, EventWriter, Kind, RunDirectory, writer
 from torchsan.stored.files import Unreadable
 from torchsan.supervisor import judge
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from harness import STORED_RUN, torchrun, torchsan, torchsan_here, write_script
 
-from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import MIXED_OPERANDS
+from torchsan.runlog import EventReader, EventWriter, Kind, RunDirectory
 from torchsan.supervisor import judge
 
 TRAIN = """

@@ -97,7 +97,9 @@ def test_installed_flash_attn_keeps_its_other_modules(two_gpus, tmp_path, monkey
     (tmp_path / "flash_attn" / "own.py").write_text("from flash_attn.flash_attn_interface import flash_attn_func")
     monkeypatch.syspath_prepend(tmp_path)
     assert importlib.util.find_spec("flash_attn") is not None
-    assert importlib.import_module("flash_attn.own").flash_attn_func.__module__ == "torchsan.virtual.flash_attn"
+    assert (
+        importlib.import_module("flash_attn.own").flash_attn_func.__module__ == "torchsan.virtual.libraries.flash_attn"
+    )
 
 
 def test_custom_operator_runs_the_kernel_of_its_operands_device(two_gpus):

@@ -9,10 +9,10 @@ from playwright.sync_api import sync_playwright
 from rank_logs import new_run, skipping_job
 from sample_verdicts import HOSTILE, verdict_with
 
-from torchsan.events import RunDirectory
 from torchsan.findings import Chart, Series, Verdict
 from torchsan.report.as_html import as_html
 from torchsan.report.printable import printable
+from torchsan.runlog import RunDirectory
 from torchsan.supervisor import judge
 
 COLOURS = """() => [...document.querySelectorAll("body *")]

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from rank_logs import new_run, rank_log
 from rank_programs import execute, programs, records
 
-from torchsan.events import EventWriter, Kind, ranks
-from torchsan.events.ranks import Issued, Left, ModelDefined, Stepped, Waited
+from torchsan.runlog import EventWriter, Kind, ranks
+from torchsan.runlog.ranks import Issued, Left, ModelDefined, Stepped, Waited
 from torchsan.supervisor import judge
-from torchsan.supervisor.lookout import Lookout
+from torchsan.supervisor.live_ranks import Lookout
 from torchsan.supervisor.ranks import RankWatch
 
 CAP = 32 << 10

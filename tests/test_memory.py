@@ -9,7 +9,7 @@ from harness import marked_lines, watched
 from torch import nn
 
 from torchsan.findings import Outcome
-from torchsan.virtual import host
+from torchsan.virtual.machine import host_memory
 
 MIB = 1 << 20
 
@@ -117,7 +117,7 @@ def test_process_fraction_is_a_limit(tmp_path):
     ],
 )
 def test_run_stops_before_the_host_runs_out(check, monkeypatch, left, line):
-    monkeypatch.setattr(host, "available_memory", lambda: left)
+    monkeypatch.setattr(host_memory, "available_memory", lambda: left)
     verdict = check(line)
     (problem,) = verdict.problems
     assert (verdict.outcome, problem.where.line) == (Outcome.UNSUPPORTED, 2)
@@ -128,8 +128,8 @@ def test_container_limit_bounds_the_hosts_memory(tmp_path, monkeypatch):
     files = {"meminfo": "MemAvailable:  9000 kB\nSwapFree: 1000 kB\n", "memory.max": "max\n", "memory.current": "700\n"}
     for name, text in {**files, "memory.stat": "anon 600\ninactive_file 60\nactive_file 40\n"}.items():
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(host, "MEMINFO", tmp_path / "meminfo")
-    monkeypatch.setattr(host, "CGROUP", tmp_path)
-    assert host.available_memory() == 10_000 << 10
+    monkeypatch.setattr(host_memory, "MEMINFO", tmp_path / "meminfo")
+    monkeypatch.setattr(host_memory, "CGROUP", tmp_path)
+    assert host_memory.available_memory() == 10_000 << 10
     (tmp_path / "memory.max").write_text("1000\n")
-    assert host.available_memory() == 400
+    assert host_memory.available_memory() == 400

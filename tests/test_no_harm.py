@@ -17,10 +17,10 @@ from harness import TIMEOUT, command_line, torchsan, torchsan_here, write_script
 from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, Kind, RunDirectory, writer
 from torchsan.probe import bus
 from torchsan.probe.core import Probe
-from torchsan.probe.loop_events import Step
+from torchsan.probe.events.loop import Step
+from torchsan.runlog import EventWriter, Kind, RunDirectory, writer
 from torchsan.supervisor import automatic_run_directory, run_dirs
 
 pytestmark = pytest.mark.cold

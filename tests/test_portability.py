@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness import marked_lines, verdict_on, write_script
 
-from torchsan.probe import defects
+from torchsan.probe.cuda import defects
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TENSORS = """

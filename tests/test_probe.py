@@ -14,9 +14,9 @@ from torchsan.checks.check import checks_of, on
 from torchsan.checks.labels import label
 from torchsan.findings import Finding, Rule, Severity
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import When
-from torchsan.probe.frames import user_stack
-from torchsan.probe.loop_events import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
+from torchsan.probe.events.loop import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
 
 NEVER_CLEARED = Rule("device/never-cleared", Severity.WARNING, "Gradients pile up", "", wrong="", right="")
 LOOP = """

@@ -6,11 +6,13 @@ from harness import marked_lines, torchsan, write_script
 from torch import nn
 
 from torchsan.compat import dispatcher
-from torchsan.probe import bus, faults, real_cuda
-from torchsan.probe.defects import DefectExposed
-from torchsan.probe.faults import Failure, MixedDevices, NumpyOfGpu
+from torchsan.probe import bus
+from torchsan.probe.cuda import real_cuda
+from torchsan.probe.cuda.defects import DefectExposed
+from torchsan.probe.cuda.real_cuda import recognise
+from torchsan.probe.events import faults
+from torchsan.probe.events.faults import Failure, MixedDevices, NumpyOfGpu
 from torchsan.probe.patches import Patches
-from torchsan.probe.real_cuda import recognise
 
 
 def test_operands_are_found_in_the_traceback(any_gpu):

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from rank_logs import new_run, rank_log
 from rank_programs import execute, programs, records
 
-from torchsan.events import ranks as rank_events
-from torchsan.events.ranks import Issued
 from torchsan.findings import Verdict
+from torchsan.runlog import ranks as rank_events
+from torchsan.runlog.ranks import Issued
 from torchsan.supervisor.ranks import RankWatch, watch
 
 

@@ -7,9 +7,9 @@ import pytest
 from harness import verdict_on
 from rank_logs import new_run
 
-from torchsan.events.sources import keep_source, kept_source
 from torchsan.findings.suppression import suppress
 from torchsan.report.terminal import verdict_lines
+from torchsan.runlog.sources import keep_source, kept_source
 
 SOURCE = """\
 # A comment.

@@ -17,13 +17,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchsan.config.sides import SideSettings
-from torchsan.events import EventReader, EventWriter, Kind, RunDirectory
-from torchsan.events.marks import marked
-from torchsan.events.secrets import command_without_secrets, record_without_secrets, without_secrets
-from torchsan.events.secrets.literals import mask_source
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules import CATALOGUE
 from torchsan.findings.suppression import suppress
+from torchsan.runlog import EventReader, EventWriter, Kind, RunDirectory
+from torchsan.runlog.marks import marked
+from torchsan.runlog.secrets import command_without_secrets, record_without_secrets, without_secrets
+from torchsan.runlog.secrets.literals import mask_source
 from torchsan.supervisor.raised import fatal_errors
 from torchsan.supervisor.unobserved import nothing_observed
 

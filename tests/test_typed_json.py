@@ -39,5 +39,5 @@ def test_record_that_does_not_fit_is_refused(text):
 
 
 def test_formats_are_written_without_the_decoder():
-    code = "import sys, torchsan.events.ranks, torchsan.findings, torchsan.recordings; print('msgspec' in sys.modules)"
+    code = "import sys, torchsan.runlog.ranks, torchsan.findings, torchsan.recordings; print('msgspec' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"

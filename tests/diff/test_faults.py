@@ -124,7 +124,7 @@ def test_another_order_of_summation_is_no_fault(program, tmp_path):
 
 @pytest.mark.parametrize("op", ["mm", "addmm"])
 def test_one_element_of_a_large_product_is_found_late(tmp_path, monkeypatch, op):
-    monkeypatch.setattr("torchsan.diff.recorder.MOST_DIGESTED", 0)
+    monkeypatch.setattr("torchsan.diff.record.recorder.MOST_DIGESTED", 0)
     source = """
         layer = nn.Linear(200, 200)
         optimizer = torch.optim.SGD(layer.parameters())

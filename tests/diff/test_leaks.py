@@ -11,8 +11,8 @@ from recorded import SEEDED, compare, diff, planted, record, replayed
 from safetensors.torch import load_file
 
 from torchsan.cli import main
-from torchsan.diff.ops import Op
-from torchsan.diff.saved import FIXED, RENAMED, SAVED
+from torchsan.diff.capsule.saved import FIXED, RENAMED, SAVED
+from torchsan.diff.reference.ops import Op
 from torchsan.recordings.reading import read_capsule
 
 STORED = Path(__file__).parents[1] / "stored" / "recording-format-1"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torchsan import numeric, virtual
 from torchsan.activation import check_runner, children, coverage, finding_log
-from torchsan.activation.endings import explain_uncaught
 from torchsan.activation.failing_exit import FailingExit
+from torchsan.activation.fatal_error import explain_uncaught
 from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.step_log import StepLog
@@ -13,31 +13,22 @@ from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks
 from torchsan.checks.check import Check
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter
-from torchsan.numeric.troubles import NonFinite
-from torchsan.probe import (
-    backward,
-    bus,
-    checkpoints,
-    data_parallel,
-    distributed,
-    frames,
-    function_mode,
-    loaders,
-    module_calls,
-    modules,
-    optimizers,
-    origins,
-    real_cuda,
-    warning_sites,
-)
+from torchsan.numeric.events import NonFinite
+from torchsan.probe import bus, distributed
+from torchsan.probe.code import frames, warning_sites
 from torchsan.probe.core import Probe
-from torchsan.probe.faults import Fault
-from torchsan.probe.happenings import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
-from torchsan.probe.loop_events import LossCalled
-from torchsan.probe.lost_writes import LostWrites, WriteLost
-from torchsan.probe.parallel_call import ReplicasReturned
-from torchsan.probe.readings import Readings
+from torchsan.probe.cuda import real_cuda
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.dataparallel.lost_writes import LostWrites, WriteLost
+from torchsan.probe.dataparallel.parallel_call import ReplicasReturned
+from torchsan.probe.distributed import checkpoints
+from torchsan.probe.events.faults import Fault
+from torchsan.probe.events.loop import LossCalled
+from torchsan.probe.events.program import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
+from torchsan.probe.loop import backward, function_mode, loaders, module_calls, modules, optimizers
+from torchsan.probe.loop.readings import Readings
+from torchsan.probe.tensors import origins
+from torchsan.runlog import EventWriter
 
 OBSERVERS = (
     (modules.install, [TensorAssigned, Fault]),
@@ -80,7 +71,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
     elif checks:
         real_cuda.install(patches)
     if options.recording:
-        from torchsan.diff import recording
+        from torchsan.diff.record import recording
 
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.

@@ -11,8 +11,8 @@ from torchsan.checks.check import Check
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.probe import bus, core
-from torchsan.probe.faults import Failure, Fault
-from torchsan.probe.handlers import would_be_handled
+from torchsan.probe.code.handlers import would_be_handled
+from torchsan.probe.events.faults import Failure, Fault
 from torchsan.probe.patches import Patches
 
 

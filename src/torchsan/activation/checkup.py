@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, RunDirectory
+from torchsan.runlog import EventWriter, RunDirectory
 
 
 def _virtual_gpus_train_and_refuse() -> bool:

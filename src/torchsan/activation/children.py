@@ -8,7 +8,7 @@ from typing import Any
 
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.probe import bus
-from torchsan.probe.happenings import Exit
+from torchsan.probe.events.program import Exit
 from torchsan.probe.patches import Patches
 
 

@@ -7,12 +7,12 @@ import torch
 
 from torchsan.checks import coverage_by_family
 from torchsan.checks.check import Covered
-from torchsan.events import Kind
 from torchsan.probe import bus, core
-from torchsan.probe.faults import InvalidOrdinal
-from torchsan.probe.happenings import Exit
-from torchsan.probe.loop_events import Step
-from torchsan.virtual import memory
+from torchsan.probe.events.faults import InvalidOrdinal
+from torchsan.probe.events.loop import Step
+from torchsan.probe.events.program import Exit
+from torchsan.runlog import Kind
+from torchsan.virtual.machine import memory
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 

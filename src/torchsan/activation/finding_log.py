@@ -12,15 +12,15 @@ import torch.distributed as dist
 
 from torchsan.activation.uncaught import describe
 from torchsan.checks.labels import label
-from torchsan.events import Kind
-from torchsan.events.marks import outline
-from torchsan.events.secrets import without_secrets
-from torchsan.events.writer import complain
 from torchsan.findings import Finding, Outcome, Problem
 from torchsan.probe import bus, core
-from torchsan.probe.faults import Failure, Fault
-from torchsan.probe.happenings import Exit, Unsupported
-from torchsan.probe.loop_events import Step
+from torchsan.probe.events.faults import Failure, Fault
+from torchsan.probe.events.loop import Step
+from torchsan.probe.events.program import Exit, Unsupported
+from torchsan.runlog import Kind
+from torchsan.runlog.marks import outline
+from torchsan.runlog.secrets import without_secrets
+from torchsan.runlog.writer import complain
 
 MOST_REPEATS_LOGGED = 20
 

@@ -10,7 +10,7 @@ import torch
 
 from torchsan.probe import bus
 from torchsan.probe.core import Probe, When
-from torchsan.probe.loop_events import Backward, BatchRequested, ModelCall, Step
+from torchsan.probe.events.loop import Backward, BatchRequested, ModelCall, Step
 
 
 def install(probe: Probe) -> None:

@@ -9,9 +9,9 @@ from types import ModuleType
 from torchsan.activation.torchrun import TORCHRUN_AGENT, log_deaths
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
-from torchsan.events import EventWriter, Kind
 from torchsan.imports import AfterImport
 from torchsan.rehearsal.changes import is_announced_by_kernel
+from torchsan.runlog import EventWriter, Kind
 from torchsan.uploads import hold_uploads
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch.multiprocessing
 
-from torchsan.events import Kind
 from torchsan.probe import bus, core
-from torchsan.probe.happenings import Crash
-from torchsan.probe.loop_events import Step
+from torchsan.probe.events.loop import Step
+from torchsan.probe.events.program import Crash
 from torchsan.probe.patches import Patches
+from torchsan.runlog import Kind
 from torchsan.stored.files import create_private
 
 

@@ -4,10 +4,10 @@ import os
 import time
 
 from torchsan.activation.finding_log import FindingLog
-from torchsan.events import Kind
 from torchsan.probe import bus, core
-from torchsan.probe.happenings import Exit
-from torchsan.probe.loop_events import OptimizerCreated, Step
+from torchsan.probe.events.loop import OptimizerCreated, Step
+from torchsan.probe.events.program import Exit
+from torchsan.runlog import Kind
 
 STEPS_ALL_LOGGED, LEAST_SECONDS, SHARE_OF_RUN = 100, 5, 0.01
 

@@ -4,7 +4,7 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from torchsan.events import EventWriter, Kind
+from torchsan.runlog import EventWriter, Kind
 
 TORCHRUN_AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
 

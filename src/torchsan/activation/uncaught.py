@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from types import TracebackType
 
-from torchsan.events import EventWriter, Kind
+from torchsan.runlog import EventWriter, Kind
 
 MOST_CHARACTERS = 20_000
 
@@ -75,7 +75,7 @@ def describe(error: BaseException) -> str:
 
 def _stored(error: BaseException) -> str:
     """The type and an outline. The text may quote anything, and is needed only to tell which error this was."""
-    from torchsan.events.marks import outline
+    from torchsan.runlog.marks import outline
 
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":
         return "ModuleNotFoundError: No module named 'torch'"

@@ -8,10 +8,10 @@ import ast
 import re
 
 from torchsan.findings import Edit
-from torchsan.probe import source
-from torchsan.probe.frames import Owner, Site, owner_of
-from torchsan.probe.origins import Attribute, How, Origin
-from torchsan.probe.source import Position, end_of, start_of
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Owner, Site, owner_of
+from torchsan.probe.code.source import Position, end_of, start_of
+from torchsan.probe.tensors.origins import Attribute, How, Origin
 
 TAKE_NO_DEVICE = ("Tensor", "from_numpy", "frombuffer")
 

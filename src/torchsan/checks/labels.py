@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from torchsan.findings import Finding, Label, Rule
-from torchsan.probe import source
-from torchsan.probe.frames import Site, Stack
-from torchsan.probe.origins import CPU
-from torchsan.probe.scene import Scene
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Site, Stack
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.tensors.origins import CPU
 
 
 def label(site: Site | None, text: str = "", *, whole_statement: bool = False) -> Label | None:

@@ -38,7 +38,7 @@ def execute(arguments: argparse.Namespace) -> int:
 
 
 def _how_to_record(a: "SideSettings", b: "SideSettings", command: list[str]) -> str:
-    from torchsan.events.secrets import command_without_secrets
+    from torchsan.runlog.secrets import command_without_secrets
 
     command = ["--", *command_without_secrets(command[1:])] if command[0] == "--" else command_without_secrets(command)
 

@@ -36,11 +36,11 @@ def deliver(verdict: "Verdict", options: Options) -> int:
     from dataclasses import replace
 
     from torchsan.config.settings import project_root
-    from torchsan.events.secrets import record_without_secrets
     from torchsan.findings import Severity
     from torchsan.findings.suppression import suppress
     from torchsan.report.terminal import print_verdict
     from torchsan.report.text import working_directory
+    from torchsan.runlog.secrets import record_without_secrets
 
     verdict = suppress(verdict, options.ignore)
     verdict = record_without_secrets(verdict, shlex.split(verdict.command or ""))  # An earlier release masked less.

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from torchsan.events import RunDirectory
+    from torchsan.runlog import RunDirectory
     from torchsan.supervisor import judge
 
     options = options_from(arguments)

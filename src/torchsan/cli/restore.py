@@ -12,11 +12,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    from torchsan.events import EventReader, RunDirectory
     from torchsan.findings import FileState
     from torchsan.rehearsal.listing import file_changes
     from torchsan.rehearsal.recovery import CannotRestore, restore
     from torchsan.report.terminal import print_files
+    from torchsan.runlog import EventReader, RunDirectory
 
     run = RunDirectory(arguments.run_dir)
     try:

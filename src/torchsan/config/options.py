@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
-    from torchsan.events import RunDirectory
+    from torchsan.runlog import RunDirectory
 
 OPTIONS_VARIABLE = "TORCHSAN_OPTIONS"
 
@@ -32,7 +32,7 @@ class ProbeOptions(NamedTuple):
 
     @property
     def run(self) -> "RunDirectory":
-        from torchsan.events import RunDirectory  # Every pytest run imports this package, for the plugin's flags.
+        from torchsan.runlog import RunDirectory
 
         return RunDirectory(self.run_dir, self.node)
 

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from torchsan.config.errors import UsageError
-from torchsan.events.marks import marked
-from torchsan.events.secrets import handed_on
-from torchsan.events.secrets.commands import CommandFilter
+from torchsan.runlog.marks import marked
+from torchsan.runlog.secrets import handed_on
+from torchsan.runlog.secrets.commands import CommandFilter
 
 KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(256 << 20), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 """glibc would hand each op's float64 copies back to the system, and fault them in again for the next."""

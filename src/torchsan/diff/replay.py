@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from torchsan.config.sides import SideSettings
-from torchsan.diff import tolerance
-from torchsan.diff.capsules import unpacked
-from torchsan.diff.cases import laid_out_like, widened
-from torchsan.diff.misses import described
-from torchsan.diff.recorder import REFUSALS
+from torchsan.diff.capsule.capsules import unpacked
+from torchsan.diff.record.mismatches import described
+from torchsan.diff.record.recorder import REFUSALS
+from torchsan.diff.reference import tolerance
+from torchsan.diff.reference.op_call import laid_out_like, widened
 from torchsan.recordings import Capsule, Replayed
 from torchsan.recordings.capsule import ATTEMPTS, SECONDS
 from torchsan.recordings.records import encode_record

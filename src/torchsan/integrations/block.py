@@ -78,18 +78,18 @@ def _watcher(gpus: Gpus, options: Options) -> Iterator["Watcher"]:
     import torch
     import torch._dynamo  # The first optimizer would import it, and it would keep what stands in for torch's functions.
 
-    from torchsan.integrations import continuity
+    from torchsan.integrations import between_blocks
     from torchsan.integrations.watcher import Watcher
 
     with contextlib.ExitStack() as undo:
         if gpus.virtual:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
-        default, bindings = torch.get_default_device(), continuity.torch_bindings()
+        default, bindings = torch.get_default_device(), between_blocks.torch_bindings()
         watcher = undo.enter_context(contextlib.closing(Watcher(gpus, options)))
-        watcher.probe.state[type(continuity.carried.assignments)] = continuity.carried.assignments
-        undo.enter_context(continuity.imported_names_follow(bindings))
+        watcher.probe.state[type(between_blocks.carried.assignments)] = between_blocks.carried.assignments
+        undo.enter_context(between_blocks.imported_names_follow(bindings))
         if gpus.virtual:
-            undo.enter_context(continuity.gpu_streams_continue())
+            undo.enter_context(between_blocks.gpu_streams_continue())
         try:
             yield watcher
         finally:

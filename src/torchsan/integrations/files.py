@@ -8,7 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.findings import FileChange, Problem
 from torchsan.integrations.mocks import unmocked
 from torchsan.rehearsal import audit
@@ -20,6 +19,7 @@ from torchsan.rehearsal.scope import Scope
 from torchsan.rehearsal.service import Service
 from torchsan.rehearsal.undo import changes_in
 from torchsan.rehearsal.undo_log import UndoLog
+from torchsan.runlog import EventWriter, Kind, RunDirectory
 from torchsan.supervisor import automatic_run_directory
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 
-from torchsan.events import EventWriter, RunDirectory
 from torchsan.probe.distributed import rank
 from torchsan.report.terminal import print_finding
-from torchsan.supervisor.family import is_alive, signal_all
-from torchsan.supervisor.lookout import Lookout
+from torchsan.runlog import EventWriter, RunDirectory
+from torchsan.supervisor.live_ranks import Lookout
+from torchsan.supervisor.process_tree import is_alive, signal_all
 from torchsan.supervisor.ranks import RankWatch
 
 POLL_SECONDS = 0.1

@@ -9,8 +9,8 @@ import pathlib
 import time
 from collections.abc import Iterator
 
-from torchsan.events import EventWriter, Kind
 from torchsan.probe.patches import Patches
+from torchsan.runlog import EventWriter, Kind
 
 _OWNERS = builtins, io, json, os, os.path, time, pathlib.Path
 _GENUINE = [

@@ -13,7 +13,7 @@ from torchsan.supervisor import Gpus, choose_gpus
 
 def is_watched() -> bool:
     """Whether `torchsan run`, a block or a test session already watches this process."""
-    origins = sys.modules.get("torchsan.probe.origins")
+    origins = sys.modules.get("torchsan.probe.tensors.origins")
     return OPTIONS_VARIABLE in os.environ or bool(origins and hasattr(origins.torch.UntypedStorage, "_origin"))
 
 

@@ -13,19 +13,19 @@ from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
 from torchsan.config.user_options import Options
-from torchsan.events import EventReader, Kind, RunDirectory
-from torchsan.events.layout import new_node
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.findings.records import read_finding
-from torchsan.integrations import inheritance
+from torchsan.integrations import child_processes
 from torchsan.integrations.files import BlockGuard
 from torchsan.integrations.hangs import HangWatch
 from torchsan.integrations.mocks import UnmockedWriter, unmocked
 from torchsan.probe import bus, core
 from torchsan.probe.distributed import rank
-from torchsan.probe.happenings import Exit
+from torchsan.probe.events.program import Exit
+from torchsan.probe.loop.readings import Readings
 from torchsan.probe.patches import Patches
-from torchsan.probe.readings import Readings
+from torchsan.runlog import EventReader, Kind, RunDirectory
+from torchsan.runlog.layout import new_node
 from torchsan.supervisor import Gpus, judge
 from torchsan.supervisor.raised import fatal_errors
 from torchsan.uploads import hold_uploads
@@ -78,7 +78,7 @@ class Watcher:
             patches.on_undo(hold_uploads(self._log_upload, self._run.held_uploads))
         if not gpus.virtual and not gpus.real and torch.cuda.is_available():  # The driver reads its variable only once.
             patches.replace(torch.cuda, is_available=lambda: False, device_count=lambda: 0)
-        inheritance.install(patches, options, gpus)
+        child_processes.install(patches, options, gpus)
         self._hangs = HangWatch(self._run)
         patches.on_undo(self._hangs.close)
         self.probe = activate(options, self._log, self._uncaught)

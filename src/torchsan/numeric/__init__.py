@@ -6,16 +6,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.numeric import batches, entries, whole_calls
+from torchsan.numeric import inputs
 from torchsan.numeric.listener import NumericListener
+from torchsan.numeric.nan import batches
+from torchsan.numeric.tape import module_calls
 from torchsan.probe import bus, core
-from torchsan.probe.function_mode import unwatched
+from torchsan.probe.loop.function_mode import unwatched
 from torchsan.probe.patches import Patches
 
 
 def install(patches: Patches) -> None:
     bus.attach(NumericListener)
-    for part in whole_calls, batches, entries:
+    for part in module_calls, batches, inputs:
         part.install(patches)
     patches.wrap(torch._utils, "_rebuild_tensor", _unpickle)
     patches.wrap(torch.utils, "swap_tensors", _swap_tensors)
@@ -30,5 +32,5 @@ def _swap_tensors(original: Callable[..., None], /, *args: Any, **kwargs: Any) -
 def _unpickle(original: Callable[..., Tensor], /, *args: Any) -> Tensor:
     """Note the tensor as coming from outside. Unpickling hands it memory in a way that no mode sees."""
     tensor = unwatched(original, *args)
-    entries.note_if_from_outside(tensor, ())
+    inputs.note_if_from_outside(tensor, ())
     return tensor

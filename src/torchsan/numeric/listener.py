@@ -6,17 +6,15 @@ from typing import Any
 from torchsan.compat.internals import loss_scale_of, no_torch_function
 from torchsan.compat.modes import dispatch_mode_count
 from torchsan.numeric import weight_edits
-from torchsan.numeric.reactions import Reactions
-from torchsan.numeric.recorder import Recorder, stop_taping
-from torchsan.numeric.tape import storage_of
-from torchsan.numeric.troubles import Harm
+from torchsan.numeric.events import Harm
+from torchsan.numeric.seen_by_script import Reactions
+from torchsan.numeric.tape.module_calls import ModuleCalls
+from torchsan.numeric.tape.recorder import TapeRecorder, stop_taping
 from torchsan.numeric.watch import Watch
-from torchsan.numeric.whole_calls import ModuleCalls
 from torchsan.probe import bus, core
-from torchsan.probe.frames import user_stack
-from torchsan.probe.function_mode import MainMode, unwatched
-from torchsan.probe.happenings import Collective, Exit, Uncaught
-from torchsan.probe.loop_events import (
+from torchsan.probe.code.frames import user_stack
+from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
+from torchsan.probe.events.loop import (
     BackwardEnded,
     BackwardFailed,
     BeforeUpdate,
@@ -27,15 +25,17 @@ from torchsan.probe.loop_events import (
     Step,
     ZeroGrad,
 )
-from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
+from torchsan.probe.events.program import Collective, Exit, Uncaught
+from torchsan.probe.loop.function_mode import MainMode, unwatched
+from torchsan.probe.tensors.origins import storage_of
 
 
 class NumericListener:
     def __init__(self) -> None:
         watch = self._watch = core.of_episode(Watch)
         self._reactions = Reactions(watch)
-        self._recorder = core.of_episode(MainMode).mode.tape = Recorder(watch.tapes, self._reactions)
-        core.current.surround_module = ModuleCalls(self._recorder, watch.models, watch.scales.layers).surround
+        self._recorder = core.of_episode(MainMode).mode.tape = TapeRecorder(watch.tapes, self._reactions)
+        core.current.surround_module = ModuleCalls(self._recorder, watch.models, watch.scales.layers.note).surround
         self._has_failed = False
 
     def forget(self) -> None:

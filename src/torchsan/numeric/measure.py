@@ -9,9 +9,8 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, contents_of, no_torch_function, parts_of
-from torchsan.numeric.tape import storage_of
-from torchsan.probe.origins import PLAIN_TYPES
-from torchsan.probe.readings import read_now
+from torchsan.probe.loop.readings import read_now
+from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
 
 WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
 MEASURED = {*WIDENED, torch.float32, torch.float64, torch.complex64, torch.complex128}

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from torchsan.compat.internals import no_torch_function
 from torchsan.numeric.measure import MEASURED, non_finite
-from torchsan.probe.modules import without_wrappers
-from torchsan.probe.parallel_call import ReplicasReturned, ReplicasStarting
+from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
+from torchsan.probe.loop.modules import without_wrappers
 
 ALWAYS_READ = 1 << 14
 """Batch normalisation changes its statistics without counting a version. Larger buffers are read only if changed."""
@@ -26,9 +26,9 @@ class Models:
             self._roots[id(root)] = root
             self._watch_buffers(root)
 
-    def on_replicas(self, happening: ReplicasStarting | ReplicasReturned) -> None:
-        call = happening.call
-        replicas = call.replicas if isinstance(happening, ReplicasStarting) else ()
+    def on_replicas(self, event: ReplicasStarting | ReplicasReturned) -> None:
+        call = event.call
+        replicas = call.replicas if isinstance(event, ReplicasStarting) else ()
         pairs = (pair for each in replicas for pair in zip(each.module.modules(), call.module.modules(), strict=False))
         self._originals = {id(replica): original for replica, original in pairs}
 

@@ -9,10 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchsan.numeric.measure import Extent, extent_of, non_finite
-from torchsan.numeric.tape import site_of
 from torchsan.probe import core
-from torchsan.probe.frames import Site
-from torchsan.probe.optimizers import parameters_of
+from torchsan.probe.code.frames import Site, site_of
+from torchsan.probe.loop.optimizers import parameters_of
 
 RECENT_STEPS = 8
 

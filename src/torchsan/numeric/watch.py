@@ -18,20 +18,21 @@ from torch.optim import Optimizer
 
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase
-from torchsan.numeric import entries, measure, weight_edits
-from torchsan.numeric.batches import Batches
-from torchsan.numeric.births import Birth, Way
+from torchsan.numeric import inputs, measure, weight_edits
+from torchsan.numeric.events import Harm, NonFinite
 from torchsan.numeric.models import Models
-from torchsan.numeric.recorder import stop_taping
-from torchsan.numeric.scales import ScaleWatch
-from torchsan.numeric.search import Lead, Search
-from torchsan.numeric.tape import MOST_KEPT_BYTES, Tape, Tapes, site_of
-from torchsan.numeric.troubles import Harm, NonFinite
+from torchsan.numeric.nan.batches import Batches
+from torchsan.numeric.nan.search import Lead, Search
+from torchsan.numeric.nan.sources import Birth, Way
+from torchsan.numeric.scale.watch import ScaleWatch
+from torchsan.numeric.tape.calls import MOST_KEPT_BYTES, Tape, Tapes
+from torchsan.numeric.tape.recorder import stop_taping
 from torchsan.numeric.updates import Updates
-from torchsan.probe import bus, core, optimizers
-from torchsan.probe.frames import Site
-from torchsan.probe.optimizers import parameters_of
-from torchsan.probe.readings import Readings
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Site, site_of
+from torchsan.probe.loop import optimizers
+from torchsan.probe.loop.optimizers import parameters_of
+from torchsan.probe.loop.readings import Readings
 
 HOPELESS_SCALE = 2.0**-10
 """GradScaler has halved its scale 26 times by then."""
@@ -121,7 +122,7 @@ class Watch:
         self.backward_count += 1
         self.loss_scale = None
         self.tapes.cut()
-        entries.start_afresh()
+        inputs.start_afresh()
         # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
         can_wait = seeds is None and tape.is_whole and self._unread_bytes < MOST_KEPT_BYTES
         if not (can_wait and self._unread < MOST_UNREAD and optimizers.all_optimizers()):

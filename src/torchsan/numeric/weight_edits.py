@@ -7,9 +7,8 @@ from typing import NamedTuple
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchsan.numeric.tape import site_of
 from torchsan.probe import core
-from torchsan.probe.frames import Owner, Site, outward, owner_of
+from torchsan.probe.code.frames import Owner, Site, outward, owner_of, site_of
 
 GO_BETWEENS = (os.path.join("torch", "_tensor.py"), os.path.join("torch", "nn", "init.py"))
 

@@ -6,8 +6,8 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torchsan.config import ProbeOptions
-from torchsan.events import EventWriter, RunDirectory
 from torchsan.probe.patches import Patches
+from torchsan.runlog import EventWriter, RunDirectory
 
 T = TypeVar("T")
 SurroundModule = Callable[[Callable[..., Any], Any, tuple[Any, ...], dict[str, Any]], Any]

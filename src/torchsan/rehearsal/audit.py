@@ -16,9 +16,9 @@ from _socket import AF_UNIX, SHUT_WR, socket  # Bound now: tests often disable o
 from collections.abc import Callable
 from typing import Any
 
-from torchsan.events import EventWriter, Kind, RunDirectory
 from torchsan.rehearsal.changes import WRITING, Action, Change
 from torchsan.rehearsal.native_writers import UPDATING, NativeWriter, wrap_native_writers
+from torchsan.runlog import EventWriter, Kind, RunDirectory
 
 Announce = Callable[[Change], int]
 """Returns the number of the error with which the change is refused, or 0."""

@@ -14,7 +14,7 @@ POLL_SECONDS = 0.0001
 
 
 @dataclass
-class Call:
+class SystemCall:
     thread: int
     paths: set[str]
     redirects: bool
@@ -28,11 +28,11 @@ class Call:
 
 class Calls:
     def __init__(self) -> None:
-        self.latest: dict[int, Call] = {}
+        self.latest: dict[int, SystemCall] = {}
         """By thread, while it may be under way."""
 
     def begin(self, change: Change, path: str, target: str) -> None:
-        self.latest[change.thread] = Call(change.thread, {path, target} - {""}, _redirects(change, path, target))
+        self.latest[change.thread] = SystemCall(change.thread, {path, target} - {""}, _redirects(change, path, target))
 
     def release(self, thread: int) -> None:
         if call := self.latest.get(thread):
@@ -73,7 +73,7 @@ def _redirects(change: Change, path: str, target: str) -> bool:
     return bool(target) and any(os.path.islink(name) or os.path.isdir(name) for name in (path, target))
 
 
-def _is_over(call: Call) -> bool:
+def _is_over(call: SystemCall) -> bool:
     return time.monotonic() - call.released > CALL_SECONDS or _reads_and_writes(call.thread) != call.reads_and_writes
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
-from torchsan.rehearsal.calls import Call, Calls
+from torchsan.rehearsal.calls import Calls, SystemCall
 from torchsan.rehearsal.changes import Action, Change
 from torchsan.rehearsal.undo_log import stamp_of, status_of
 
@@ -23,7 +23,7 @@ SHARED_MAPPING = re.compile(rb" .w.s \S+ \S+ (\d+)")
 
 @dataclass
 class _File:
-    calls: dict[int, Call] = field(default_factory=dict)
+    calls: dict[int, SystemCall] = field(default_factory=dict)
     """By thread."""
     stamp: str | None = None
     """From before the only call, if that takes effect all at once."""

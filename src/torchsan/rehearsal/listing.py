@@ -4,9 +4,9 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 
-from torchsan.events import Event, EventWriter, Kind, RunDirectory
 from torchsan.findings import FileChange
 from torchsan.rehearsal.scope import TORCH_SCRATCH
+from torchsan.runlog import Event, EventWriter, Kind, RunDirectory
 from torchsan.stored.typed_json import parse
 
 

@@ -11,7 +11,6 @@ import time
 import psutil
 
 from torchsan.config import OPTIONS_VARIABLE
-from torchsan.events import EventWriter, RunDirectory
 from torchsan.findings import FileChange
 from torchsan.rehearsal.listing import log_changes
 from torchsan.rehearsal.registry import Registry
@@ -19,6 +18,7 @@ from torchsan.rehearsal.scope import is_within
 from torchsan.rehearsal.service import socket_folder
 from torchsan.rehearsal.undo import undo
 from torchsan.rehearsal.undo_log import Entry, UndoLog, stamp_of, status_of, this_host
+from torchsan.runlog import EventWriter, RunDirectory
 from torchsan.stored.files import Unreadable, names_in
 
 LAST_WRITE_SECONDS = 3

@@ -3,8 +3,8 @@
 import contextlib
 import os
 
-from torchsan.events.layout import state_folder
 from torchsan.rehearsal.undo_log import UndoLog
+from torchsan.runlog.layout import state_folder
 
 
 class Registry:

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from torchsan.events import RunDirectory
+from torchsan.runlog import RunDirectory
 
 SHARED_MEMORY = "/dev/shm/"
 SEGMENTS = tuple(SHARED_MEMORY + name for name in ("torch_", "sem.", "psm_", "nccl-", "cuda.shm", "__KMP_"))

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import psutil
 
-from torchsan.events import RunDirectory
+from torchsan.runlog import RunDirectory
 from torchsan.stored.files import create_private
 from torchsan.stored.typed_json import parse
 

@@ -2,8 +2,8 @@
 
 import math
 
-from torchsan.events import EventReader, Kind, RunDirectory
-from torchsan.events.layout import node_of
+from torchsan.runlog import EventReader, Kind, RunDirectory
+from torchsan.runlog.layout import node_of
 
 AFTERWARDS = (Kind.FILE_CHANGE,)
 """The events that `torchsan restore` may add to a node's log at any later time."""

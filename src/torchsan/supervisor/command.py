@@ -16,19 +16,19 @@ from pathlib import Path
 
 from torchsan.config.errors import UsageError
 from torchsan.config.settings import project_root
-from torchsan.events import EventWriter, Kind, RunDirectory
-from torchsan.events.layout import node_of
-from torchsan.events.secrets import command_secrets, command_without_secrets, handed_on
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.rehearsal.guard import FileGuard
 from torchsan.rehearsal.listing import log_changes
 from torchsan.rehearsal.scope import Scope
 from torchsan.rehearsal.undo_log import this_host
+from torchsan.runlog import EventWriter, Kind, RunDirectory
+from torchsan.runlog.layout import node_of
+from torchsan.runlog.secrets import command_secrets, command_without_secrets, handed_on
 from torchsan.stored.files import Unreadable, create_private
 from torchsan.supervisor.environment import command_environment
-from torchsan.supervisor.family import ProcessTree, adopting_orphans
 from torchsan.supervisor.judge import MAKE_ROOM, judge
-from torchsan.supervisor.lookout import Lookout
+from torchsan.supervisor.live_ranks import Lookout
+from torchsan.supervisor.process_tree import ProcessTree, adopting_orphans
 from torchsan.supervisor.run_dirs import new_run_directory
 from torchsan.supervisor.signals import SignalRelay
 from torchsan.supervisor.spec import RunSpec

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from torchsan.events import Event, EventReader, Kind, RunDirectory, of_kind
 from torchsan.findings import Coverage, Finding, Outcome, Problem, Upload, Verdict, merge_and_order
 from torchsan.findings.records import read_finding
 from torchsan.findings.rules import CHECKED_BY_RUN
 from torchsan.rehearsal.listing import file_changes
+from torchsan.runlog import Event, EventReader, Kind, RunDirectory, of_kind
 from torchsan.stored.files import Unreadable
 from torchsan.stored.typed_json import parse
 from torchsan.supervisor.attempts import attempts_in

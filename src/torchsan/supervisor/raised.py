@@ -7,9 +7,9 @@ command, if the command failed before it trained again, or if the script swallow
 from collections import Counter
 from collections.abc import Sequence
 
-from torchsan.events import Event, Kind, of_kind
 from torchsan.findings import Finding
 from torchsan.findings.records import read_finding
+from torchsan.runlog import Event, Kind, of_kind
 
 
 def fatal_errors(events: Sequence[Event]) -> list[Finding]:

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from torchsan.config.errors import UsageError
-from torchsan.events import RunDirectory
 from torchsan.findings import Upload, Verdict
 from torchsan.rehearsal.recovery import CannotRestore, restore
+from torchsan.runlog import RunDirectory
 from torchsan.stored.files import Unreadable
 from torchsan.supervisor.command import supervise
 from torchsan.supervisor.spec import RunSpec

@@ -4,9 +4,9 @@ import bisect
 import signal
 from collections.abc import Sequence
 
-from torchsan.events import Event, Kind, of_kind
 from torchsan.findings import Finding
 from torchsan.findings.rules.collective import RESTARTED
+from torchsan.runlog import Event, Kind, of_kind
 from torchsan.stored.typed_json import parse
 
 MOST_TOLD = 10

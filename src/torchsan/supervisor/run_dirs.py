@@ -11,11 +11,11 @@ from pathlib import Path
 
 from torchsan.config.errors import UsageError
 from torchsan.config.user_options import Options
-from torchsan.events import Event, EventReader, EventWriter, Kind, RunDirectory, of_kind
-from torchsan.events.layout import new_node, state_folder
 from torchsan.rehearsal.listing import file_changes
 from torchsan.rehearsal.registry import Registry
 from torchsan.rehearsal.undo_log import is_running
+from torchsan.runlog import Event, EventReader, EventWriter, Kind, RunDirectory, of_kind
+from torchsan.runlog.layout import new_node, state_folder
 from torchsan.stored.files import Unreadable
 
 RUNS_KEPT = 20

@@ -8,7 +8,7 @@ from types import MappingProxyType
 
 from torchsan.config import ProbeOptions
 from torchsan.config.user_options import Options
-from torchsan.events import RunDirectory
+from torchsan.runlog import RunDirectory
 from torchsan.supervisor.gpus import Gpus, choose_gpus, gpus_as_they_are
 
 

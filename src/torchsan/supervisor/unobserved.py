@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 
 from torchsan.config import OPTIONS_VARIABLE
-from torchsan.events.secrets.commands import ELSEWHERE
 from torchsan.findings import Outcome, Problem
+from torchsan.runlog.secrets.commands import ELSEWHERE
 from torchsan.supervisor.environment import BOOTSTRAP
 
 PYTHON = re.compile(r"python[\d.]*t?$", re.IGNORECASE)

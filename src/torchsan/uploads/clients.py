@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from torchsan.uploads import hub, trackers
-from torchsan.uploads.hold import Call, Hold
+from torchsan.uploads.hold import CaughtCall, Hold
 from torchsan.uploads.request import Answer, Request
 
 # Packages that send requests for their caller.
@@ -23,7 +23,7 @@ READS = re.compile(r"(?<![a-z])(get(?!.or)|search|list|query|download|login|toke
 
 
 def patch_httpx(hold: Hold, httpx: Any) -> None:
-    def send(call: Call) -> Any:
+    def send(call: CaughtCall) -> Any:
         sent = call.kwargs.get("request") or call.args[1]
 
         def respond(answer: Answer) -> Any:
@@ -36,7 +36,7 @@ def patch_httpx(hold: Hold, httpx: Any) -> None:
 
 
 def patch_requests(hold: Hold, requests: Any) -> None:
-    def send(call: Call) -> Any:
+    def send(call: CaughtCall) -> Any:
         sent = call.kwargs.get("request") or call.args[1]
 
         def respond(answer: Answer) -> Any:
@@ -52,7 +52,7 @@ def patch_requests(hold: Hold, requests: Any) -> None:
 
 
 def patch_urllib(hold: Hold, urllib: Any) -> None:
-    def send(call: Call) -> Any:
+    def send(call: CaughtCall) -> Any:
         sent = call.kwargs.get("req") or call.args[2]
 
         def respond(answer: Answer) -> Any:
@@ -66,7 +66,7 @@ def patch_urllib(hold: Hold, urllib: Any) -> None:
     hold.wrap(urllib, "AbstractHTTPHandler.do_open", send)
 
 
-def _send(hold: Hold, request: Request, call: Call, respond: Callable[[Answer], Any]) -> Any:
+def _send(hold: Hold, request: Request, call: CaughtCall, respond: Callable[[Answer], Any]) -> Any:
     caller = _caller()
     if hub.is_addressed(request, caller):
         return hub.send(hold, request, call.proceed, respond)

@@ -11,7 +11,7 @@ MOST_TOLD = 20  # For each service.
 ABSENT = object()
 
 
-class Call:
+class CaughtCall:
     """A call that a patch caught. Arguments go by name, however they were passed."""
 
     def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -26,7 +26,7 @@ class Call:
         return self._parameters()[0][position]
 
     def proceed(self, **changes: Any) -> Any:
-        """Call the original function with these arguments changed, as far as this version of it takes them."""
+        """CaughtCall the original function with these arguments changed, as far as this version of it takes them."""
         if not changes:
             return self.function(*self.args, **self.kwargs)
         positional, takes = self._parameters()
@@ -91,7 +91,7 @@ class Hold:
             self.on_undo(functools.partial(put, os.environ.get(name)))
             put(value)
 
-    def wrap(self, root: Any, paths: str, around: Callable[[Call], Any]) -> None:
+    def wrap(self, root: Any, paths: str, around: Callable[[CaughtCall], Any]) -> None:
         """Send calls of functions to `around`. `paths` has their dotted names, with spaces between.
 
         A class stands for its `__init__`. A name that this version of the library lacks is skipped.
@@ -107,13 +107,13 @@ class Hold:
     def skip(self, root: Any, paths: str, service: str, what: str, result: Any = None) -> None:
         """Make functions that only upload return `result` at once."""
 
-        def skipped(_: Call) -> Any:
+        def skipped(_: CaughtCall) -> Any:
             self.tell(service, what)
             return result
 
         self.wrap(root, paths, skipped)
 
-    def _wrap(self, owner: Any, name: str, around: Callable[[Call], Any]) -> None:
+    def _wrap(self, owner: Any, name: str, around: Callable[[CaughtCall], Any]) -> None:
         declared = vars(owner).get(name)
         kind = type(declared) if isinstance(declared, classmethod | staticmethod) else None
         original = declared.__func__ if kind else getattr(owner, name)
@@ -122,6 +122,6 @@ class Hold:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             if not self.listeners:  # A `from` import keeps the replacement after the hold has ended.
                 return original(*args, **kwargs)
-            return around(Call(original, args, kwargs))
+            return around(CaughtCall(original, args, kwargs))
 
         self.set(owner, name, kind(replacement) if kind else replacement)

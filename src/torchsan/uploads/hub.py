@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from torchsan.uploads.hold import Call, Hold
+from torchsan.uploads.hold import CaughtCall, Hold
 from torchsan.uploads.request import Answer, Request
 
 HUB = "Hugging Face Hub"
@@ -157,7 +157,7 @@ def patch_api(hold: Hold, module: Any) -> None:
 
 
 def patch_xet(hold: Hold, xet: Any) -> None:
-    def refuse(_: Call) -> None:
+    def refuse(_: CaughtCall) -> None:
         hold.tell(HUB, "an upload through Xet, which raised an error")
         raise PermissionError("torchsan holds back a rehearsal's uploads; --allow-uploads lets them through")
 
@@ -167,12 +167,12 @@ def patch_xet(hold: Hold, xet: Any) -> None:
 def patch_git(hold: Hold, module: Any) -> None:
     """Keep `Repository`, of huggingface_hub before 1.0, from running `git push`."""
 
-    def push(call: Call) -> Any:
+    def push(call: CaughtCall) -> Any:
         hold.tell(HUB, "a git push")
         url = call.args[0].git_head_commit_url()
         return (url, None) if call["blocking"] is False else url
 
-    def tag(call: Call) -> Any:
+    def tag(call: CaughtCall) -> Any:
         if call["remote"]:
             hold.tell(HUB, "a git push")
         return call.proceed(remote=None)

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
-from torchsan.uploads.hold import Call, Hold
+from torchsan.uploads.hold import CaughtCall, Hold
 
 # Processes that have this variable in common see each other's runs.
 FOLDER_VARIABLE = "TORCHSAN_MLFLOW_FOLDER"
@@ -26,7 +26,7 @@ def patch(hold: Hold, mlflow: Any) -> None:
     models = sys.modules.get("mlflow.tracking._model_registry.registry")
     hold.wrap(models, "ModelRegistryStoreRegistry.get_store", _stand_in_for(hold, "model_registry"))
 
-    def get_repository(call: Call) -> Any:
+    def get_repository(call: CaughtCall) -> Any:
         """Hold the artifacts of runs that exist already. Those of new runs are in the local folder."""
         repository = call.proceed()
         if not re.match(r"(Local|Runs)Artifact", type(repository).__name__):  # The second only forwards.
@@ -65,7 +65,7 @@ def _stand_in_for(hold: Hold, kind: str) -> Any:
         module = __import__(f"mlflow.store.{kind}.file_store", fromlist=["FileStore"])
         return module.FileStore(os.path.join(_folder(hold), kind))
 
-    def get_store(call: Call) -> Any:
+    def get_store(call: CaughtCall) -> Any:
         real = call.proceed()
         return real if type(real).__name__ == "FileStore" else StandInStore(hold, real, local_store())
 
@@ -105,7 +105,7 @@ class StandInStore:
             self._hold.tell("MLflow", _describe(name))
         if not hasattr(self._local, name):
             return None
-        call = Call(getattr(self._local, name), args, kwargs)
+        call = CaughtCall(getattr(self._local, name), args, kwargs)
         if name in ("create_run", "create_logged_model") and call["experiment_id"]:
             self._copy_experiment(str(call["experiment_id"]))
         try:

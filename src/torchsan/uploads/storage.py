@@ -8,7 +8,7 @@ import re
 import shutil
 from typing import Any
 
-from torchsan.uploads.hold import Call, Hold
+from torchsan.uploads.hold import CaughtCall, Hold
 
 STORAGE = "cloud storage"
 S3_READS = ("Get", "Head", "List", "Select", "CreateSession")
@@ -20,7 +20,7 @@ def patch_botocore(hold: Hold, client: Any) -> None:
 
 
 def patch_aiobotocore(hold: Hold, client: Any) -> None:
-    async def call_api(call: Call) -> Any:
+    async def call_api(call: CaughtCall) -> Any:
         return _answer_of_s3(hold, call) or await call.proceed()
 
     hold.wrap(client, "AioBaseClient._make_api_call", call_api)
@@ -31,7 +31,7 @@ def patch_transfers(hold: Hold, transfer: Any) -> None:
     hold.wrap(transfer, "_should_use_crt", lambda _: False)
 
 
-def _answer_of_s3(hold: Hold, call: Call) -> dict[str, Any] | None:
+def _answer_of_s3(hold: Hold, call: CaughtCall) -> dict[str, Any] | None:
     """None for a call that may go on."""
     if call.args[0].meta.service_model.service_name != "s3" or call["operation_name"].startswith(S3_READS):
         return None
@@ -47,7 +47,7 @@ def _answer_of_s3(hold: Hold, call: Call) -> dict[str, Any] | None:
 
 
 def patch_fsspec(hold: Hold, fsspec: Any) -> None:
-    def create(call: Call) -> Any:
+    def create(call: CaughtCall) -> Any:
         system = call.proceed()
         protocols = [system.protocol] if isinstance(system.protocol, str) else list(system.protocol)
         if REMOTE_PROTOCOLS.intersection(protocols) and "_is_held" not in vars(system):
@@ -94,7 +94,7 @@ class _Layer:
     def _tell(self) -> None:
         self._hold.tell(STORAGE, f"a write to {self._protocol}://")
 
-    def _open(self, name: str, call: Call) -> Any:
+    def _open(self, name: str, call: CaughtCall) -> Any:
         path, mode = call[0], call["mode"] or "rb"
         if not set(mode) & set("wax+"):
             return self._read(name, call)
@@ -102,22 +102,22 @@ class _Layer:
         os.makedirs(os.path.dirname(self._held(path)), exist_ok=True)
         return self._locally(name, call)
 
-    def _write(self, name: str, call: Call) -> None:
+    def _write(self, name: str, call: CaughtCall) -> None:
         self._tell()
         contents = call[0] if isinstance(call[0], dict) else {call[0]: b"" if name == "touch" else call[1]}
         for path, content in contents.items():
             self._local.pipe_file(self._held(path), content)
 
-    def _put(self, _: str, call: Call) -> None:
+    def _put(self, _: str, call: CaughtCall) -> None:
         self._tell()
         self._local.copy(call[0], self._all_held(call[1]), recursive=True)
 
-    def _remove(self, _: str, call: Call) -> None:
+    def _remove(self, _: str, call: CaughtCall) -> None:
         self._tell()
         with contextlib.suppress(FileNotFoundError):
             self._local.rm(self._all_held(call[0]), recursive=True)
 
-    def _copy(self, name: str, call: Call) -> None:
+    def _copy(self, name: str, call: CaughtCall) -> None:
         self._tell()
         source, target = call[0], call[1]
         if not isinstance(source, list) and os.path.exists(self._held(source)):
@@ -127,18 +127,18 @@ class _Layer:
             else:
                 self._local.copy(self._held(source), self._held(target), recursive=True)
 
-    def _read(self, name: str, call: Call) -> Any:
+    def _read(self, name: str, call: CaughtCall) -> Any:
         is_held = os.path.exists if name in ("exists", "isdir") else os.path.isfile
         path = call[0]
         return self._locally(name, call) if not isinstance(path, list) and is_held(self._held(path)) else call.proceed()
 
-    def _info(self, _: str, call: Call) -> Any:
+    def _info(self, _: str, call: CaughtCall) -> Any:
         held = self._held(path := call[0])
         if not os.path.exists(held):
             return call.proceed()
         return {**self._local.info(held), "name": self._system._strip_protocol(path)}
 
-    def _list(self, _: str, call: Call) -> Any:
+    def _list(self, _: str, call: CaughtCall) -> Any:
         held = self._held(path := call[0])
         if not os.path.isdir(held):
             return call.proceed()
@@ -151,12 +151,12 @@ class _Layer:
         by_default = getattr(inspect.signature(call.function).parameters.get("detail"), "default", False)
         return list(entries.values() if (by_default if call["detail"] is None else call["detail"]) else entries)
 
-    def _search(self, name: str, call: Call) -> Any:
+    def _search(self, name: str, call: CaughtCall) -> Any:
         """The base class searches by `ls`. A file system's own search is quicker, and sees nothing that is held."""
         if not os.path.isdir(self._held(re.split(r"/[^/]*[*?[]", str(call[0]))[0])):
             return call.proceed()
         return getattr(self._fsspec.AbstractFileSystem, name)(self._system, *call.args, **call.kwargs)
 
-    def _locally(self, name: str, call: Call) -> Any:
+    def _locally(self, name: str, call: CaughtCall) -> Any:
         named = {key: value for key, value in call.kwargs.items() if key != call.name_at(0)}
         return getattr(self._local, name)(self._held(call[0]), *call.args[1:], **named)

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from torchsan.uploads.hold import Call, Hold
+from torchsan.uploads.hold import CaughtCall, Hold
 
 SERVICES = {
     "clearml": "ClearML",
@@ -23,7 +23,7 @@ def tell_run(hold: Hold, library: str, project: object = None) -> None:
 
 
 def patch_clearml(hold: Hold, clearml: Any) -> None:
-    def init(call: Call) -> Any:
+    def init(call: CaughtCall) -> Any:
         tell_run(hold, "clearml", call["project_name"])
         return call.proceed()
 
@@ -43,23 +43,23 @@ def _leave_offline(task: Any) -> None:
 
 
 def patch_comet(hold: Hold, comet: Any) -> None:
-    def keep_key(call: Call) -> None:
+    def keep_key(call: CaughtCall) -> None:
         if call["api_key"]:  # For downloads.
             hold.set_variable("COMET_API_KEY", call["api_key"])
 
-    def start(call: Call) -> Any:
+    def start(call: CaughtCall) -> Any:
         if call["online"] is not False:
             tell_run(hold, "comet_ml", call["project_name"] or call["project"])
         keep_key(call)
         return call.proceed(online=False)
 
-    def experiment(call: Call) -> Any:
+    def experiment(call: CaughtCall) -> Any:
         if not call["disabled"]:
             tell_run(hold, "comet_ml", call["project_name"])
         keep_key(call)
         return call.proceed(disabled=True)
 
-    def get_artifact(call: Call) -> Any:
+    def get_artifact(call: CaughtCall) -> Any:
         """Download through the API client, since a disabled or offline experiment raises."""
         api, (path, _, label) = comet.API(), call["artifact_name"].partition(":")
         workspace, _, name = path.rpartition("/")
@@ -76,7 +76,7 @@ def patch_comet(hold: Hold, comet: Any) -> None:
 
 
 def patch_neptune(hold: Hold, neptune: Any) -> None:
-    def connect(call: Call, is_new: bool) -> Any:
+    def connect(call: CaughtCall, is_new: bool) -> Any:
         if call["mode"] in LOCAL_MODES:
             return call.proceed()
         tell_run(hold, "neptune", call["project"])
@@ -97,7 +97,7 @@ def patch_swanlab(hold: Hold, swanlab: Any) -> None:
     hold.skip(swanlab, "sync", "SwanLab", "stored runs")
 
 
-def _disabled(hold: Hold, library: str, call: Call) -> Any:
+def _disabled(hold: Hold, library: str, call: CaughtCall) -> Any:
     if call["mode"] not in LOCAL_MODES:
         tell_run(hold, library, call["project"])
     return call.proceed(mode="disabled")
@@ -106,7 +106,7 @@ def _disabled(hold: Hold, library: str, call: Call) -> Any:
 def patch_trackio(hold: Hold, trackio: Any) -> None:
     """Keep runs in Trackio's local database, which is its default."""
 
-    def init(call: Call) -> Any:
+    def init(call: CaughtCall) -> Any:
         places = ("space_id", "server_url", "dataset_id", "bucket_id", "webhook_url")
         if any(call[place] or os.environ.get(f"TRACKIO_{place.upper()}") for place in places):
             tell_run(hold, "trackio", call["project"])
@@ -114,7 +114,7 @@ def patch_trackio(hold: Hold, trackio: Any) -> None:
             hold.set_variable(f"TRACKIO_{place.upper()}", None)
         return call.proceed(**{place: None for place in places if call[place]})
 
-    def sync(call: Call) -> Any:
+    def sync(call: CaughtCall) -> Any:
         hold.tell("Trackio", "a copy of a project for a Space")
         return call["new_space_id"] or call["space_id"] or "held/back"
 

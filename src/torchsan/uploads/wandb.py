@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from torchsan.uploads.hold import Call, Hold
+from torchsan.uploads.hold import CaughtCall, Hold
 from torchsan.uploads.trackers import LOCAL_MODES, SERVICES, tell_run
 
 WANDB = SERVICES["wandb"]
@@ -17,7 +17,7 @@ def patch(hold: Hold, wandb: Any) -> None:
     sweeps: dict[str, Any] = {}
     trial: dict[str, Any] = {}
 
-    def init(call: Call) -> Any:
+    def init(call: CaughtCall) -> Any:
         settings = call["settings"]
         mode = call["mode"] or (settings.get("mode") if isinstance(settings, dict) else getattr(settings, "mode", None))
         if (mode or os.environ.get("WANDB_MODE")) not in ("offline", "dryrun") and mode not in LOCAL_MODES:
@@ -29,20 +29,20 @@ def patch(hold: Hold, wandb: Any) -> None:
             _restore_downloads(hold, wandb, run, {name: call[name] for name in ("entity", "project") if call[name]})
         return run
 
-    def login(call: Call) -> bool:
+    def login(call: CaughtCall) -> bool:
         """Keep the key for downloads. The real function would prompt for one, and store it in `~/.netrc`."""
         for name, variable in ("key", "WANDB_API_KEY"), ("host", "WANDB_BASE_URL"):
             if call[name]:
                 hold.set_variable(variable, call[name])
         return True
 
-    def sweep(call: Call) -> str:
+    def sweep(call: CaughtCall) -> str:
         hold.tell(WANDB, "a sweep")
         name = f"held{len(sweeps)}"
         sweeps[name] = call["sweep"]() if callable(call["sweep"]) else call["sweep"]
         return name
 
-    def agent(call: Call) -> None:
+    def agent(call: CaughtCall) -> None:
         """Run one trial here. A real agent would use up the trials of the real sweep."""
         hold.tell(WANDB, "the trials of a sweep")
         if call["function"]:
@@ -97,7 +97,7 @@ def _restore_downloads(hold: Hold, wandb: Any, run: Any, project: dict[str, str]
 def patch_api(hold: Hold, module: Any) -> None:
     """Hold the writes of `wandb.Api`, where they go through the helper process and not through `requests`."""
 
-    def send(call: Call) -> Any:
+    def send(call: CaughtCall) -> Any:
         request = call["request"]
         query = request.graphql_request.query
         kind = next((field.name for field, _ in request.ListFields() if field.name != "api_id"), "")

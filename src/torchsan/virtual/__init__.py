@@ -2,38 +2,35 @@
 
 from torchsan.compat.dispatcher import Registrations
 from torchsan.compat.self_test import run_self_test
-from torchsan.probe import rnn_modes
+from torchsan.probe.cuda import rnn_modes
 from torchsan.probe.patches import Patches
-from torchsan.virtual import (
-    attention,
-    autocast,
+from torchsan.virtual import unsupported
+from torchsan.virtual.api import (
     comm,
-    composites,
-    cores,
     cuda_api,
-    custom_ops,
-    devices,
     edits,
-    extensions,
     factories,
-    generators,
     gradients,
     interop,
-    kernels,
     legacy_types,
-    libraries,
-    memory,
     memory_api,
-    nccl,
-    optimizers,
     storages,
-    streams,
-    sync_batch_norm,
     tensors,
-    threads,
     transfers,
-    unsupported,
-    wide_products,
+)
+from torchsan.virtual.libraries import finder
+from torchsan.virtual.machine import cpu_threads, devices, generators, memory, streams, threads
+from torchsan.virtual.nccl import collectives
+from torchsan.virtual.ops import (
+    attention,
+    autocast,
+    composites,
+    custom_ops,
+    extensions,
+    kernels,
+    optimizers,
+    out_dtype,
+    sync_batch_norm,
 )
 
 
@@ -44,14 +41,14 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
     registrations.pass_through_by_default()
     devices.install(patches, count, machine_name)
     memory.install(patches, memory_limit)
-    for operators in kernels, composites, autocast, extensions, nccl, sync_batch_norm, wide_products:
+    for operators in kernels, composites, autocast, extensions, collectives, sync_batch_norm, out_dtype:
         operators.install(patches, registrations)
     for part in (
         cuda_api,
         memory_api,
         attention,
         custom_ops,
-        libraries,
+        finder,
         streams,
         generators,
         tensors,
@@ -63,7 +60,7 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
         edits,
         optimizers,
         comm,
-        cores,
+        cpu_threads,
         interop,
         unsupported,
         rnn_modes,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from torchsan.compat.dispatcher import KeySet, Operator
-from torchsan.probe.origins import CPU, origin_of
+from torchsan.probe.tensors.origins import CPU, origin_of
 from torchsan.probe.values import tensors_among
 
 
@@ -17,7 +17,7 @@ class Operand(NamedTuple):
     is_keyword_only: bool
 
 
-class Call(NamedTuple):
+class OperatorCall(NamedTuple):
     operator: Operator
     keys: KeySet
     args: tuple[Any, ...]

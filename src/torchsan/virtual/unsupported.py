@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 from torchsan.probe import bus
-from torchsan.probe.faults import Failure
-from torchsan.probe.frames import Owner, caller, outward, owner_of
-from torchsan.probe.happenings import CompileSkipped, Unsupported
+from torchsan.probe.code.frames import Owner, caller, outward, owner_of
+from torchsan.probe.events.faults import Failure
+from torchsan.probe.events.program import CompileSkipped, Unsupported
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
 

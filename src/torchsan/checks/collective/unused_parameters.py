@@ -9,8 +9,8 @@ from torchsan.checks.labels import finding, label, label_at, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.collective import UNUSED_PARAMETERS
 from torchsan.probe.distributed import replicas
-from torchsan.probe.faults import Failure
-from torchsan.probe.modules import assignments_along
+from torchsan.probe.events.faults import Failure
+from torchsan.probe.loop.modules import assignments_along
 
 UNFINISHED = "Expected to have finished reduction in the prior iteration"
 INDICES = re.compile(r"Parameter indices which did not receive grad for rank \d+: ([\d ]+)")

@@ -4,7 +4,7 @@ from torchsan.checks.check import on
 from torchsan.checks.dataparallel.calls import at_call
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import BATCHNORM_SINGLE_SAMPLE
-from torchsan.probe.parallel_call import ParallelFailure
+from torchsan.probe.dataparallel.parallel_call import ParallelFailure
 
 ONE_VALUE = "Expected more than 1 value per channel when training"
 

@@ -4,11 +4,11 @@ import weakref
 from typing import Any
 
 from torchsan.checks.labels import label, running_module
-from torchsan.events.secrets import without_secrets
 from torchsan.findings import Finding, Rule
-from torchsan.probe.parallel_call import ParallelCall, Replica
-from torchsan.probe.rerun import Rerun, rerun
-from torchsan.probe.scene import Scene
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.dataparallel.parallel_call import ParallelCall, Replica
+from torchsan.probe.dataparallel.rerun import Rerun, rerun
+from torchsan.runlog.secrets import without_secrets
 
 ONE_GPU_WORKS = "the same call works on one GPU, with the arguments whole"
 _unsplit: weakref.WeakKeyDictionary[ParallelCall, Rerun] = weakref.WeakKeyDictionary()

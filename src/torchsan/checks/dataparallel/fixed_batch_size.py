@@ -5,8 +5,8 @@ from torchsan.checks.dataparallel.calls import ONE_GPU_WORKS, at_call, unsplit
 from torchsan.checks.labels import label, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import FIXED_BATCH_SIZE
-from torchsan.probe.parallel_call import ParallelFailure
-from torchsan.probe.rerun import rerun
+from torchsan.probe.dataparallel.parallel_call import ParallelFailure
+from torchsan.probe.dataparallel.rerun import rerun
 
 
 @on(ParallelFailure, before="dataparallel.wrong_dimension")

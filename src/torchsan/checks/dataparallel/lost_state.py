@@ -10,10 +10,10 @@ from torchsan.checks.labels import label
 from torchsan.compat.internals import is_saved_buffer
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.dataparallel import LOST_STATE
-from torchsan.probe import source
-from torchsan.probe.frames import Site
-from torchsan.probe.lost_writes import LostWriteRead, WriteLost
-from torchsan.probe.parallel_call import ReplicasStarting
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Site
+from torchsan.probe.dataparallel.lost_writes import LostWriteRead, WriteLost
+from torchsan.probe.dataparallel.parallel_call import ReplicasStarting
 from torchsan.probe.values import same_shapes, same_values
 
 IN_PLACE = "keep it in a buffer and update that in place, or return it from `forward` and pass it back in"

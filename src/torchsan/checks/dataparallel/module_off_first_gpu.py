@@ -6,8 +6,8 @@ from torchsan.checks.device.unmoved_module import construction_of
 from torchsan.checks.labels import finding, label, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import MODULE_OFF_FIRST_GPU
-from torchsan.probe.origins import How, origin_of
-from torchsan.probe.parallel_call import ParallelFailure
+from torchsan.probe.dataparallel.parallel_call import ParallelFailure
+from torchsan.probe.tensors.origins import How, origin_of
 
 
 @on(ParallelFailure, before="dataparallel.no_parameters")

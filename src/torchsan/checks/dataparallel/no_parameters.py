@@ -7,9 +7,9 @@ from torchsan.checks.dataparallel.calls import summary, unsplit
 from torchsan.checks.labels import label, running_module
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import NO_PARAMETERS
-from torchsan.probe.parallel_call import ParallelFailure
-from torchsan.probe.rerun import rerun
-from torchsan.probe.scene import Scene
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.dataparallel.parallel_call import ParallelFailure
+from torchsan.probe.dataparallel.rerun import rerun
 
 
 @on(ParallelFailure, before="dataparallel.spare_replica")

@@ -9,11 +9,11 @@ from torchsan.checks.labels import label, labels, where
 from torchsan.compat.internals import plain_attributes
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import BOUND_TO_ORIGINAL, PINNED_TO_ONE_GPU
-from torchsan.probe import data_parallel
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.modules import assignment_of
-from torchsan.probe.origins import Attribute
-from torchsan.probe.parallel_call import ParallelCall
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.dataparallel.parallel_call import ParallelCall
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.loop.modules import assignment_of
+from torchsan.probe.tensors.origins import Attribute
 
 
 @on(MixedDevices, before="device.output_left_gpu")

@@ -4,7 +4,7 @@ from torchsan.checks.check import on
 from torchsan.checks.dataparallel.calls import at_call
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import SPARE_REPLICA
-from torchsan.probe.parallel_call import ParallelFailure
+from torchsan.probe.dataparallel.parallel_call import ParallelFailure
 
 
 @on(ParallelFailure, before="dataparallel.batchnorm_single_sample")

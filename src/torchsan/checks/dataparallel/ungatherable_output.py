@@ -13,11 +13,12 @@ from torchsan.checks.labels import label, labels, shape_of
 from torchsan.compat.internals import tree_leaves
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.dataparallel import UNGATHERABLE_OUTPUT
-from torchsan.probe import core, data_parallel
-from torchsan.probe.faults import DeviceAssert, Failure, Fault
-from torchsan.probe.origins import How, origin_of
-from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica
-from torchsan.probe.rerun import rerun
+from torchsan.probe import core
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.dataparallel.parallel_call import ParallelCall, ParallelFailure, Replica
+from torchsan.probe.dataparallel.rerun import rerun
+from torchsan.probe.events.faults import DeviceAssert, Failure, Fault
+from torchsan.probe.tensors.origins import How, origin_of
 from torchsan.probe.values import tensors_in
 
 BATCH_FIRST = "return it with the batch in the dimension that DataParallel joins"

@@ -10,10 +10,10 @@ from torchsan.checks.dataparallel.calls import ONE_GPU_WORKS, at_call, unsplit
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import UNSPLIT_ARGUMENT
-from torchsan.probe import data_parallel
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.origins import origin_of
-from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, ReplicasReturned
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.dataparallel.parallel_call import ParallelCall, ParallelFailure, ReplicasReturned
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.tensors.origins import origin_of
 
 AS_TENSOR = "pass it as a tensor, or pass a tensor of row numbers and look the entries up in the replica"
 ONE_BY_ONE = "pass its tensors one by one, or in a dict or a NamedTuple"

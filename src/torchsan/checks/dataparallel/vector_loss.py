@@ -7,8 +7,8 @@ from torchsan.checks.dataparallel.calls import summary
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import VECTOR_LOSS
-from torchsan.probe.faults import Failure
-from torchsan.probe.origins import How, origin_of
+from torchsan.probe.events.faults import Failure
+from torchsan.probe.tensors.origins import How, origin_of
 
 NEEDS_ONE_NUMBER = re.compile(
     r"only for scalar outputs|cannot be converted to Scalar|only one element tensors|more than one value is ambiguous"

@@ -10,8 +10,8 @@ from torchsan.checks.edits import before_attribute
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import WRAPPED_ATTRIBUTE
-from torchsan.probe import source
-from torchsan.probe.faults import Failure
+from torchsan.probe.code import source
+from torchsan.probe.events.faults import Failure
 
 MISSING = re.compile(r"object has no attribute '(\w+)'")
 

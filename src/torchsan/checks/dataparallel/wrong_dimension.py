@@ -11,10 +11,17 @@ from torchsan.checks.edits import insert
 from torchsan.checks.labels import shape_of
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import WRONG_DIMENSION
-from torchsan.probe import core, source
-from torchsan.probe.parallel_call import ParallelCall, ParallelFailure, Replica, ReplicasReturned, SequenceInput
-from torchsan.probe.rerun import rerun
-from torchsan.probe.scene import Scene
+from torchsan.probe import core
+from torchsan.probe.code import source
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.dataparallel.parallel_call import (
+    ParallelCall,
+    ParallelFailure,
+    Replica,
+    ReplicasReturned,
+    SequenceInput,
+)
+from torchsan.probe.dataparallel.rerun import rerun
 from torchsan.probe.values import tensors_in
 
 KEEP_WHOLE = "put the batch first in it; if all samples share it, make it a buffer or repeat it once per GPU"

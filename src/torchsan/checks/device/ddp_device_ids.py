@@ -8,8 +8,8 @@ from torchsan.checks.labels import finding, label, labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import DDP_DEVICE_IDS
 from torchsan.probe.distributed import replicas
-from torchsan.probe.faults import Failure, MixedDevices
-from torchsan.probe.origins import origin_of
+from torchsan.probe.events.faults import Failure, MixedDevices
+from torchsan.probe.tensors.origins import origin_of
 
 FIX = "move the module to this rank's GPU, and give that one as `device_ids`"
 

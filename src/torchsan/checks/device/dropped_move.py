@@ -13,10 +13,10 @@ from torchsan.checks.edits import insert
 from torchsan.checks.labels import label, where
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import DROPPED_MOVE
-from torchsan.probe import source
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.frames import Site
-from torchsan.probe.origins import Origin, origin_of
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Site
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.tensors.origins import Origin, origin_of
 
 
 @on(MixedDevices, before="device.unmoved_attribute")

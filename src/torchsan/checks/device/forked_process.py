@@ -7,8 +7,8 @@ from torchsan.checks.device.strays import origin_label
 from torchsan.checks.labels import finding
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import CUDA_IN_FORKED_PROCESS
-from torchsan.probe.faults import CudaAfterFork
-from torchsan.probe.origins import origin_of
+from torchsan.probe.events.faults import CudaAfterFork
+from torchsan.probe.tensors.origins import origin_of
 
 
 @on(CudaAfterFork)

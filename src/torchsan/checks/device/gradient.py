@@ -6,8 +6,8 @@ from torchsan.checks.edits import with_device
 from torchsan.checks.labels import finding, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import GRADIENT_ON_WRONG_DEVICE
-from torchsan.probe.faults import MisplacedGradient
-from torchsan.probe.origins import origin_of
+from torchsan.probe.events.faults import MisplacedGradient
+from torchsan.probe.tensors.origins import origin_of
 
 
 @on(MisplacedGradient)

@@ -9,8 +9,8 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import INVALID_ORDINAL
-from torchsan.probe.faults import Failure, InvalidOrdinal
-from torchsan.probe.scene import Scene
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.events.faults import Failure, InvalidOrdinal
 
 SAVED_ELSEWHERE = re.compile(r"Attempting to deserialize object on CUDA device (\d+)")
 IN_TORCH = ("Invalid device id", "invalid device ordinal", "is out of range. Please use a device index less than")

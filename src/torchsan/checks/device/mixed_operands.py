@@ -6,8 +6,8 @@ from torchsan.checks.edits import with_device
 from torchsan.checks.labels import labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import MIXED_OPERANDS
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.origins import How
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.tensors.origins import How
 
 
 @on(MixedDevices)

@@ -5,9 +5,9 @@ from torchsan.checks.device.strays import origin_label
 from torchsan.checks.labels import finding, labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import MUST_BE_ON_CPU
-from torchsan.probe import data_parallel
-from torchsan.probe.faults import NeedsCpu
-from torchsan.probe.origins import origin_of
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.events.faults import NeedsCpu
+from torchsan.probe.tensors.origins import origin_of
 
 
 @on(NeedsCpu)

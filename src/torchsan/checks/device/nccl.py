@@ -8,8 +8,8 @@ from torchsan.checks.edits import with_device
 from torchsan.checks.labels import finding, name_of, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import CPU_TENSOR_IN_NCCL, RANKS_SHARE_GPU
-from torchsan.probe.faults import CpuInNccl, SharedGpu
-from torchsan.probe.origins import origin_of
+from torchsan.probe.events.faults import CpuInNccl, SharedGpu
+from torchsan.probe.tensors.origins import origin_of
 
 
 @on(CpuInNccl)

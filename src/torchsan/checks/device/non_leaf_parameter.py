@@ -9,10 +9,10 @@ from torchsan.checks.labels import label, where
 from torchsan.compat.internals import leaf_behind_copy
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.device import NON_LEAF_PARAMETER
-from torchsan.probe.faults import ParametersRejected
-from torchsan.probe.happenings import Exit, NonLeafGradientRead, TensorAssigned
-from torchsan.probe.loop_events import Step
-from torchsan.probe.origins import How, origin_of
+from torchsan.probe.events.faults import ParametersRejected
+from torchsan.probe.events.loop import Step
+from torchsan.probe.events.program import Exit, NonLeafGradientRead, TensorAssigned
+from torchsan.probe.tensors.origins import How, origin_of
 
 
 class NonLeafParameters:

@@ -8,9 +8,9 @@ from torchsan.checks.edits import before_attribute
 from torchsan.checks.labels import finding, labels, name_of, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import NUMPY_OF_GPU_TENSOR
-from torchsan.probe import source
-from torchsan.probe.faults import NumpyOfGpu
-from torchsan.probe.origins import origin_of
+from torchsan.probe.code import source
+from torchsan.probe.events.faults import NumpyOfGpu
+from torchsan.probe.tensors.origins import origin_of
 
 
 @on(NumpyOfGpu)

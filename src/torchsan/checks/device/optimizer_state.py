@@ -7,9 +7,9 @@ from torchsan.checks.labels import finding, label, labels, where
 from torchsan.compat.internals import tree_leaves
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import OPTIMIZER_STATE
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.optimizers import history_of
-from torchsan.probe.origins import origin_of
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.loop.optimizers import history_of
+from torchsan.probe.tensors.origins import origin_of
 
 
 @on(MixedDevices, before="dataparallel.unsplit_argument")

@@ -4,9 +4,9 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import LOADED_ONTO_OTHER_GPU
-from torchsan.probe.frames import Site
-from torchsan.probe.happenings import Collective, Exit, LoadedOntoGpu
-from torchsan.probe.loop_events import Step
+from torchsan.probe.code.frames import Site
+from torchsan.probe.events.loop import Step
+from torchsan.probe.events.program import Collective, Exit, LoadedOntoGpu
 
 
 class OtherRanksGpu:
@@ -25,10 +25,10 @@ class OtherRanksGpu:
             self._own.update(tensor.get_device() for tensor in collective.tensors[:1] if tensor.is_cuda)
 
     @on(Step, Exit)
-    def went_on(self, happening: Step | Exit) -> Finding | None:
+    def went_on(self, event: Step | Exit) -> Finding | None:
         """Report a load onto another GPU, now that a step or a collective has shown which are the rank's own."""
-        if self._loads and isinstance(happening, Step):
-            groups = happening.optimizer.param_groups
+        if self._loads and isinstance(event, Step):
+            groups = event.optimizer.param_groups
             self._own.update(p.get_device() for group in groups for p in group["params"] if p.is_cuda)
         while self._loads and self._own:
             (index, site), is_received = self._loads.popitem()

@@ -4,8 +4,8 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import OUT_OF_MEMORY
-from torchsan.probe.faults import Holder, OutOfMemory
-from torchsan.probe.sizes import in_units
+from torchsan.probe.events.faults import Holder, OutOfMemory
+from torchsan.probe.tensors.sizes import in_units
 
 MOST_LINES = 4
 LEAST_SHARE = 0.02

@@ -10,11 +10,11 @@ from torchsan.checks.edits import with_device
 from torchsan.checks.labels import device_name, finding, label, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import OUTPUT_LEFT_GPU
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.happenings import ModuleReturn
-from torchsan.probe.origins import Origin, origin_of
-from torchsan.probe.parallel_call import ParallelFailure
-from torchsan.probe.scene import Scene
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.dataparallel.parallel_call import ParallelFailure
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.events.program import ModuleReturn
+from torchsan.probe.tensors.origins import Origin, origin_of
 from torchsan.probe.values import tensors_in
 
 

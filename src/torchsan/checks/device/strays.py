@@ -12,11 +12,11 @@ from torchsan.checks.edits import TAKE_NO_DEVICE
 from torchsan.checks.labels import device_name, finding, label, labels, name_of, where
 from torchsan.compat.internals import plain_attributes, tree_leaves
 from torchsan.findings import Finding, Label, Rule
-from torchsan.probe import data_parallel
-from torchsan.probe.device_names import device_names
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.origins import CPU, How, Origin, origin_of
-from torchsan.probe.scene import Scene
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.tensors.device_names import device_names
+from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of
 
 
 class Holder(NamedTuple):

@@ -6,9 +6,9 @@ from torchsan.checks.edits import as_buffer
 from torchsan.checks.labels import label, labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import UNMOVED_ATTRIBUTE, UNREGISTERED_MODULE
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.modules import assignment_of
-from torchsan.probe.origins import NOTEWORTHY, Attribute, How, origin_of
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.loop.modules import assignment_of
+from torchsan.probe.tensors.origins import NOTEWORTHY, Attribute, How, origin_of
 
 NOT_MOVED = "`model.to(...)` moves parameters, buffers and submodules, and nothing else"
 

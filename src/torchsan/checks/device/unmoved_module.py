@@ -7,9 +7,9 @@ from torchsan.checks.device.strays import origin_label, stray_in
 from torchsan.checks.labels import label, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import UNMOVED_MODULE
-from torchsan.probe.faults import MixedDevices
-from torchsan.probe.frames import Site
-from torchsan.probe.origins import CPU, How, Origin, origin_of
+from torchsan.probe.code.frames import Site
+from torchsan.probe.events.faults import MixedDevices
+from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of
 
 
 @on(MixedDevices, before="device.mixed_operands")

@@ -4,7 +4,7 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label, label_at
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import WRONG_GENERATOR
-from torchsan.probe.faults import WrongGenerator
+from torchsan.probe.events.faults import WrongGenerator
 
 
 @on(WrongGenerator)

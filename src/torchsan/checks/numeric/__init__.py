@@ -1,6 +1,6 @@
 """Findings for the NaNs, infinities and exploding scale that `torchsan.numeric` detects."""
 
 from torchsan.checks.check import Covered
-from torchsan.probe.loop_events import Step
+from torchsan.probe.events.loop import Step
 
 COVERED = Covered((Step,))

@@ -9,9 +9,9 @@ from torchsan.checks.numeric.words import number
 from torchsan.findings import Finding, remedies
 from torchsan.findings.chart import Chart, Series
 from torchsan.findings.rules.numeric import EXPLODING_SCALE
-from torchsan.numeric.growth import Explosion, History, LayerGrowth
-from torchsan.probe import optimizers
-from torchsan.probe.modules import assignment_of
+from torchsan.numeric.scale.growth import Explosion, History, LayerGrowth
+from torchsan.probe.loop import optimizers
+from torchsan.probe.loop.modules import assignment_of
 
 LARGE_INPUT = 30
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from torchsan.checks.numeric.words import dtype_of, number
-from torchsan.numeric.births import Birth, Operation
 from torchsan.numeric.measure import Extent
+from torchsan.numeric.nan.sources import Birth, Operation
 
 
 class Mechanism(NamedTuple):

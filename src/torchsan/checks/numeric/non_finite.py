@@ -12,9 +12,9 @@ from torchsan.checks.numeric.words import called, dtype_of, harm_of, inputs_of, 
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules import numeric as rules
 from torchsan.numeric import updates
-from torchsan.numeric.births import Birth, Way
-from torchsan.numeric.troubles import Harm, NonFinite, NonFiniteError
-from torchsan.probe import optimizers
+from torchsan.numeric.events import Harm, NonFinite, NonFiniteError
+from torchsan.numeric.nan.sources import Birth, Way
+from torchsan.probe.loop import optimizers
 
 
 @on(NonFiniteError)

@@ -2,9 +2,9 @@
 
 import math
 
-from torchsan.numeric.births import Operation
+from torchsan.numeric.events import Harm, NonFinite
 from torchsan.numeric.measure import Extent
-from torchsan.numeric.troubles import Harm, NonFinite
+from torchsan.numeric.nan.sources import Operation
 
 
 def number(value: float) -> str:

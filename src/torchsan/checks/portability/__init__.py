@@ -4,7 +4,7 @@ import torch
 
 from torchsan.checks.check import Covered
 from torchsan.probe import core
-from torchsan.probe.happenings import Crash, Exit
-from torchsan.probe.loop_events import Step
+from torchsan.probe.events.loop import Step
+from torchsan.probe.events.program import Crash, Exit
 
 COVERED = Covered((Step, Crash, Exit), lambda: core.current.options.virtual_gpus and torch.cuda.is_initialized())

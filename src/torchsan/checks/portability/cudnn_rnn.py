@@ -4,7 +4,7 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label_at, labels, name_of
 from torchsan.findings import Finding
 from torchsan.findings.rules.portability import RNN_BACKWARD_IN_EVAL, RNN_DOUBLE_BACKWARD, RNN_STRIDED_STATE
-from torchsan.probe.faults import RnnBackwardInEval, RnnDoubleBackward, StridedRnnState
+from torchsan.probe.events.faults import RnnBackwardInEval, RnnDoubleBackward, StridedRnnState
 
 WITHOUT_CUDNN = "run the RNN's forward inside `with torch.backends.cudnn.flags(enabled=False):`"
 

@@ -9,10 +9,10 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label, labels, name_of
 from torchsan.findings import Finding, Label
 from torchsan.findings.rules.portability import DEVICE_SIDE_ASSERT, INDEX_OUT_OF_RANGE
-from torchsan.probe import data_parallel
-from torchsan.probe.faults import AnonymousAssert, DeviceAssert
-from torchsan.probe.modules import assignment_of
-from torchsan.probe.parallel_call import ParallelCall, ParallelFailure
+from torchsan.probe.dataparallel import data_parallel
+from torchsan.probe.dataparallel.parallel_call import ParallelCall, ParallelFailure
+from torchsan.probe.events.faults import AnonymousAssert, DeviceAssert
+from torchsan.probe.loop.modules import assignment_of
 
 NO_RECOVERY = (
     "CUDA says only `device-side assert triggered`, at some later line, and every call after that fails too: "

@@ -6,7 +6,7 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding
 from torchsan.findings import Finding, remedies
 from torchsan.findings.rules.portability import KNOWN_KERNEL_DEFECT
-from torchsan.probe.defects import DefectExposed
+from torchsan.probe.cuda.defects import DefectExposed
 
 REMEDIES = {"multilabel_margin_loss": remedies.MULTILABEL_MARGIN_LOSS}
 

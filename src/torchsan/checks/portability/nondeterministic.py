@@ -4,7 +4,7 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label_at
 from torchsan.findings import Finding
 from torchsan.findings.rules.portability import NONDETERMINISTIC_KERNEL
-from torchsan.probe.faults import Nondeterministic
+from torchsan.probe.events.faults import Nondeterministic
 
 ALLOW = "allow it with `torch.use_deterministic_algorithms(True, warn_only=True)`"
 ALTERNATIVES = {

@@ -11,8 +11,8 @@ from torchsan.findings.rules.portability import (
     REFUSED_BY_NCCL,
     UNSUPPORTED_DTYPE,
 )
-from torchsan.probe.faults import BannedInAutocast, MissingKernel, NoAttentionBackend, RefusedByNccl
-from torchsan.probe.happenings import CompileSkipped, StoodIn
+from torchsan.probe.events.faults import BannedInAutocast, MissingKernel, NoAttentionBackend, RefusedByNccl
+from torchsan.probe.events.program import CompileSkipped, StoodIn
 
 NCCL_LACKS = {
     "strided": ("is given {}, which is not contiguous", "pass a `.contiguous()` copy, and read the result from that"),

@@ -10,7 +10,7 @@ from torchsan.checks.labels import label, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.replica import SAME_SHUFFLE
 from torchsan.probe.distributed import rank
-from torchsan.probe.loaders import TrainingPass, creation_of
+from torchsan.probe.loop.loaders import TrainingPass, creation_of
 
 BEYOND_CHANCE = 8
 """This many samples do not come twice in one order by chance."""

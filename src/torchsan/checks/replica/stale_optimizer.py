@@ -9,11 +9,11 @@ from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.replica import STALE_OPTIMIZER
 from torchsan.probe import core
+from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import When
-from torchsan.probe.frames import user_stack
-from torchsan.probe.loop_events import BeforeUpdate
-from torchsan.probe.optimizers import all_optimizers, history_of, parameters_of
-from torchsan.probe.progress import Progress
+from torchsan.probe.events.loop import BeforeUpdate
+from torchsan.probe.loop.optimizers import all_optimizers, history_of, parameters_of
+from torchsan.probe.loop.progress import Progress
 
 
 class StaleOptimizer:

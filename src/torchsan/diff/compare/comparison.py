@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchsan.diff.compare import differences, overview, wrong_results
-from torchsan.diff.compare.partings import DATA, GIVEN, Parting
+from torchsan.diff.compare.first_difference import DATA, GIVEN, Parting
 from torchsan.diff.compare.scans import Scan, scan
 from torchsan.diff.compare.sides import Side, is_same_setup, mismatch, pairs
 from torchsan.findings import Finding, Outcome, Problem, Verdict

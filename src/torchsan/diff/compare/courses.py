@@ -6,7 +6,7 @@ This rests on the summaries, which the size cap does not end.
 import statistics
 from collections.abc import Iterator
 
-from torchsan.diff.compare.partings import Parting
+from torchsan.diff.compare.first_difference import Parting
 from torchsan.recordings import MarkKind, Moment, Phase, Place
 from torchsan.recordings.reading import Process
 

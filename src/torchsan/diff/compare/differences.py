@@ -1,6 +1,6 @@
 """The findings for differences that float64 does not settle."""
 
-from torchsan.diff.compare.partings import DifferentResult, Parting
+from torchsan.diff.compare.first_difference import DifferentResult, Parting
 from torchsan.diff.compare.sides import Side, label
 from torchsan.findings import Divergence, Finding, Label, Rule
 from torchsan.findings.rules import divergence

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 from torchsan.diff.compare import gaps
-from torchsan.diff.compare.partings import COARSE_LOSS, TOLERANCES, Parting, parting_at
+from torchsan.diff.compare.first_difference import COARSE_LOSS, TOLERANCES, Parting, parting_at
 from torchsan.recordings import Mark, MarkKind, Phase, StepPrints
 from torchsan.recordings.reading import Process
 from torchsan.recordings.records import COPIES, MOST_OUTPUTS_OF_A_LINE

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from torchsan.diff.compare import courses, gaps
-from torchsan.diff.compare.partings import Parting, parting_at
+from torchsan.diff.compare.first_difference import Parting, parting_at
 from torchsan.recordings import Mark, MarkKind, Part, StepPrints, Update
 from torchsan.recordings.reading import Process
 

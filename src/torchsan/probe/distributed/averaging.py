@@ -5,13 +5,13 @@ import weakref
 import torch
 from torch import nn
 
-from torchsan.events.ranks import Rewrote
 from torchsan.probe import bus
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.fingerprints import digest_of, fingerprints
-from torchsan.probe.happenings import RankLeaving
-from torchsan.probe.loop_events import BeforeUpdate, ModelCall
-from torchsan.probe.origins import PLAIN_TYPES
+from torchsan.probe.events.loop import BeforeUpdate, ModelCall
+from torchsan.probe.events.program import RankLeaving
+from torchsan.probe.tensors.origins import PLAIN_TYPES
+from torchsan.runlog.ranks import Rewrote
 
 MOST_RECORDS = 64
 

@@ -14,15 +14,15 @@ import torch.distributed as dist
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
 from torchsan.compat.internals import ENGINE_CODE, at_end_of_backward, is_in_backward
-from torchsan.events.ranks import Waited
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Owner, outward, owner_of
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.terms import OPERATORS, terms_of
-from torchsan.probe.frames import Owner, outward, owner_of
-from torchsan.probe.happenings import Collective
+from torchsan.probe.events.program import Collective
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
+from torchsan.runlog.ranks import Waited
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
 DDP_FILE = os.path.join("nn", "parallel", "distributed.py")

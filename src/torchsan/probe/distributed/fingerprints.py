@@ -8,7 +8,7 @@ import torch
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import core
-from torchsan.probe.readings import Readings, read_now
+from torchsan.probe.loop.readings import Readings, read_now
 
 AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PRIME = 2**53 - 111

@@ -3,10 +3,10 @@
 import torch
 
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.distributed import rank
-from torchsan.probe.frames import Stack, user_stack
-from torchsan.probe.loop_events import Backward, Batch, ModelCall, ModelFailed, NoBatch
-from torchsan.probe.progress import Progress
+from torchsan.probe.events.loop import Backward, Batch, ModelCall, ModelFailed, NoBatch
+from torchsan.probe.loop.progress import Progress
 
 
 class Landmarks:

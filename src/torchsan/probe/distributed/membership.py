@@ -10,14 +10,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from torchsan.events.ranks import Joined, RankWriter
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
-from torchsan.probe.frames import Stack, user_stack
-from torchsan.probe.happenings import Crash, Exit, RankLeaving
+from torchsan.probe.events.program import Crash, Exit, RankLeaving
 from torchsan.probe.patches import Patches
+from torchsan.runlog.ranks import Joined, RankWriter
 
 WITHOUT_PEERS = ("fake", "mpi")
 """These backends have no store that the ranks share."""

@@ -8,11 +8,12 @@ from collections import deque
 from typing import Any
 
 from torchsan.compat.internals import is_in_backward
-from torchsan.events.marks import outline
-from torchsan.events.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
-from torchsan.events.secrets import KnownValues, known_values
-from torchsan.probe import core, source
-from torchsan.probe.frames import Owner, Site, Stack, outward, owner_of, user_stack
+from torchsan.probe import core
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Owner, Site, Stack, outward, owner_of, user_stack
+from torchsan.runlog.marks import outline
+from torchsan.runlog.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
+from torchsan.runlog.secrets import KnownValues, known_values
 
 MOST_LANDMARKS = 48
 MOST_KEY_CHARACTERS = 80

@@ -12,23 +12,25 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Stepped
-from torchsan.probe import bus, core, edits, loaders
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.averaging import Averaging
 from torchsan.probe.distributed.fingerprints import digest_of, fingerprints, hand_in_fingerprints
 from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
-from torchsan.probe.frames import Stack, user_stack
-from torchsan.probe.happenings import Collective, RankLeaving, StateLoaded
-from torchsan.probe.loop_events import SchedulerStepped, Step
-from torchsan.probe.modules import assignments_along
-from torchsan.probe.optimizers import parameters_of
-from torchsan.probe.origins import PLAIN_TYPES, origin_of, storages_of
+from torchsan.probe.events.loop import SchedulerStepped, Step
+from torchsan.probe.events.program import Collective, RankLeaving, StateLoaded
+from torchsan.probe.loop import loaders
+from torchsan.probe.loop.modules import assignments_along
+from torchsan.probe.loop.optimizers import parameters_of
+from torchsan.probe.loop.progress import Phase, Progress
+from torchsan.probe.loop.readings import Readings
 from torchsan.probe.patches import Patches
-from torchsan.probe.progress import Phase, Progress
-from torchsan.probe.readings import Readings
+from torchsan.probe.tensors import edits
+from torchsan.probe.tensors.origins import PLAIN_TYPES, origin_of, storages_of
 from torchsan.probe.values import tensors_in
+from torchsan.runlog.ranks import ChoseToDiffer, Fed, ModelDefined, Stepped
 
 EVERY_STEP_UNTIL, THEN_EVERY = 256, 64
 BATCHES_COMPARED = 6

@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchsan.events.secrets.literals import IN_CODE, IN_STRING
 from torchsan.findings import Label
+from torchsan.runlog.secrets.literals import IN_CODE, IN_STRING
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.While)

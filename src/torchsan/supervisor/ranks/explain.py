@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchsan.events.ranks import Issued
 from torchsan.findings import Finding, remedies
 from torchsan.findings.rules import collective as rules
+from torchsan.runlog.ranks import Issued
 from torchsan.supervisor.ranks.branches import Branch
 from torchsan.supervisor.ranks.model import Rank, RankCall, Stack, place_of
 from torchsan.supervisor.ranks.parting import where_they_parted

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from torchsan.events.ranks import Issued, Left, Record
 from torchsan.findings import Label
+from torchsan.runlog.ranks import Issued, Left, Record
 
 Stack = tuple[Label, ...]
 """The user's frames, outermost first."""

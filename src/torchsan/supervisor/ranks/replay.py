@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from torchsan.events.ranks import GroupDefined, Issued, Left, Recap, Record, StackDefined, Waited
 from torchsan.findings import Label
+from torchsan.runlog.ranks import GroupDefined, Issued, Left, Recap, Record, StackDefined, Waited
 from torchsan.stored.typed_json import parse
 from torchsan.supervisor.ranks.model import Group, Meeting, Rank, RankCall, Stack, place_of
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from torchsan.events.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Rewrote, Stepped
 from torchsan.findings import Finding, Label, Rule, remedies
 from torchsan.findings.rules import replica as rules
+from torchsan.runlog.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Rewrote, Stepped
 from torchsan.supervisor.ranks.explain import AGREE
 from torchsan.supervisor.ranks.model import Group, Rank, Stack
 from torchsan.supervisor.ranks.parting import branches_to, ranked

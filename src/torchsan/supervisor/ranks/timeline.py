@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterator
 
-from torchsan.events.ranks import Left
 from torchsan.findings.timeline import Lane, Moment, Timeline
+from torchsan.runlog.ranks import Left
 from torchsan.supervisor.ranks.model import Rank, RankCall
 from torchsan.supervisor.ranks.replay import Job
 from torchsan.supervisor.ranks.wording import describe, place

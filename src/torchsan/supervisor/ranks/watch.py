@@ -5,11 +5,11 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from torchsan.events import RunDirectory
-from torchsan.events.layout import node_of
-from torchsan.events.ranks import Joined, RankReader, rank_logs
-from torchsan.events.sources import kept_source
 from torchsan.findings import Coverage, Finding, Outcome, Problem
+from torchsan.runlog import RunDirectory
+from torchsan.runlog.layout import node_of
+from torchsan.runlog.ranks import Joined, RankReader, rank_logs
+from torchsan.runlog.sources import kept_source
 from torchsan.stored.files import Unreadable
 from torchsan.supervisor.ranks.explain import finding_for, status_note
 from torchsan.supervisor.ranks.model import Rank

@@ -3,8 +3,8 @@
 import os
 from dataclasses import replace
 
-from torchsan.events.ranks import Left
 from torchsan.findings import Label, ranges
+from torchsan.runlog.ranks import Left
 from torchsan.supervisor.ranks.model import RankCall, Stack
 
 HIDDEN = {

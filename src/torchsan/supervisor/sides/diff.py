@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torchsan.config.sides import SideSettings
 from torchsan.diff.compare import Comparison
-from torchsan.events import RunDirectory
 from torchsan.findings import Verdict
+from torchsan.runlog import RunDirectory
 from torchsan.supervisor.run_dirs import automatic_run_directory
 from torchsan.supervisor.sides.record import Program, Say, empty_folder
 from torchsan.supervisor.sides.spec import spec_under

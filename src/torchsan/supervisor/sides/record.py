@@ -12,12 +12,12 @@ from torchsan.config.errors import UsageError
 from torchsan.config.settings import script_in
 from torchsan.config.sides import SideSettings
 from torchsan.diff.compare import Side, overview
-from torchsan.events.marks import marked
-from torchsan.events.secrets import command_without_secrets
 from torchsan.findings import Verdict
 from torchsan.recordings import Manifest, Order, Summary
 from torchsan.recordings.reading import Recording
 from torchsan.recordings.recording import SUMMARY
+from torchsan.runlog.marks import marked
+from torchsan.runlog.secrets import command_without_secrets
 from torchsan.stored.files import Unreadable
 from torchsan.stored.typed_json import read_record
 from torchsan.supervisor.reruns import Reruns

@@ -1,0 +1,1 @@
+"""Cut a faulty call down, and store it so that it can be sent on."""

@@ -1,0 +1,1 @@
+"""Write a recording of a run. Read `recorder` first."""

@@ -1,0 +1,58 @@
+"""Put a side's settings into force in a probe, and record its run, for `diff`, `record` and `replay`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+
+from torchsan import virtual
+from torchsan.compat.interception import COMPILER, compile_with_eager_draws
+from torchsan.config.sides import SideSettings
+from torchsan.diff.record import op_hooks, settings
+from torchsan.diff.record.recorder import OpRecorder
+from torchsan.diff.record.seedings import Seedings
+from torchsan.diff.record.shared_random import Draws
+from torchsan.diff.record.step_marks import Milestones
+from torchsan.diff.record.writer import Journal
+from torchsan.imports import AfterImport
+from torchsan.probe import bus
+from torchsan.probe.core import Probe
+from torchsan.probe.events.program import Exit
+from torchsan.recordings import Order
+from torchsan.virtual.machine import generators
+from torchsan.virtual.ops import kernels
+
+
+def install(probe: Probe) -> None:
+    order, patches = Order(**json.loads(probe.options.recording or "")), probe.patches
+    if probe.options.virtual_gpus:  # Every side draws from the CPU's generator.
+        patches.set(generators, draw=lambda call, origin: op_hooks.seen_through(call.operator.name, call.run))
+        patches.set(virtual.optimizers, may_skip_kernels=False)
+    settings.apply(probe, SideSettings(tuple(order.settings)))
+    if order.folder is not None:
+        _record(probe, Journal(order.folder, order.cap), order.settings)
+
+
+def _record(probe: Probe, journal: Journal, words: list[str]) -> None:
+    patches = probe.patches
+    recorder = OpRecorder(journal, Draws(patches), words)
+    Milestones(recorder, probe.options.steps).subscribe()
+    recorder.outputs.install(patches)
+    op_hooks.install(patches, recorder.observe, kernels.kernel_for if probe.options.virtual_gpus else None)
+    bus.subscribe(Exit, lambda _: recorder.finish())
+    probe.after_fork.append(journal.begin)
+
+    def exit_at_once(original: Callable[..., None], /, *args: int, **kwargs: int) -> None:
+        with recorder.guard:
+            recorder.finish()
+        original(*args, **kwargs)
+
+    patches.wrap(os, "_exit", exit_at_once)
+
+    def watch_compiler(_: object) -> None:
+        journal.summary.is_compiled = True
+        compile_with_eager_draws()
+
+    hook = AfterImport({"numpy.random": Seedings(patches, recorder).watch, COMPILER: watch_compiler})
+    hook.install()
+    patches.on_undo(lambda: sys.meta_path.remove(hook))

@@ -1,0 +1,1 @@
+"""Replay a tape to find the first non-finite value."""

@@ -1,0 +1,119 @@
+"""Trace a non-finite batch within the process that fetches it, and keep the result until the batch does harm."""
+
+import io
+import marshal
+import pickle
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import replace
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+from torch.utils.data._utils import fetch
+
+from torchsan.numeric import inputs
+from torchsan.numeric.measure import bad_places, extent_of, non_finite
+from torchsan.numeric.nan.sources import BatchRow, Birth, Operation, Way
+from torchsan.numeric.tape.calls import Tape, Tapes
+from torchsan.numeric.tape.recorder import active_recorder
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import caller
+from torchsan.probe.loop.function_mode import unwatched
+from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_in
+
+MOST_SEARCHES = 16
+"""For each field of a batch. Where NaN stands for missing data, every batch has some."""
+Signature = tuple[object, ...]
+Search = Callable[[Tape, Tensor], Birth | None]
+
+
+def birth_of_batch(tensor: Tensor) -> Birth | None:
+    """By its looks, because a batch is copied on its way from a worker."""
+    signature = _signature(tensor)
+    return next((birth for other, birth in reversed(core.of_episode(Batches).recent) if other == signature), None)
+
+
+def _signature(tensor: Tensor) -> Signature:
+    return tuple(tensor.shape), tensor.dtype, bad_places(tensor)
+
+
+class _Parcel:
+    """Arrives in the main process as the batch itself."""
+
+    def __init__(self, batch: Any, births: list[tuple[Signature, Birth]]) -> None:
+        self._batch, self._births = batch, io.BytesIO()
+        pickler = pickle.Pickler(self._births)
+        pickler.dispatch_table = {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
+        pickler.dump(births)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpack, (self._batch, self._births.getvalue())
+
+
+def _unpack(batch: Any, births: bytes) -> Any:
+    core.of_episode(Batches).recent.extend(pickle.loads(births))
+    return batch
+
+
+class Batches:
+    search: Search
+    """Set by the watch."""
+
+    def __init__(self) -> None:
+        self.recent: deque[tuple[Signature, Birth]] = deque(maxlen=256)
+        self._tapes = core.of_episode(Tapes)
+        self._searches: Counter[int] = Counter()
+
+    def fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+        if self._tapes.obstacle:
+            return original(fetcher, indices)
+        inputs.start_afresh()
+        number = fetcher._torchsan_count = getattr(fetcher, "_torchsan_count", -1) + 1
+        tape = Tape()
+        if (recorder := active_recorder()) is None:
+            batch = original(fetcher, indices)
+        else:
+            tapes, recorder.tapes = recorder.tapes, Tapes(tape)
+            try:
+                batch = original(fetcher, indices)
+            finally:
+                recorder.tapes = tapes
+        frame, worker = caller(), get_worker_info()
+        if frame is None or frame.f_code.co_name != "_worker_loop":
+            worker = None
+        try:
+            births = unwatched(
+                self._trace, tape, batch, number * worker.num_workers + worker.id if worker else number, indices
+            )
+            if births and worker:
+                return _Parcel(batch, births)
+            self.recent.extend(births)
+        except Exception as error:
+            bus.publish(bus.ListenerFailed(error))
+        return batch
+
+    def _trace(self, tape: Tape, batch: Any, number: int, indices: Any) -> list[tuple[Signature, Birth]]:
+        births = []
+        on_host = [tensor for tensor in tensors_in(batch) if torch._C.TensorBase.is_cpu.__get__(tensor)]  # type: ignore[attr-defined]
+        for tensor in non_finite(on_host):
+            field = next(position for position, each in enumerate(on_host) if each is tensor)
+            self._searches[field] += 1
+            birth = self.search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
+            if birth is None:
+                birth = Birth(Way.DATA, Operation("", "", None), extent_of(tensor))
+                birth.numpy_error = inputs.numpy_error_behind(tensor, birth.made)
+            place = bad_places(tensor)[0]
+            is_batched = isinstance(indices, list) and tensor.shape[:1] == (len(indices),)
+            index = indices[place[0]] if is_batched else indices
+            row = BatchRow(number, place[0] if is_batched else None, index if isinstance(index, int | str) else None)
+            births.append((_signature(tensor), replace(birth, batch=row, tensor=None, mask=None)))
+        return births
+
+
+def install(patches: Patches) -> None:
+    for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
+        patches.wrap(fetcher, "fetch", lambda *args: core.of_episode(Batches).fetch(*args))

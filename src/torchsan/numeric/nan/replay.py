@@ -1,0 +1,226 @@
+"""Run a tape again on stand-ins for its tensors, under the inspector. No line of the script's own loop runs."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsan.compat.internals import MODULE_CALL_CODE, TensorBase
+from torchsan.compat.modes import only_default_device
+from torchsan.numeric.measure import bad_places, extent_of, non_finite
+from torchsan.numeric.models import Models
+from torchsan.numeric.nan.replay_mode import CannotReplay, Inspector, earliest
+from torchsan.numeric.nan.sources import Birth, Operation, Way
+from torchsan.numeric.tape import call_state
+from torchsan.numeric.tape.calls import SEQUENCES, Tape, TapedCall, Value, values_in
+from torchsan.numeric.tape.module_calls import StockModule
+from torchsan.probe import bus
+from torchsan.probe.code.frames import Owner, Site, outward, owner_of
+from torchsan.probe.tensors.origins import storage_of
+from torchsan.virtual.machine.thread_state import placed
+
+
+class Replay:
+    def __init__(self, models: Models, *, poisons_empty: bool = False) -> None:
+        self.inspector = Inspector(self._locate, poisons_empty=poisons_empty)
+        self.obstacle: str | None = None
+        """Why the first call that could not be replayed failed."""
+        self._models = models
+        self._call: TapedCall | None = None
+        self._results: dict[int, Tensor] = {}
+        self._kept: dict[int, Tensor] = {}
+        """By the id of the Value."""
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        """By the id of the real tensor, which is kept with it."""
+        self._memories: dict[int, Tensor] = {}
+        self._twins: dict[int, tuple[nn.Module, nn.Module]] = {}
+
+    def run(self, tape: Tape, needed: Sequence[Value] = ()) -> None:
+        """The results that are `needed` stay, even if the script's own are gone."""
+        self._kept |= tape.kept
+        for reference, copy in tape.copies.values():
+            if copy is not None and (storage := reference()) is not None:
+                self._memories.setdefault(id(storage), copy.clone())
+        last_uses = {
+            id(value): position
+            for position, call in enumerate(tape.calls)
+            for value in values_in((call.results, call.args, call.kwargs))
+        }
+        last_uses.update(dict.fromkeys(map(id, needed), -1))
+        for position, call in enumerate(list(tape.calls)):
+            self._call = call
+            try:
+                self._bind(call.results, self._run_call(call))
+            except Exception as error:
+                self._fall_back_on_real_results(call, error)
+            for value in values_in((call.results, call.args, call.kwargs)):
+                if last_uses.get(id(value)) == position and value() is None:
+                    self._results.pop(id(value), None)
+        self._call = None
+        for value in tape.values.values():  # The next tape takes these from outside.
+            if (real := value()) is not None and real.grad_fn is not None and id(value) in self._results:
+                self._stand_ins[id(real)] = real, self._results[id(value)]
+
+    def birth_of(self, value: Value) -> Birth | None:
+        """Of what is non-finite in the tensor as the tape left it."""
+        tensor = self.resolve(value)
+        if value.is_result and extent_of(tensor).is_finite:
+            # A stock module updates the stand-in for its buffer, even for one that was made on this tape.
+            return self.inspector.birth_of(self._stand_ins[id(value())][1]) if id(value()) in self._stand_ins else None
+        return self.inspector.birth_of(tensor)
+
+    def birth_in_backward(self, outputs: Sequence[Value], seeds: Any, spoiled: Sequence[Tensor]) -> Birth | None:
+        """Of what reaches the gradients, those of the spoiled parameters if any."""
+        roots = [self.resolve(value) for value in outputs]
+        leaves = _leaves_behind(roots)
+        self.inspector.latest = None
+        try:
+            with self.inspector:
+                gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        except Exception as error:
+            self._note(error)
+            return self.inspector.latest
+        wanted = {id(self._stand_ins[id(real)][1]) for real in spoiled if id(real) in self._stand_ins}
+        pairs = [(leaf, gradient) for leaf, gradient in zip(leaves, gradients, strict=True) if gradient is not None]
+        bad = non_finite([gradient for leaf, gradient in pairs if id(leaf) in wanted or not wanted])
+        return earliest(filter(None, map(self.inspector.birth_of, bad)))
+
+    def resolve(self, named: Any) -> Any:
+        if isinstance(named, Value):
+            if (result := self._results.get(id(named))) is not None:
+                return result
+            if (real := named()) is None and (real := self._kept.get(id(named))) is None:
+                raise CannotReplay("a tensor that it needs is gone")
+            return self._stand_in(real)
+        if type(named) in SEQUENCES:
+            return type(named)(map(self.resolve, named))
+        if isinstance(named, tuple) and hasattr(named, "_fields"):
+            return tuple.__new__(type(named), map(self.resolve, named))
+        return named.clone_state() if isinstance(named, torch.Generator) else named
+
+    def _run_call(self, call: TapedCall) -> Any:
+        function = self._twin_of(call.function) if isinstance(call.function, StockModule) else call.function
+        args, kwargs = self.resolve(call.args), {key: self.resolve(each) for key, each in call.kwargs.items()}
+        if call.randomness is not None:
+            call.randomness.restore()
+        with contextlib.ExitStack() as stack:
+            if call.scope and call.scope.device is not None:
+                stack.enter_context(torch.cuda.device(call.scope.device))
+            for context in torch.set_grad_enabled(call.has_grad), call_state.under(call.autocast), self.inspector:
+                stack.enter_context(context)
+            result = placed(call.placement, function, *args, **kwargs) if call.placement else function(*args, **kwargs)
+        return args[0] if result is None and args else result
+
+    def _bind(self, named: Any, result: Any) -> None:
+        if isinstance(named, Value) and isinstance(result, Tensor):
+            self._results[id(named)] = result
+        elif isinstance(named, list):
+            for each, part in zip(named, result, strict=False):
+                self._bind(each, part)
+
+    def _fall_back_on_real_results(self, call: TapedCall, error: Exception) -> None:
+        """The rest of the tape can go on from a result that is still alive."""
+        self._note(error)
+        for value in values_in(call.results):
+            with contextlib.suppress(CannotReplay):
+                if (real := value()) is not None and not (made := extent_of(real)).is_finite:
+                    birth = Birth(
+                        Way.OUTSIDE, self._locate(call.name, None), made, place=bad_places(real)[0], tensor=real
+                    )
+                    self.inspector.blame(self._stand_in(real), birth)
+
+    def _note(self, error: Exception) -> None:
+        reason = (
+            str(error)
+            if isinstance(error, CannotReplay)
+            else f"`{self._call.name if self._call else 'backward'}` failed"
+        )
+        self.obstacle = self.obstacle or reason
+
+    def _stand_in(self, real: Tensor) -> Tensor:
+        """It shares the real tensor's memory unless the tape wrote to that, and nothing else."""
+        if id(real) not in self._stand_ins:
+            storage = storage_of(real)
+            if real.layout is torch.strided and (storage is None or (real.numel() and not storage.nbytes())):
+                raise CannotReplay("a tensor that it needs is sharded or wrapped")
+            memory = self._memories.get(id(storage))
+            if memory is None or memory.dtype != real.dtype:
+                memory, stand_in = None, TensorBase.data.__get__(real)
+            else:
+                stand_in = memory.as_strided(real.shape, real.stride(), real.storage_offset()).detach()
+            self.inspector.stands_for(stand_in, real, is_copy=memory is not None)
+            self._stand_ins[id(real)] = real, stand_in.requires_grad_() if real.requires_grad else stand_in
+        return self._stand_ins[id(real)][1]
+
+    def _twin_of(self, stock: StockModule) -> nn.Module:
+        if (module := stock.get()) is None:
+            raise CannotReplay("a module that it needs is gone")
+        twin = self._twin(module)
+        return twin if twin.training == stock.was_training else twin.train(stock.was_training)
+
+    def _twin(self, module: nn.Module) -> nn.Module:
+        def mirrored(held: Any) -> Any:
+            if type(held) is list:
+                return list(map(mirrored, held))
+            if isinstance(held, nn.Module):
+                return self._twin(held)
+            return self._stand_in(held) if isinstance(held, Tensor) else held
+
+        twin = object.__new__(type(module))
+        for name, held in vars(module).items():
+            is_table = name in ("_parameters", "_buffers", "_modules")
+            vars(twin)[name] = {key: mirrored(each) for key, each in held.items()} if is_table else mirrored(held)
+        self._twins[id(twin)] = twin, module
+        return twin
+
+    def _locate(self, operator: str, frame: FrameType | None) -> Operation:
+        """The innermost stock module, or line of the user's Function, that the replayed call has reached."""
+        call, module, site = self._call, None, None
+        for each in outward(frame):
+            if each.f_code in (Replay._run_call.__code__, Replay.birth_in_backward.__code__):
+                break
+            if module is None and each.f_code is MODULE_CALL_CODE:
+                module = self._twins.get(id(each.f_locals["self"]), (None, None))[1]
+            if site is None and owner_of(each.f_code.co_filename) is Owner.USER:
+                site = Site(each.f_code, each.f_lasti)
+        if call is None:
+            return Operation(operator, operator, site)
+        function = call.name if module is None else type(module).__name__
+        if module is None and call.scope:
+            module = call.scope.module()
+        return Operation(
+            operator, function, site or call.site, None if module is None else self._models.path_of(module)
+        )
+
+
+@contextlib.contextmanager
+def no_trace_left() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for context in (
+            only_default_device(),
+            bus.muted(),
+            torch.inference_mode(False),
+            call_state.under(()),
+            torch.autograd.set_detect_anomaly(False),
+            warnings.catch_warnings(action="ignore"),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            stack.enter_context(context)
+        stack.callback(call_state.randomness().restore)
+        yield
+
+
+def _leaves_behind(roots: Sequence[Tensor]) -> list[Tensor]:
+    waiting: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen = set(waiting)
+    for node in waiting:
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                waiting.append(earlier)
+    return [node.variable for node in waiting if node.name().endswith("AccumulateGrad")]

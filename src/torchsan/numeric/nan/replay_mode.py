@@ -1,0 +1,180 @@
+"""A dispatch mode for the replay. It follows each non-finite value from its birth, and keeps real memory unwritten."""
+
+import bisect
+import math
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchsan.compat.internals import tree_leaves, tree_map
+from torchsan.compat.modes import TorchDispatchMode, next_node_number, running_node
+from torchsan.numeric.measure import Extent, bad_places, extent_of
+from torchsan.numeric.nan.sources import Birth, Operation, Way
+from torchsan.probe.tensors.origins import storage_of, storages_of
+
+OVERWRITE_SELF = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_")
+Tainted = list[tuple[Extent, Birth]]
+
+
+class CannotReplay(Exception):
+    pass
+
+
+class Inspector(TorchDispatchMode):
+    def __init__(self, locate: Callable[[str, Any], Operation], *, poisons_empty: bool) -> None:
+        """`locate` takes an operator's name and frame."""
+        super().__init__()
+        self.latest: Birth | None = None
+        self.has_seen_empty = False
+        self._locate = locate
+        self._empty_value = math.nan if poisons_empty else 0.0
+        self._births = WeakIdKeyDictionary()
+        self._own = WeakIdKeyDictionary()
+        self._real: dict[int, Tensor] = {}
+        self._node_numbers: list[int] = []
+        self._forward: list[Operation] = []
+
+    def stands_for(self, stand_in: Tensor, real: Tensor, *, is_copy: bool) -> None:
+        storage = _memory(stand_in)
+        self._real.setdefault(id(storage), real)
+        if is_copy:
+            self._own[storage] = True
+
+    def birth_of(self, tensor: Tensor) -> Birth | None:
+        storage = _memory(tensor)
+        birth: Birth | None = None if storage is None else self._births.get(storage)
+        return birth
+
+    def blame(self, tensor: Tensor, birth: Birth) -> None:
+        if (storage := _memory(tensor)) is not None:
+            self._births[storage] = birth
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = operator.overloadpacket.__name__, kwargs or {}
+        if "c10d" in operator.namespace:
+            raise CannotReplay("a collective cannot be replayed on one rank")
+        if operator.is_view and name != "lift_fresh":
+            return operator(*args, **kwargs)
+        given = {**dict(zip((each.name for each in operator._schema.arguments), args, strict=False)), **kwargs}
+        statistics = _statistics_to_update(name, given)
+        unread = {*statistics, *(each.name for each in operator._schema.arguments if each.is_out)}
+        unread |= {"self"} if name in OVERWRITE_SELF or name.endswith("_like") or name.startswith("new_") else set()
+        leaves = tree_leaves([value for key, value in given.items() if key not in unread])
+        inputs = [(leaf, extent_of(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
+        numbers = [leaf for leaf in leaves if type(leaf) is float or (type(leaf) is int and name in TAKES_INTEGERS)]
+        operation = replace(self._locate(name, sys._getframe(1)), operands=(*(e for _, e in inputs), *numbers))
+        node, forward = running_node(), operation
+        if node is not None:
+            forward = self._forward_of(node, operation)
+        tainted = [(e, self._source(tensor, e, forward)) for tensor, e in inputs if not e.is_finite]
+
+        redirected = self._redirect_writes(operator, given, statistics)
+        values = list(given.values())
+        result = operator(*values[: len(args)], **{key: given[key] for key in kwargs})
+
+        outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if not operator._schema.is_mutable:
+            self._own.update({storage: True for output in outputs if (storage := _memory(output)) is not None})
+        elif not outputs:
+            outputs = [leaf for leaf in tree_leaves(values[0]) if isinstance(leaf, Tensor)]
+        if "empty" in name:
+            return self._fill_empty(result, operation)
+        extents = [
+            (tensor, extent_of(written)) for tensor, written in (*zip(outputs, outputs, strict=True), *redirected)
+        ]
+        operation = replace(operation, result=extents[0][1] if extents else None)
+        if node is None:
+            forward = operation
+            self._node_numbers.append(next_node_number())
+            self._forward.append(operation)
+        for tensor, made in extents:
+            if not made.is_finite:
+                self.latest = _heir(tainted, made) or _newborn(forward, operation, made, tainted, numbers)
+                self.blame(tensor, self.latest)
+                if node is not None and self.latest.derivative is None:
+                    self.latest.derivative, self.latest.leaked_by = operation, forward
+        if node is None and outputs and outputs[0].is_floating_point() and extents[0][1].is_finite:
+            for _, birth in tainted:
+                birth.masked_by = birth.masked_by or operation
+        return result
+
+    def _source(self, tensor: Tensor, extent: Extent, reader: Operation) -> Birth:
+        if (birth := self.birth_of(tensor)) is None:
+            real = self._real.get(id(_memory(tensor)))
+            is_outside = real is not None or _memory(tensor) not in self._own
+            birth = Birth(Way.OUTSIDE if is_outside else Way.WRITTEN, reader, extent, place=bad_places(tensor)[0])
+            birth.tensor = tensor if real is None else real
+            self.blame(tensor, birth)
+        return birth
+
+    def _forward_of(self, node: Any, inner: Operation) -> Operation:
+        """A node is numbered just before its operator runs, but one for a write into a view just after."""
+        position = bisect.bisect_right(self._node_numbers, node._sequence_nr()) - ("CopySlices" in node.name())
+        return self._forward[min(position, len(self._forward) - 1)] if self._forward else inner
+
+    def _redirect_writes(
+        self, operator: Any, given: dict[str, Any], statistics: list[str]
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Changes `given`, and returns each spared tensor with the one that is written in its place."""
+        redirected = []
+
+        def spare(make: Callable[[Tensor], Tensor], tensor: Any) -> Any:
+            if not isinstance(tensor, Tensor) or (make is Tensor.clone and _memory(tensor) in self._own):
+                return tensor
+            redirected.append((tensor, make(tensor)))
+            return redirected[-1][1]
+
+        for argument in operator._schema.arguments:
+            if argument.name in statistics:  # The real ones may be poisoned by now.
+                given[argument.name] = spare(torch.ones_like, given[argument.name])
+            elif argument.alias_info and argument.alias_info.is_write and argument.name in given:
+                given[argument.name] = tree_map(lambda leaf: spare(Tensor.clone, leaf), given[argument.name])
+        return redirected
+
+    def _fill_empty(self, result: Any, operation: Operation) -> Any:
+        if isinstance(result, Tensor) and result.is_floating_point() and result.layout is torch.strided:
+            self.has_seen_empty = True
+            result.fill_(self._empty_value)
+            if math.isnan(self._empty_value):
+                self.blame(result, Birth(Way.UNINITIALISED, operation, extent_of(result)))
+        return result
+
+
+TAKES_INTEGERS = ("div", "div_", "pow", "pow_", "mul", "mul_", "remainder", "fmod")
+
+
+def earliest(births: Iterable[Birth]) -> Birth | None:
+    """Uninitialised memory comes last, because most of it is overwritten."""
+    return min(births, key=lambda birth: (birth.way is Way.UNINITIALISED, birth.order), default=None)
+
+
+def _heir(tainted: Tainted, made: Extent) -> Birth | None:
+    """The birth that a non-finite result goes back to. A mask is innocent until an operator turns it into NaN."""
+    carriers = [birth for extent, birth in tainted if extent.has_nan and made.has_nan]
+    infinite = [birth for extent, birth in tainted if extent.infinities]
+    accidents = [birth for birth in infinite if not birth.is_mask]
+    return earliest(carriers or accidents or ([] if made.has_nan else infinite))
+
+
+def _newborn(forward: Operation, operation: Operation, made: Extent, tainted: Tainted, numbers: list[float]) -> Birth:
+    mask = earliest(birth for _, birth in tainted)
+    if operation is not forward:
+        return Birth(Way.BACKWARD, forward, made, derivative=operation, mask=mask)
+    is_written = any(map(math.isnan if made.has_nan else math.isinf, numbers))
+    return Birth(Way.WRITTEN if is_written else Way.FORWARD, operation, made, mask=mask)
+
+
+def _statistics_to_update(name: str, given: dict[str, Any]) -> list[str]:
+    """Batch normalisation writes them although its schema does not say so, and in training never reads them."""
+    is_training = given.get("training", given.get("train", given.get("update", "_no_" not in name)))
+    return [key for key in given if key.startswith("running_")] if is_training and "norm" in name else []
+
+
+def _memory(tensor: Tensor) -> Any:
+    storage = storage_of(tensor)
+    return next(storages_of(tensor), tensor) if storage is None else storage

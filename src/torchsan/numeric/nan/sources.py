@@ -1,0 +1,77 @@
+"""Where a NaN or an infinity came into being."""
+
+import itertools
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from torchsan.numeric.inputs import NumpyError
+from torchsan.numeric.measure import Extent
+from torchsan.probe.code.frames import Site
+
+
+class Way(Enum):
+    FORWARD = auto()
+    BACKWARD = auto()
+    WRITTEN = auto()
+    """The script spelled out `inf` or `nan`."""
+    UNINITIALISED = auto()
+    OUTSIDE = auto()
+    """Before the tape that was replayed. A search turns this into another way."""
+    DATA = auto()
+    UPDATE = auto()
+    WEIGHT = auto()
+    """A parameter was created, loaded or edited so."""
+
+
+@dataclass(frozen=True)
+class Operation:
+    name: str
+    """The operator, such as `addmm`."""
+    function: str
+    """What the script called, such as `linear`."""
+    site: Site | None
+    module: str | None = None
+    operands: tuple[Extent | float, ...] = ()
+    result: Extent | None = None
+
+
+@dataclass(frozen=True)
+class BatchRow:
+    batch: int
+    row: int | None
+    index: object
+    """In the dataset, if known."""
+    handed_out: Site | None = None
+
+
+@dataclass(eq=False)
+class Birth:
+    way: Way
+    operation: Operation
+    """For a backward operator, its forward one."""
+    made: Extent
+    derivative: Operation | None = None
+    """The backward operator that made it, or that first let a forward value into the gradients."""
+    mask: "Birth | None" = None
+    """The deliberate infinity that this operation turned into NaN."""
+    masked_by: Operation | None = None
+    """What took it out of the forward pass again."""
+    leaked_by: Operation | None = None
+    """The forward operation whose backward brought it back."""
+    place: tuple[int, ...] | None = None
+    batch: BatchRow | None = None
+    numpy_error: NumpyError | None = None
+    tensor: Tensor | None = None
+    """The script's own, for what came from outside."""
+    memory: int | None = None
+    """The id of that tensor's storage, which a forked worker shares with its parent."""
+    optimizer: torch.optim.Optimizer | None = None
+    order: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def is_mask(self) -> bool:
+        is_given = self.way in (Way.WRITTEN, Way.OUTSIDE)
+        return is_given and not self.made.has_nan and self.made.infinities == (-torch.inf,)

@@ -1,0 +1,1 @@
+"""Measure growth over layers and over steps."""

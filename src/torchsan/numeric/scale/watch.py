@@ -1,0 +1,120 @@
+"""Keep the history of scales, and tell of an explosion."""
+
+import functools
+import math
+from collections.abc import Callable
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchsan.numeric import measure, weight_edits
+from torchsan.numeric.models import Models
+from torchsan.numeric.nan.sources import Birth, Way
+from torchsan.numeric.scale import growth
+from torchsan.numeric.scale.growth import Explosion, History, LayerGrowth, Scales
+from torchsan.numeric.scale.layers import LayerScales, Sample, steepest_stretch
+from torchsan.numeric.updates import Updates
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Site
+from torchsan.probe.loop.optimizers import parameters_of
+from torchsan.probe.loop.readings import Readings
+
+LARGE = 50
+"""Even `exp` needs about this much to overflow. A failure among smaller operands is no matter of scale."""
+
+
+class ScaleWatch:
+    def __init__(self, models: Models, updates: Updates, weights: Callable[[], list[Tensor]]) -> None:
+        self.layers = LayerScales(models)
+        self.history: History | None = None
+        self._models, self._updates, self._weights = models, updates, weights
+        self._histories: dict[Site | None, History] = {}
+        self._sampled_step = -1
+        self._input_scale: float | None = None
+        self._suspect: LayerGrowth | None = None
+        self._told: Explosion | None = None
+
+    def note_pass(
+        self,
+        site: Site | None,
+        step: int,
+        loss: float,
+        gradient: float,
+        weight: Callable[[], float | None],
+        *,
+        is_sampled: bool,
+    ) -> None:
+        """`weight` gives the norm of the weights, at the cost of a wait."""
+        history = self._histories.get(site)
+        is_weighed = is_sampled or history is None or history.is_suspect(loss)
+        scales = Scales(step, loss, gradient, weight() if is_weighed else None)
+        if history is None and math.isfinite(loss):
+            history = self._histories[site] = History(scales)
+        if history is not None:
+            self.history = history
+            history.recent.append(scales)
+            if is_weighed and history.is_exploding():
+                self._tell(self._explosion(site))
+
+    def weight_norm(self) -> float | None:
+        """A weight that is not finite has not grown: it is a mask, or has been spoiled."""
+        weights = self._weights()
+        norms = measure.norms(weights)
+        return None if measure.non_finite(weights, norms) else math.hypot(*norms)
+
+    def on_new_optimizer(self) -> None:
+        """Another trial or stage may well have losses of another size."""
+        self._histories.clear()
+
+    def hand_in_layers(self, site: Site | None, step: int) -> None:
+        """Have the layers that were sampled so far judged at the next reading."""
+        if samples := self.layers.take_samples():
+            vectors = [norm for sample in samples for norm in sample.norms]
+            core.of_episode(Readings).hand_in(vectors, functools.partial(self._judge_layers, site, step, samples))
+
+    def _judge_layers(self, site: Site | None, step: int, samples: list[Sample], norms: list[float]) -> None:
+        if (stretch := steepest_stretch(samples, norms)) is None:
+            return
+        edit = growth.fresh_edit_in(stretch, self._sampled_step + 1) if core.steps_done() or step == 0 else None
+        is_first, self._sampled_step = self._sampled_step < 0, core.steps_done()
+        if is_first:
+            self._input_scale = stretch.start
+        if not (is_first or edit) or self._suspect or stretch.gain < growth.SUSPECT_LAYER_GAIN:
+            return
+        names = [self._models.name_of(layer.module) for layer in stretch.layers]
+        is_non_negative = all(measure.extent_of(weight).low >= 0 for weight in growth.weights_in(stretch))
+        grown = LayerGrowth(stretch, names, edit, step, is_non_negative)
+        self._suspect = grown if edit or grown.is_explosion else None
+        if grown.is_explosion:
+            self._tell(self._explosion(site))
+
+    def explosion_behind(self, birth: Birth | None, symptom: Site | None) -> Explosion | None:
+        if birth is not None and birth.way not in (Way.FORWARD, Way.BACKWARD, Way.UPDATE, Way.WEIGHT):
+            return None
+        has_grown = self._suspect is not None or (self.history is not None and self.history.led_to_overflow())
+        if self._told or (has_grown and (birth is None or _is_overflow(birth))):
+            return self._explosion(symptom)
+        return None
+
+    def _explosion(self, symptom: Site | None) -> Explosion:
+        optimizer = (
+            self._told.optimizer if self._told else max(self._updates.recent(), key=_largest_weight, default=None)
+        )
+        edit = next(filter(None, map(weight_edits.edit_of, self._weights())), None)
+        return Explosion(self._suspect, self.history, optimizer, edit and edit.site, symptom, self._input_scale)
+
+    def _tell(self, explosion: Explosion) -> None:
+        if self._told is None:
+            self._told = explosion
+            bus.publish(explosion)
+
+
+def _largest_weight(optimizer: Optimizer) -> float:
+    """Of several optimizers, the one whose weights have come furthest is to blame."""
+    return max((norm if norm == norm else math.inf for norm in measure.norms(parameters_of(optimizer))), default=0)
+
+
+def _is_overflow(birth: Birth) -> bool:
+    operands = (birth.derivative or birth.operation).operands
+    sizes = [operand.magnitude for operand in operands if isinstance(operand, measure.Extent)]
+    return not sizes or max(sizes) > LARGE

@@ -1,0 +1,160 @@
+"""A non-finite value that the script or a library notices first: it is read, tested for, or raises an error."""
+
+import sys
+from collections import deque
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch import Tensor
+
+from torchsan.numeric import measure
+from torchsan.numeric.events import Harm, NonFinite, NonFiniteError
+from torchsan.numeric.nan import script_guards
+from torchsan.numeric.tape.calls import Tape, values_in
+from torchsan.numeric.watch import SKIPS_AT_EXIT, Suspicion, Watch
+from torchsan.probe import bus
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Site, Stack, site_of, user_stack
+from torchsan.probe.code.scene import Scene
+from torchsan.probe.loop.function_traits import LOSS_ENDINGS
+from torchsan.probe.values import tensors_in
+
+MOST_UNREAD_TESTS = 2
+
+
+class Sighting(NamedTuple):
+    suspicion: Suspicion
+    stack: Stack
+
+
+class Reactions:
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._loss: Sighting | None = None
+        self._tested: Sighting | None = None
+        self._raised: tuple[Exception, Sighting] | None = None
+        self._unread_tests: deque[Sighting] = deque(maxlen=MOST_UNREAD_TESTS)
+        self._bad_losses = 0
+        """That the script has seen since its last `backward`."""
+        self._judged_reads: set[Site | None] = set()
+
+    def on_read(self, tensor: Tensor, shown: object) -> None:
+        """The value is on the host already, so this costs no wait."""
+        if self._unread_tests and not bus.is_muted():
+            self._read_tests()
+        is_finite = shown - shown == 0 if isinstance(shown, float) else not _spells_non_finite(shown)
+        if is_finite or not isinstance(tensor, Tensor) or tensor.numel() != 1 or bus.is_muted():
+            return
+        self._watch.catch_up()
+        sighting, tape = self._sighting([tensor]), self._watch.tapes.current
+        if tensor.requires_grad:
+            self._note_bad_loss(self._held(sighting))
+        elif sighting.suspicion.site not in self._judged_reads and self._watch.suspicion is None:
+            self._judged_reads.add(sighting.suspicion.site)
+            if script_guards.handles_nan(sighting.stack):
+                self._tested = self._held(sighting)
+            elif _is_evaluation_loss(tape, tensor):
+                found = self._watch.explain(replace(sighting.suspicion, harm=Harm.EVALUATION))
+                if found.birth is not None:
+                    self._watch.publish_first(found)
+
+    def on_test(self, tensor: Tensor) -> None:
+        if isinstance(tensor, Tensor) and not bus.is_muted():
+            self._unread_tests.append(self._sighting([tensor]))
+
+    def _read_tests(self) -> None:
+        """Not before the script itself waits for a result."""
+        tests, self._unread_tests = self._unread_tests, deque(maxlen=MOST_UNREAD_TESTS)
+        for sighting in tests:
+            for tensor in measure.non_finite(sighting.suspicion.lead.tensors):
+                self._tested = self._held(sighting)
+                if tensor.requires_grad and tensor.numel() == 1:
+                    self._note_bad_loss(self._tested)
+
+    def _note_bad_loss(self, sighting: Sighting) -> None:
+        is_same = self._loss is not None and self._loss.suspicion.lead.tensors[0] is sighting.suspicion.lead.tensors[0]
+        self._loss, self._bad_losses = sighting, self._bad_losses + (not is_same)
+
+    def on_error(self, error: Exception, arguments: object) -> None:
+        if script_guards.ABOUT_NAN.search(str(error)) and not bus.is_muted():
+            self._raised = error, self._held(self._sighting(tensors_in(arguments)))
+
+    def on_weight_edit(self, operands: object) -> None:
+        """A hand-written update."""
+        watch = self._watch
+        watch.catch_up()
+        if watch.suspicion is not None and measure.non_finite(tensors_in(operands)):
+            watch.publish_first(watch.explain(watch.suspicion))
+
+    def after_backward(self) -> None:
+        self._loss = self._tested = self._raised = None
+        self._unread_tests.clear()
+        self._bad_losses = 0
+
+    def on_crash(self, error: BaseException) -> None:
+        scene = Scene.of(error)
+        test = script_guards.stopping_test_at(scene.site)
+        if test is not None or script_guards.ABOUT_NAN.search(str(error)):
+            frame = scene.frame_running(scene.site.code) if scene.site else None
+            tested = [value for _, value in source.values_in(test, frame)] if test and frame else []
+            at_hand = self._sighting([*tensors_in(tested), *scene.tensors()])
+            raised = self._raised[1] if self._raised else None
+            if found := self._watch.found or self._explain(scene.site, raised, self._loss, self._tested, at_hand):
+                self._watch.found = found
+                bus.publish(NonFiniteError(error, found, scene=scene, can_go_on=False))
+
+    def at_exit(self) -> None:
+        """The script may have caught the error, called `sys.exit`, or left its loop."""
+        loss, tested, suspicion = self._loss, self._tested, self._watch.suspicion
+        if self._raised is not None and (found := self._explain(self._raised[1].suspicion.site, self._raised[1])):
+            bus.publish(NonFiniteError(self._raised[0], found, scene=Scene.of(self._raised[0]), can_go_on=False))
+        if loss and self._bad_losses >= SKIPS_AT_EXIT:
+            self._watch.publish_first(self._watch.explain(replace(loss.suspicion, harm=Harm.STALLED)))
+        if (
+            loss
+            and not script_guards.stops_for_nan(loss.stack)
+            and (suspicion or script_guards.handles_nan(loss.stack))
+        ):
+            loss = None
+        if tested and not script_guards.stopping_test_at(tested.suspicion.site):
+            tested = None
+        for sighting in filter(None, (loss, tested)):
+            if found := self._explain(sighting.suspicion.site, sighting):
+                self._watch.publish_first(found)
+                return
+
+    def _explain(self, site: Site | None, *sightings: Sighting | None) -> NonFinite | None:
+        watch = self._watch
+        leads = (each.suspicion for each in sightings if each and measure.non_finite(each.suspicion.lead.tensors))
+        suspicions = [*leads]
+        if watch.suspicion is not None and (suspicions or len(sightings) > 1):
+            suspicions.insert(0, watch.suspicion)
+        for suspicion in suspicions:
+            found = watch.explain(replace(suspicion, harm=Harm.STOPPED, site=site))
+            if found.birth is None or not found.birth.is_mask:
+                return found
+        return None
+
+    def _held(self, sighting: Sighting) -> Sighting:
+        self._watch.catch_up()
+        return sighting._replace(suspicion=self._watch.hold_on(sighting.suspicion))
+
+    def _sighting(self, tensors: list[Tensor]) -> Sighting:
+        suspicion = self._watch.suspect(Harm.STOPPED, tensors, site_of(sys._getframe()))
+        return Sighting(suspicion, user_stack())
+
+
+def _spells_non_finite(shown: object) -> bool:
+    return isinstance(shown, str) and len(shown) < 100 and ("nan" in shown or "inf" in shown)
+
+
+def _is_evaluation_loss(tape: Tape, tensor: Tensor) -> bool:
+    """Whether one of torch's losses went into it. A metric may well be 0/0."""
+    needed = {id(tape.name(tensor))}
+    for call in reversed(tape.calls):
+        if any(id(value) in needed for value in values_in(call.results)):
+            if call.name.lower().endswith(LOSS_ENDINGS):
+                return True
+            if "exp" not in call.name and "pow" not in call.name:  # A perplexity overflows long before its loss.
+                needed.update(map(id, values_in((call.args, call.kwargs))))
+    return False

@@ -1,0 +1,1 @@
+"""Record a step's calls, so that they can be replayed."""

@@ -1,0 +1,175 @@
+"""The calls of one training step, kept so that they can be replayed. Their results are named, not kept."""
+
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchsan.numeric.tape.call_state import Autocast, Randomness
+from torchsan.probe.code.frames import Site
+from torchsan.probe.tensors.origins import Origin, storage_of
+
+MOST_KEPT_BYTES = 32 << 20
+SEQUENCES = (tuple, list)
+
+
+class Value(weakref.ref[Tensor]):
+    """A tensor from outside the tape. It has no fields: CPython can crash if one holds the referent."""
+
+    __slots__ = ()
+    is_result = False
+
+
+class Result(Value):
+    """Of a call on the tape."""
+
+    __slots__ = ()
+    is_result = True
+
+
+class Scope(NamedTuple):
+    """The module in whose `forward` a call is made."""
+
+    module: "weakref.ref[nn.Module]"
+    device: int | None
+    """The current GPU, in a replica's thread."""
+
+
+class TapedCall(NamedTuple):
+    function: Any
+    name: str
+    args: Any
+    kwargs: dict[str, Any]
+    results: Any
+    site: Site | None
+    scope: Scope | None
+    has_grad: bool
+    autocast: Autocast
+    placement: Origin | None
+    """The virtual GPU that a factory or transfer was meant for."""
+    randomness: Randomness | None
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.calls: list[TapedCall] = []
+        self.values: dict[int, Value] = {}
+        self.kept: dict[int, Tensor] = {}
+        """By the id of the Value, for as many as there is room."""
+        self.copies: dict[int, tuple[Any, Tensor | None]] = {}
+        """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
+        self.has_graph = self.is_released = False
+        self.is_whole = True
+        """Whether there was room for all that it takes from outside."""
+        self.may_change_gradients = False
+        self._outside: list[Value] = []
+        self._owners: dict[int, Value] = {}
+        self._room = MOST_KEPT_BYTES
+
+    def name(self, argument: Any) -> Any:
+        """The argument, with a Value for each tensor."""
+        if isinstance(argument, Tensor):
+            value = self.values.get(id(argument))
+            return value if value is not None and value() is argument else self._take_in(argument)
+        if type(argument) in SEQUENCES:
+            return type(argument)([self.name(each) for each in argument])
+        if isinstance(argument, tuple) and hasattr(argument, "_fields"):  # Such as a PackedSequence.
+            return tuple.__new__(type(argument), map(self.name, argument))
+        return argument
+
+    def name_results(self, result: Any) -> Any:
+        """None where it holds no tensor."""
+        if isinstance(result, Tensor):
+            value = self.values[id(result)] = Result(result)
+            return value
+        if isinstance(result, SEQUENCES) and result and not isinstance(result[0], int | float):
+            return [self.name_results(each) for each in result]
+        return None
+
+    def outside_owner(self, tensor: Tensor) -> Tensor | None:
+        """The tensor from outside the tape whose memory this is, if any."""
+        while self._outside:
+            value = self._outside.pop()
+            if (outside := value()) is not None and (storage := storage_of(outside)) is not None:
+                self._owners[id(storage)] = value
+        storage = storage_of(tensor)
+        owner = self._owners[id(storage)]() if id(storage) in self._owners else None
+        return owner if owner is not None and storage_of(owner) is storage else None
+
+    def expect_new_memory(self, value: Value) -> None:
+        if not value.is_result:
+            self._outside.append(value)
+
+    def copy_before_write(self, owner: Tensor) -> None:
+        storage = storage_of(owner)
+        if not self.has_written(storage):
+            fits = storage.nbytes() <= self._room and not torch.jit.is_tracing()
+            self._room -= fits * storage.nbytes()
+            self.copies[id(storage)] = weakref.ref(storage), copy_of_memory(owner) if fits else None
+
+    def has_written(self, storage: Any) -> bool:
+        return id(storage) in self.copies and self.copies[id(storage)][0]() is storage
+
+    @property
+    def kept_bytes(self) -> int:
+        return MOST_KEPT_BYTES - self._room
+
+    def release_gpu_memory(self) -> None:
+        self.is_released = True
+        self.kept = {key: tensor for key, tensor in self.kept.items() if not tensor.is_cuda}
+        for key, (storage, copy) in self.copies.items():
+            self.copies[key] = storage, None if copy is None or copy.is_cuda else copy
+
+    def _take_in(self, tensor: Tensor) -> Value:
+        value = self.values[id(tensor)] = Value(tensor)
+        # A parameter lives as long as it matters. A batch may not.
+        if type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.requires_grad and tensor.is_leaf):
+            size = tensor.numel() * tensor.itemsize
+            if size <= self._room:
+                self.kept[id(value)] = tensor.detach() if tensor.requires_grad else tensor  # Never its graph.
+                self._room -= size
+            else:
+                self.is_whole = False
+        self._outside.append(value)
+        return value
+
+
+class Tapes:
+    """The present tape, and the two that can explain what it takes from outside."""
+
+    def __init__(self, first: Tape | None = None) -> None:
+        self.current = self.first = first or Tape()
+        self.previous: Tape | None = None
+        self.obstacle: str | None = None
+        """Why taping has ended."""
+
+    def cut(self) -> None:
+        self.previous, self.current = self.current, Tape()
+
+    def release_first(self) -> None:
+        """Let go of what the script's set-up has on a GPU, once no recent pass can need it."""
+        if self.first not in (self.current, self.previous) and not self.first.is_released:
+            self.first.release_gpu_memory()
+
+    def forget(self) -> None:
+        self.current = self.first = Tape()
+        self.previous = None
+
+    def latest_first(self) -> list[Tape]:
+        return list(dict.fromkeys(filter(None, (self.current, self.previous, self.first))))
+
+
+def values_in(named: Any) -> Iterator[Value]:
+    if isinstance(named, Value):
+        yield named
+    elif isinstance(named, (*SEQUENCES, dict)):
+        for each in named.values() if isinstance(named, dict) else named:
+            yield from values_in(each)
+
+
+def copy_of_memory(tensor: Tensor) -> Tensor:
+    """All of its storage, which views may share."""
+    count = storage_of(tensor).nbytes() // tensor.itemsize
+    return tensor.detach().as_strided((count,), (1,), 0).clone()

@@ -1,0 +1,161 @@
+"""Modules, autograd Functions and TorchScript. What runs only torch's own code is one call on the tape."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from torchsan.compat.internals import tree_leaves
+from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, mode_count, pop_mode, push_mode, remove_modes
+from torchsan.numeric.models import Models
+from torchsan.numeric.tape import call_state
+from torchsan.numeric.tape.calls import Scope
+from torchsan.numeric.tape.recorder import TapeRecorder, active_recorder
+from torchsan.probe import bus, core
+from torchsan.probe.dataparallel.data_parallel import running_replica
+from torchsan.probe.events.loop import LossCalled
+from torchsan.probe.loop.function_mode import FunctionMode, active_mode, resume, unwatched
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import storage_of
+
+STOCK = {
+    kind
+    for kind in (*vars(nn).values(), nn.modules.linear.NonDynamicallyQuantizableLinear)
+    if isinstance(kind, type) and kind.__module__.startswith("torch.nn.modules.") and kind is not nn.SyncBatchNorm
+}
+MAY_DRAW = {kind for kind in STOCK if not kind.__module__.endswith(("linear", "conv", "norm", "normalization", "loss"))}
+MAY_DRAW -= {nn.Sequential, nn.ReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid, nn.Flatten, nn.Embedding, nn.MaxPool2d}
+LOSSES = {kind for kind in STOCK if kind.__module__.endswith("loss")}
+PLAIN_DATA = (Tensor, int, float, str, type(None), torch.dtype)
+CALLS_WORTH_A_CUT = 500
+
+
+class StockModule(NamedTuple):
+    get: Callable[[], nn.Module | None]
+    was_training: bool
+
+
+def _kinds_if_among(module: nn.Module, stock: set[type]) -> set[type] | None:
+    kinds, waiting = set(), [module]
+    for part in waiting:
+        state = part.__dict__
+        if type(part) not in stock or has_hooks(state) or "forward" in state or "_is_replica" in state:
+            return None
+        kinds.add(type(part))
+        if children := state["_modules"]:
+            waiting += [child for child in children.values() if child is not None]
+    return None if any(GLOBAL_MODULE_HOOKS) else kinds
+
+
+def _call_stock(mode: FunctionMode, call: Any, module: nn.Module, may_draw: bool, args: Any, kwargs: Any) -> Any:
+    recorder = mode.tape
+    pop_mode()
+    try:
+        randomness = call_state.randomness() if may_draw else None
+        output = call(module, *args, **kwargs)
+        # One without weights may be made for a single call, as in `nn.MSELoss()(x, y)`.
+        get = weakref.ref(module) if module._parameters or module._modules else lambda: module
+        stock = tuple.__new__(StockModule, (get, module.training))
+        recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=4)
+    except Exception as error:
+        recorder.on_error(error, args)
+        raise
+    finally:
+        resume(mode)
+    return output
+
+
+def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (recorder := active_recorder()) is None:
+        return original(kind, *args, **kwargs)
+    if all(isinstance(leaf, PLAIN_DATA) for leaf in tree_leaves((args, kwargs))):
+        randomness = call_state.randomness()
+        output = unwatched(original, kind, *args, **kwargs)
+        unwatched(recorder.record, kind.apply, kind.__name__, args, kwargs, output, randomness)
+        return output
+    # It is handed code or state, as a checkpoint is, and must not run again. Its calls stand for it.
+    outer, recorder.is_checkpointing = recorder.is_checkpointing, torch.is_grad_enabled()
+    try:
+        output = original(kind, *args, **kwargs)
+    finally:
+        recorder.is_checkpointing = outer
+    unwatched(_record_passed_through, recorder, args, output)
+    return output
+
+
+def _call_script(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_dynamo_compiling() or (recorder := active_recorder()) is None:
+        return original(script, *args, **kwargs)
+    randomness = call_state.randomness()
+    output = unwatched(original, script, *args, **kwargs)
+    unwatched(recorder.record, script, script.name, args, kwargs, output, randomness)
+    return output
+
+
+def _record_passed_through(recorder: TapeRecorder, args: Any, output: Any) -> None:
+    """Autograd makes a new view of each input that a Function returns."""
+    inputs = {(id(storage_of(leaf)), leaf.shape): leaf for leaf in args if type(leaf) is Tensor and not leaf.is_nested}
+    for leaf in tree_leaves(output):
+        is_plain = type(leaf) is Tensor and not leaf.is_nested and storage_of(leaf) is not None
+        if is_plain and (source := inputs.get((id(storage_of(leaf)), leaf.shape))) is not None:
+            recorder.record(Tensor.view_as, "view", (source, source), None, leaf)
+
+
+class ModuleCalls:
+    """Fills the probe's slot around the calls of modules."""
+
+    def __init__(self, main: TapeRecorder, models: Models, note_layer: Callable[..., None]) -> None:
+        self._main, self._tapes, self._models, self._note_layer = main, main.tapes, models, note_layer
+        self._episode = core.current.episode
+        self._stock = STOCK - LOSSES if bus.is_wanted(LossCalled) else STOCK
+
+    def surround(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if mode_count() and (mode := active_mode()) is not None and mode.tape is not None:
+            output = self._taped(mode, call, module, args, kwargs)
+        elif "_is_replica" in module.__dict__:
+            output = self._in_replica(call, module, args, kwargs)
+        else:
+            output = call(module, *args, **kwargs)
+        if self._episode.pace and not self._tapes.obstacle:
+            unwatched(self._note_layer, module, args, output)
+        return output
+
+    def _in_replica(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Give the replica's thread a mode of its own, since a new thread has none."""
+        parallel, replica = running_replica() or (None, None)
+        if parallel is None or replica is None or module is not replica.module or self._tapes.obstacle:
+            return call(module, *args, **kwargs)
+        recorder = TapeRecorder(self._tapes, self._main.listener, parallel.site, replica.device)
+        recorder.scope = self._main.scope
+        push_mode(mode := FunctionMode(recorder))
+        try:
+            return self._taped(mode, call, module, args, kwargs)
+        finally:
+            remove_modes(FunctionMode)
+
+    def _taped(self, mode: FunctionMode, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        recorder, tapes = mode.tape, self._tapes
+        outer = recorder.scope
+        if outer is None:
+            tape = tapes.current
+            if not tape.has_graph and len(tape.calls) > CALLS_WORTH_A_CUT and tape is not tapes.first:
+                tapes.cut()  # In a loop with no backward.
+                tapes.release_first()
+            tapes.current.has_graph |= torch.is_grad_enabled()
+            self._models.note(module)
+        if (kinds := _kinds_if_among(module, self._stock)) is not None:
+            return _call_stock(mode, call, module, not MAY_DRAW.isdisjoint(kinds), args, kwargs)
+        recorder.scope = Scope(weakref.ref(self._models.original_of(module)), recorder.device)
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            recorder.scope = outer
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd.Function, "apply", _apply)
+    for kind in torch.jit.ScriptFunction, torch.ScriptMethod:
+        patches.wrap(kind, "__call__", _call_script)

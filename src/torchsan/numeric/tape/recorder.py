@@ -1,0 +1,148 @@
+"""Put each call into torch on the tape. This is always on, so every line here costs."""
+
+import sys
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from torchsan.compat.internals import no_torch_function
+from torchsan.compat.modes import is_any_autocast_enabled
+from torchsan.numeric import inputs, weight_edits
+from torchsan.numeric.tape import call_state
+from torchsan.numeric.tape.call_state import Randomness
+from torchsan.numeric.tape.calls import Scope, TapedCall, Tapes
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Site, site_of
+from torchsan.probe.loop.function_mode import NO_KEYWORDS, MainMode, active_mode
+from torchsan.probe.loop.function_traits import Traits
+from torchsan.probe.values import NO_TENSORS
+from torchsan.virtual.machine.thread_state import state
+
+MOST_CALLS = 50_000
+HOLDERS = (Tensor, tuple, list)
+_make = tuple.__new__  # A named tuple's own constructor is written in Python.
+
+
+class Listener(Protocol):
+    def on_read(self, tensor: Tensor, shown: object) -> None: ...
+    def on_test(self, tensor: Tensor) -> None: ...
+    def on_error(self, error: Exception, arguments: object) -> None: ...
+    def on_weight_edit(self, operands: object) -> None: ...
+
+
+class TapeRecorder:
+    """Fills the function mode's slot. One for each thread."""
+
+    def __init__(self, tapes: Tapes, listener: Listener, site: Site | None = None, device: int | None = None) -> None:
+        """A replica's thread has a GPU of its own, and may have no frame of the user's."""
+        self.tapes = tapes
+        self.listener = listener
+        self.device = device
+        self.scope: Scope | None = None
+        self.is_checkpointing = False
+        self._site = site
+
+    def on_error(self, error: Exception, arguments: object) -> None:
+        self.listener.on_error(error, arguments)
+
+    def record(
+        self,
+        function: Any,
+        name: str,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        randomness: Randomness | None = None,
+        depth: int = 2,
+    ) -> None:
+        """The first `depth` frames are known not to be the user's."""
+        if not isinstance(result, HOLDERS):
+            return
+        try:
+            tape = self.tapes.current
+            fields = (
+                function,
+                name,
+                [each if type(each) in NO_TENSORS else tape.name(each) for each in args],
+                {key: each if type(each) in NO_TENSORS else tape.name(each) for key, each in kwargs.items()}
+                if kwargs
+                else NO_KEYWORDS,
+                tape.name_results(result),
+                site_of(sys._getframe(depth), self._site),
+                self.scope,
+                torch.is_grad_enabled() or self.is_checkpointing,
+                call_state.autocast() if is_any_autocast_enabled() else (),
+                state.target,
+                randomness,
+            )
+            if (call := _make(TapedCall, fields)).results is not None:
+                tape.calls.append(call)
+                if len(tape.calls) >= MOST_CALLS:
+                    self.tapes.cut()
+        except Exception as error:
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        stop_taping(core.of_episode(Tapes), "torchsan's tape failed")
+        bus.publish(bus.ListenerFailed(error))
+
+    def call_with_care(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
+        target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
+        is_wanted, randomness, taped_kwargs = True, None, kwargs
+        try:
+            if traits.is_random:
+                randomness = call_state.randomness()
+                if (generator := kwargs.get("generator")) is not None:
+                    taped_kwargs = {**kwargs, "generator": generator.clone_state()}
+            if traits.writes and not traits.is_entry:
+                with no_torch_function():
+                    is_wanted = self._before_write(target, traits, args[1:])
+        except Exception as error:
+            self.fail(error)
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            self.listener.on_error(error, args)
+            raise
+        if traits.is_read:
+            self.listener.on_read(target, result)
+        elif traits.is_entry and inputs.note_if_from_outside(result, args[1:] if traits.is_method else args):
+            self.tapes.current.values.pop(id(result), None)
+        elif is_wanted:
+            if traits.is_test:
+                self.listener.on_test(target)
+            self.record(function, traits.name, args, taped_kwargs, target if result is None else result, randomness)
+        return result
+
+    def _before_write(self, targets: Any, traits: Traits, operands: Any) -> bool:
+        """Whether the call belongs on the tape. A library's initialisation of its weights does not."""
+        tape = self.tapes.current
+        if traits.name == "grad":
+            tape.may_change_gradients |= operands[0] is not None
+            return False
+        for target in targets if isinstance(targets, list | tuple) else (targets,):
+            if not isinstance(target, Tensor) or (target.grad_fn is not None and target._base is None):
+                continue
+            value = tape.name(target)
+            owner = tape.outside_owner(target)
+            if traits.name == "data":
+                tape.expect_new_memory(value)
+            if owner is not None and weight_edits.is_weight(owner):
+                if not weight_edits.note(owner, traits.name):
+                    return False
+                self.listener.on_weight_edit(operands)
+            elif owner is not None and traits.name != "data":
+                tape.copy_before_write(owner)
+                tape.may_change_gradients |= owner.dim() > 0 and owner.is_floating_point()
+        return True
+
+
+def active_recorder() -> TapeRecorder | None:
+    mode = active_mode()
+    return mode.tape if mode else None
+
+
+def stop_taping(tapes: Tapes, reason: str) -> None:
+    tapes.obstacle = reason
+    core.of_episode(MainMode).mode.tape = None

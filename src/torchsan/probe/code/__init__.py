@@ -1,0 +1,1 @@
+"""Find the user's frames, and read their source."""

@@ -1,0 +1,196 @@
+"""Which frames are the user's, and where in them execution stands."""
+
+import functools
+import itertools
+import os
+import re
+import site
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+
+import torchsan
+from torchsan.compat.modes import MODE_DISPATCH_CODE
+from torchsan.probe import core
+from torchsan.probe.patches import Patches
+
+
+class Owner(IntEnum):
+    TORCHSAN = 0
+    PLATFORM = 1  # Python and torch.
+    LIBRARY = 2
+    USER = 3
+
+
+USER, LIBRARY = Owner.USER, Owner.LIBRARY  # Looking up a member of an enum is slow.
+
+
+class Site(NamedTuple):
+    """One instruction. Its line and columns are worked out only when someone asks."""
+
+    code: CodeType
+    instruction: int
+
+    def __hash__(self) -> int:
+        """A code object's own hash reads all its bytecode, and that of each function inside it."""
+        return self[0].co_firstlineno << 16 ^ self[1]
+
+    @property
+    def file(self) -> str:
+        return _absolute(self.code.co_filename)
+
+    @property
+    def position(self) -> tuple[int | None, int | None, int | None, int | None]:
+        positions = itertools.islice(self.code.co_positions(), max(self.instruction, 0) // 2, None)
+        return next(positions, (None, None, None, None))
+
+    @property
+    def line(self) -> int:
+        return self.position[0] or self.code.co_firstlineno
+
+
+Stack = tuple[Site, ...]
+"""Innermost first."""
+
+
+def _folders(*paths: str) -> tuple[str, ...]:
+    return tuple({os.path.join(resolve(path), "") for path in paths for resolve in (os.path.abspath, os.path.realpath)})
+
+
+_OURS = _folders(os.path.dirname(torchsan.__file__))
+_MODE_DISPATCH = os.path.abspath(torch.overrides.__file__)
+"""On the stack only because our NaN watch is a function mode."""
+_TORCH = _folders(os.path.dirname(torch.__file__))
+_INSTALLED = _folders(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts"))
+_STANDARD = _folders(sysconfig.get_path("stdlib"))
+TYPED_IN = ("<ipython-input-", "<python-input-", "<stdin>")
+PACKAGE_FOLDERS = re.compile(r".*/(?:site|dist)-packages/")
+
+
+def install(patches: Patches) -> None:
+    """Forget the files' owners, which depend on the probe's options."""
+    owner_of.cache_clear()
+    patches.on_undo(owner_of.cache_clear)
+
+
+@functools.cache
+def _absolute(filename: str) -> str:
+    """Cached on first sight, before the script can change directory."""
+    return filename if filename.startswith("<") else os.path.abspath(filename)
+
+
+@functools.cache
+def owner_of(filename: str) -> Owner:
+    if filename.startswith(TYPED_IN):
+        return Owner.USER
+    if filename.startswith("<"):
+        return Owner.PLATFORM if filename.startswith("<frozen") else Owner.LIBRARY
+    if filename.endswith(".pyx"):  # Compiled, and named by a path in someone else's source tree.
+        return Owner.LIBRARY
+    path = _absolute(filename)
+    if path.startswith(_OURS) or path == _MODE_DISPATCH:
+        return Owner.TORCHSAN
+    if path.startswith(_TORCH):
+        return Owner.PLATFORM
+    if packages := PACKAGE_FOLDERS.match(path):
+        return Owner.USER if _is_listed(path, packages[0]) else Owner.LIBRARY
+    if path.startswith(_INSTALLED):
+        return Owner.USER if _is_listed(path, os.path.dirname(path)) else Owner.LIBRARY
+    return Owner.PLATFORM if path.startswith(_STANDARD) else Owner.USER
+
+
+def _is_listed(path: str, installed_in: str) -> bool:
+    """Whether the setting `user-code` names it. A listed folder does not include an environment inside it."""
+    given = core.current.options.user_code
+    folders = [*_folders(*filter(os.path.isabs, given))]
+    folders += [os.path.join(installed_in, *name.split("."), "") for name in given if not os.path.isabs(name)]
+    listed = tuple(folder for folder in folders if folder.startswith(installed_in))
+    return any(f"{name}{os.sep}".startswith(listed) for name in (path, path.removesuffix(".py")))
+
+
+def outward(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def caller() -> FrameType | None:
+    """The innermost frame that is not torchsan's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and owner_of(frame.f_code.co_filename) is Owner.TORCHSAN:
+        frame = frame.f_back
+    return frame
+
+
+def user_caller() -> Site | None:
+    """The call that got us here, if the user's own code made it."""
+    frame = caller()
+    if frame is None or owner_of(frame.f_code.co_filename) is not Owner.USER:
+        return None
+    return Site(frame.f_code, frame.f_lasti)
+
+
+def user_stack() -> Stack:
+    sites = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:  # Runs for each factory call and transfer, hence no generator.
+        code = frame.f_code
+        if owner_of(code.co_filename) is Owner.USER:
+            sites.append(Site(code, frame.f_lasti))
+        frame = frame.f_back
+    return tuple(sites) or best_sites(Site(frame.f_code, frame.f_lasti) for frame in live_frames())
+
+
+def site_of(frame: FrameType | None, otherwise: Site | None = None) -> Site | None:
+    """The innermost of the user's frames, else of a library's. This runs for every call."""
+    library = None
+    while frame is not None:
+        owner = owner_of((code := frame.f_code).co_filename)
+        if owner is USER:
+            return tuple.__new__(Site, (code, frame.f_lasti))
+        if owner is LIBRARY and library is None:
+            library = frame
+        frame = frame.f_back
+    return otherwise or (library and Site(library.f_code, library.f_lasti))
+
+
+def live_frames() -> list[FrameType]:
+    """This thread's frames. A helper thread with none of the user's is taken to work for the main thread."""
+    frames = list(outward(sys._getframe(1)))
+    main = threading.main_thread().ident
+    if main != threading.get_ident() and all(owner_of(f.f_code.co_filename) is not Owner.USER for f in frames):
+        frames += outward(sys._current_frames().get(main or 0))
+    return frames
+
+
+def best_sites(sites: Iterable[Site]) -> Stack:
+    """The user's, or for a program that is itself an installed package, those of libraries."""
+    by_owner: dict[Owner, list[Site]] = {Owner.USER: [], Owner.LIBRARY: []}
+    for place in sites:
+        by_owner.get(owner_of(place.code.co_filename), []).append(place)
+    return tuple(by_owner[Owner.USER] or by_owner[Owner.LIBRARY])
+
+
+def hide_own_frames(error: BaseException) -> None:
+    """The script's traceback should read as it does without torchsan."""
+    entries, entry = [], error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if owner_of(code.co_filename) is not Owner.TORCHSAN:
+            entries.append(entry)
+        elif (
+            code is MODE_DISPATCH_CODE
+            and entries
+            and owner_of(entries[-1].tb_frame.f_code.co_filename) is Owner.PLATFORM
+        ):
+            entries.pop()  # It handed itself to our mode, which called it again.
+        entry = entry.tb_next
+    for entry, following in itertools.zip_longest(entries, entries[1:]):
+        entry.tb_next = following
+    error.__traceback__ = entries[0] if entries else None

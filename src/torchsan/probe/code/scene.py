@@ -1,0 +1,102 @@
+"""The frames that were running when something happened, and what can be read from them."""
+
+import ast
+import functools
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import nn
+
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Owner, Site, Stack, best_sites, live_frames, outward, owner_of
+from torchsan.probe.values import tensors_in
+
+T = TypeVar("T")
+
+
+class Scene:
+    def __init__(self, frames: list[tuple[FrameType, int]]) -> None:
+        """Takes each frame with its instruction, innermost first."""
+        self.frames = [(frame, Site(frame.f_code, at)) for frame, at in frames if _owner(frame) is not Owner.TORCHSAN]
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls([(frame, frame.f_lasti) for frame in live_frames()])
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        unwound, entry = [], error.__traceback__
+        while entry is not None:
+            unwound.append((entry.tb_frame, entry.tb_lasti))
+            entry = entry.tb_next
+        callers = outward(unwound[0][0].f_back) if unwound else ()
+        return cls([*reversed(unwound), *((frame, frame.f_lasti) for frame in callers)])
+
+    @functools.cached_property
+    def stack(self) -> Stack:
+        return best_sites(site for _, site in self.frames)
+
+    @property
+    def site(self) -> Site | None:
+        return self.stack[0] if self.stack else None
+
+    @property
+    def is_at_debugger_prompt(self) -> bool:
+        return any(site.code.co_qualname == "Pdb.onecmd" for _, site in self.frames)
+
+    def frame_running(self, code: CodeType) -> FrameType | None:
+        return next((frame for frame, site in self.frames if site.code is code), None)
+
+    def selves(self, kind: type[T]) -> list[T]:
+        """The objects of a class whose methods are running, innermost first."""
+        found: Iterator[Any] = (frame.f_locals.get("self") for frame, site in self.frames if _has_self(site.code))
+        return list({id(value): value for value in found if issubclass(type(value), kind)}.values())
+
+    @functools.cached_property
+    def modules(self) -> list[nn.Module]:
+        return [module for module in self.selves(nn.Module) if "_modules" in vars(module)]
+
+    def path_of(self, module: nn.Module) -> str:
+        """Such as "`blocks.0` (Coupling)", from the outermost running module that holds it."""
+        for root in reversed(self.modules):
+            for path, candidate in root.named_modules():
+                if candidate is module and path:
+                    path = f"{type(root).__name__}.{path}" if path[0].isdigit() else path
+                    return f"`{path}` ({type(module).__name__})"
+        return f"`{type(module).__name__}`"
+
+    def named_values(self) -> Iterator[tuple[str, Any]]:
+        """What the user's innermost statement reads, by the user's own names."""
+        if self.site and (frame := self.frame_running(self.site.code)):
+            yield from _read_at(self.site, frame)
+
+    def name_of(self, value: object) -> str | None:
+        return next((name for name, held in self.named_values() if held is value), None)
+
+    def tensors(self) -> list[torch.Tensor]:
+        """The tensors at hand where an error was raised: the library's locals, or what the user's line reads."""
+        values: list[Any] = []
+        for frame, site in self.frames:
+            if site == self.site:
+                break
+            values += (*frame.f_locals.values(), *(value for _, value in _read_at(site, frame)))
+        values += (value for _, value in self.named_values())
+        return tensors_in(values)
+
+
+def _read_at(site: Site, frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """Nearest to the instruction first."""
+    for node in source.nodes_around(site):
+        yield from source.values_in(node, frame)
+        if isinstance(node, ast.stmt) or hasattr(node, "generators"):
+            return
+
+
+def _owner(frame: FrameType) -> Owner:
+    return owner_of(frame.f_code.co_filename)
+
+
+def _has_self(code: CodeType) -> bool:
+    return "self" in code.co_varnames or "self" in code.co_freevars

@@ -1,0 +1,1 @@
+"""Recognise real CUDA's errors, and its known defects."""

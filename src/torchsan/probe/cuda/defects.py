@@ -1,0 +1,206 @@
+"""CUDA kernels that are known upstream to give wrong results silently, and the calls that are exposed to each."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchsan.probe import bus, core
+from torchsan.probe.code.scene import Scene
+
+ISSUES = "https://github.com/pytorch/pytorch/issues"
+EFFICIENT_ATTENTION = "_scaled_dot_product_efficient_attention"
+CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
+WARP, BLOCK = 32, 128
+UINT32 = 1 << 32
+LEAST_EXPONENT = -88.7
+"""Below it, `exp(-x)` overflows fp32."""
+HOPPER = 9
+MOST_READS = 20
+Arguments = dict[str, Any]
+"""By their names in the operator's schema."""
+
+
+@dataclass(frozen=True)
+class Defect:
+    name: str
+    """What users call the operation."""
+    operator: str
+    effect: str
+    condition: str
+    is_met: Callable[[Arguments], bool]
+    issue: int
+    workaround: str
+    fixed_in: str | None = None
+    """The first release of torch known to be without it."""
+    is_met_by_values: Callable[[Arguments], bool] | None = None
+    """The rest of the condition. It makes a real GPU wait, and so is asked of the first few calls only."""
+
+    @property
+    def link(self) -> str:
+        return f"{ISSUES}/{self.issue}"
+
+
+@dataclass
+class DefectExposed:
+    defect: Defect
+    scene: Scene = field(default_factory=Scene.here)
+
+
+def _needs_gradient(*tensors: torch.Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def _has_last_label_in_another_warp(given: Arguments) -> bool:
+    """A row's labels end at its first -1."""
+    labels = torch.atleast_2d(given["target"])
+    counts = (labels >= 0).cumprod(1).sum(1, keepdim=True)
+    last = labels.gather(1, (counts - 1).clamp(min=0))
+    return bool(((counts > 0) & (last % BLOCK >= WARP)).any())
+
+
+def _pads_channels_last(given: Arguments) -> bool:
+    image = given["self"]
+    is_channels_last = image.dim() == 4 and not image.is_contiguous() and image.stride(1) == 1
+    return is_channels_last and any(given["padding"]) and _needs_gradient(image)
+
+
+def _shares_keys_across_heads(given: Arguments) -> bool:
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_bias"))
+    rows, block = query.size(-2), 2 * WARP if value.size(-1) <= 64 else WARP
+    return (
+        mask is not None
+        and mask.stride(-2) != 0
+        and key.size(1) > 1
+        and key.stride(1) == value.stride(1) == 0
+        and rows > 1
+        and rows % block == 1
+        and not _needs_gradient(query, key, value)
+    )
+
+
+def _has_huge_mask(given: Arguments) -> bool:
+    return given["attn_bias"] is not None and given["query"].size(-2) * given["key"].size(-2) > UINT32
+
+
+def _has_half_a_tile(given: Arguments) -> bool:
+    query, key, value = given["query"], given["key"], given["value"]
+    if given["attn_bias"] is None or query.size(-2) % BLOCK != BLOCK // 2 or not _needs_gradient(query, key, value):
+        return False
+    gpu = torch.cuda.get_device_properties(query.device)
+    return bool(gpu.major == HOPPER or getattr(gpu, "is_virtual", False))  # A virtual GPU may stand for any.
+
+
+def _has_vanishing_row(given: Arguments) -> bool:
+    """The mask decides, since scores are small beside what it subtracts."""
+    largest = given["attn_bias"].amax(-1)
+    return bool(((largest < LEAST_EXPONENT) & largest.isfinite()).any())
+
+
+def _is_huge_range(given: Arguments) -> bool:
+    step = given.get("step", 1)
+    return bool(step and (given["end"] - given.get("start", 0)) / step > UINT32)
+
+
+DEFECTS = [
+    Defect(
+        "multilabel_margin_loss",
+        "multilabel_margin_loss_forward",
+        effect="its backward kernel lacks a barrier, so the gradient of a row's last label can be overwritten",
+        condition="a row's last label has `label % 128 >= 32`, and the scores need a gradient",
+        is_met=lambda given: math.prod(given["self"].shape[-1:]) > WARP and _needs_gradient(given["self"]),
+        is_met_by_values=_has_last_label_in_another_warp,
+        issue=84202,
+        workaround="compute this loss from elementwise operations, or on the cpu",
+    ),
+    Defect(
+        "avg_pool2d",
+        "avg_pool2d",
+        effect="its backward kernel sends gradients to the wrong pixels",
+        condition="the input is channels-last and needs a gradient, and there is padding",
+        is_met=_pads_channels_last,
+        issue=188344,
+        workaround="pass `x.contiguous()`",
+        fixed_in="2.14.1",
+    ),
+    Defect(
+        "scaled_dot_product_attention",
+        EFFICIENT_ATTENTION,
+        effect="the memory-efficient kernel gives the last query the wrong row of the mask",
+        condition="key and value are expanded over the heads, the mask differs by row, no gradient is needed, and the "
+        "number of queries is one above a multiple of the kernel's block",
+        is_met=_shares_keys_across_heads,
+        issue=191937,
+        workaround="make key and value contiguous",
+        fixed_in="2.14.1",
+    ),
+    Defect(
+        "scaled_dot_product_attention",
+        EFFICIENT_ATTENTION,
+        effect="the memory-efficient kernel's offset into the mask wraps around",
+        condition="there is a mask, and queries times keys exceed 2**32",
+        is_met=_has_huge_mask,
+        issue=162588,
+        workaround="split the queries",
+        fixed_in="2.13.0",
+    ),
+    Defect(
+        "scaled_dot_product_attention",
+        CUDNN_ATTENTION,
+        effect="on H100 and H200, cuDNN's backward kernel gives the query a NaN gradient",
+        condition="the number of queries is 64 above a multiple of 128, and the mask puts a whole row below -88.7",
+        is_met=_has_half_a_tile,
+        is_met_by_values=_has_vanishing_row,
+        issue=196678,
+        workaround="call `torch.backends.cuda.enable_cudnn_sdp(False)`",
+    ),
+    Defect(
+        "arange",
+        "arange",
+        effect="the elements past 2**32 are left zero",
+        condition="the range has more than 2**32 elements",
+        is_met=_is_huge_range,
+        issue=197673,
+        workaround="build it in pieces",
+    ),
+    *(
+        Defect(
+            scan,
+            scan,
+            effect="its offsets wrap around",
+            condition="the input has more than 2**32 elements",
+            is_met=lambda given: given["self"].numel() > UINT32,
+            issue=167086,
+            workaround="split the input along another dimension",
+        )
+        for scan in ("cummax", "cummin")
+    ),
+]
+
+
+class _Reads(Counter[Defect]):
+    """How often each defect's condition has been asked of values."""
+
+
+def defects_of(operator: str) -> list[Defect]:
+    """Those that the installed torch has."""
+    release = torch.torch_version.TorchVersion(torch.__version__.partition("+")[0])
+    return [d for d in DEFECTS if d.operator == operator and (d.fixed_in is None or release < d.fixed_in)]
+
+
+def look_for(defects: list[Defect], given: Arguments) -> None:
+    """For a call on a GPU."""
+    reads = core.of_episode(_Reads)
+    for defect in defects:
+        if reads[defect] >= MOST_READS or not defect.is_met(given):
+            continue
+        if defect.is_met_by_values is not None:
+            if torch.cuda.is_current_stream_capturing():
+                continue
+            reads[defect] += 1
+            if not defect.is_met_by_values(given):
+                continue
+        bus.publish(DefectExposed(defect))

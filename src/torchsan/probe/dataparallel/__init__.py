@@ -1,0 +1,1 @@
+"""Observe calls through `nn.DataParallel`."""

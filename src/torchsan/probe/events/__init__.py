@@ -1,0 +1,1 @@
+"""Everything that a check can subscribe to."""

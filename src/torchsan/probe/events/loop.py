@@ -1,0 +1,148 @@
+"""What the training loop does. None of these is published from compiled code, or while a CUDA graph is captured."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchsan.probe.events.faults import Failure
+
+
+@dataclass(slots=True)
+class BatchRequested:
+    """A DataLoader is about to fetch a batch, or to wait for one."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """A DataLoader has handed out a batch."""
+
+    batch: Any
+    position: int
+    """In its epoch, from 1."""
+
+
+@dataclass(slots=True)
+class NoBatch:
+    """A DataLoader has ended, or failed."""
+
+    is_end: bool
+
+
+@dataclass(slots=True)
+class ModelCall:
+    """A module is called from outside any other, or by the user's own code under a framework's module."""
+
+    module: nn.Module
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    is_outermost: bool
+    is_users: bool
+
+
+@dataclass(slots=True)
+class ModelReturned:
+    call: ModelCall
+    output: Any
+
+
+@dataclass(slots=True)
+class ModelFailed:
+    call: ModelCall
+
+
+@dataclass(slots=True)
+class LossCalled:
+    """One of torch's loss functions has returned."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    loss: Tensor
+
+
+@dataclass(slots=True)
+class LossScaled:
+    scaler: torch.amp.GradScaler
+    loss: Any
+
+
+@dataclass(slots=True)
+class Backward:
+    """A backward pass begins, outside any other."""
+
+    outputs: list[Tensor]
+    seeds: Any
+    """The gradients that it starts from, or None for a loss."""
+
+
+@dataclass(slots=True)
+class BackwardEnded:
+    backward: Backward
+
+
+@dataclass(eq=False)
+class BackwardFailed(Failure):
+    backward: Backward
+
+
+@dataclass(slots=True)
+class GradientsReturned:
+    """`autograd.grad` has returned, outside any backward pass."""
+
+    inputs: Any
+    gradients: Any
+
+
+@dataclass(slots=True)
+class ZeroGrad:
+    """The gradients of an optimizer or a module are about to be cleared."""
+
+    owner: Optimizer | nn.Module
+
+
+@dataclass(slots=True)
+class OptimizerCreated:
+    optimizer: Optimizer
+
+
+@dataclass(slots=True)
+class StepCalled:
+    """An optimizer's `step` begins. Its closure has yet to run."""
+
+    optimizer: Optimizer
+
+
+@dataclass(slots=True)
+class BeforeUpdate:
+    """The gradients are there, and the optimizer is about to change the weights."""
+
+    optimizer: Optimizer
+
+
+@dataclass(slots=True)
+class Step:
+    """An optimizer has changed the weights."""
+
+    optimizer: Optimizer
+    count: int
+
+
+@dataclass(slots=True)
+class ScalerStepped:
+    scaler: torch.amp.GradScaler
+    has_called_optimizer: bool
+
+
+@dataclass(slots=True)
+class SchedulerStepped:
+    scheduler: Any
+
+
+@dataclass(slots=True)
+class ModeEnded:
+    """Calls into torch can no longer be seen in this episode."""
+
+    reason: str

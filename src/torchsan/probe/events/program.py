@@ -1,0 +1,99 @@
+"""What the probe and the virtual GPUs see, errors apart."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchsan.probe.code.frames import Site
+from torchsan.probe.code.scene import Scene
+
+
+@dataclass
+class Exit:
+    """The interpreter is shutting down."""
+
+
+@dataclass
+class Crash:
+    """An error, or `--steps`, is ending the process."""
+
+
+@dataclass
+class Uncaught:
+    """This error is about to end the process, and is not explained yet."""
+
+    error: BaseException
+
+
+@dataclass
+class RankLeaving:
+    """The rank's log is about to end."""
+
+
+@dataclass
+class Collective:
+    operation: str
+    group: int
+    role: str
+    tensors: list[torch.Tensor]
+
+
+@dataclass
+class LoadedOntoGpu:
+    index: int
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class TensorAssigned:
+    """A tensor became a plain attribute of a module, outside any forward pass."""
+
+    module: nn.Module
+    name: str
+    tensor: torch.Tensor
+
+
+@dataclass
+class NonLeafGradientRead:
+    tensor: torch.Tensor
+    site: Site
+
+
+@dataclass
+class ModuleReturn:
+    """Only for calls during which a GPU's values were written into CPU memory."""
+
+    module: nn.Module
+    inputs: list[torch.Tensor]
+    output: Any
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class StateLoaded:
+    module: nn.Module
+    keys: list[str]
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class CompileSkipped:
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class StoodIn:
+    """For a library that needs a real GPU."""
+
+    name: str
+    instead: str
+    scene: Scene = field(default_factory=Scene.here)
+
+
+@dataclass
+class Unsupported:
+    what: str
+    fix: str
+    scene: Scene = field(default_factory=Scene.here)

@@ -1,0 +1,1 @@
+"""Observe the training loop, with one wrapper for each of its parts."""

@@ -1,0 +1,95 @@
+"""Observe backward passes, and the scaling and clearing of gradients."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchsan.compat.internals import is_in_backward
+from torchsan.probe import bus, core
+from torchsan.probe.events.faults import report_fault
+from torchsan.probe.events.loop import (
+    Backward,
+    BackwardEnded,
+    BackwardFailed,
+    GradientsReturned,
+    LossScaled,
+    ScalerStepped,
+    ZeroGrad,
+)
+from torchsan.probe.loop import optimizers
+from torchsan.probe.loop.function_mode import unwatched
+from torchsan.probe.loop.progress import Phase, Progress, is_hidden
+from torchsan.probe.patches import Patches
+
+NOT_A_SCALAR = "grad can be implicitly created only for scalar outputs"
+MOST_PASSES_IN_STEP = 64
+"""The schedule moves on by then, even if no optimizer steps."""
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch.autograd, "backward", _backward)
+    for owner in Optimizer, nn.Module:
+        patches.wrap(owner, "zero_grad", _zero_grad)
+    patches.wrap(torch.amp.GradScaler, "scale", _scale)
+    patches.wrap(torch.amp.GradScaler, "step", _step_scaler)
+    if bus.is_wanted(GradientsReturned):
+        patches.wrap(torch.autograd, "grad", _grad)
+
+
+def _backward(
+    original: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if is_hidden() or is_in_backward() or bus.is_muted():
+        return original(tensors, grad_tensors, *args, **kwargs)
+    outputs = [
+        each for each in (tensors if isinstance(tensors, list | tuple) else [tensors]) if isinstance(each, Tensor)
+    ]
+    backward, progress = Backward(outputs, grad_tensors), core.of_episode(Progress)
+    progress.phase = Phase.BACKWARD
+    progress.backward_passes += 1
+    progress.passes_in_step += 1
+    bus.publish(backward)
+    try:
+        unwatched(original, tensors, grad_tensors, *args, **kwargs)
+    except RuntimeError as error:
+        can_go_on = NOT_A_SCALAR in str(error) and isinstance(tensors, Tensor)
+        if not report_fault(BackwardFailed.of(error, backward, can_go_on=can_go_on)):
+            raise
+        unwatched(lambda: original(tensors.mean(), grad_tensors, *args, **kwargs))
+    progress.phase = Phase.UPDATE
+    bus.publish(BackwardEnded(backward))
+    if progress.passes_in_step >= MOST_PASSES_IN_STEP or not optimizers.all_optimizers():
+        progress.end_step()
+    return None
+
+
+def _grad(original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+    gradients = original(outputs, inputs, *args, **kwargs)
+    if not (is_hidden() or is_in_backward()):
+        bus.publish(GradientsReturned(inputs, gradients))
+    return gradients
+
+
+def _zero_grad(original: Callable[..., None], owner: Optimizer | nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    if not is_hidden():
+        bus.publish(ZeroGrad(owner))
+    unwatched(original, owner, *args, **kwargs)
+
+
+def _scale(original: Callable[..., Any], scaler: torch.amp.GradScaler, /, outputs: Any) -> Any:
+    scaled = original(scaler, outputs)
+    if not is_hidden() and scaler.is_enabled():
+        bus.publish(LossScaled(scaler, outputs))
+    return scaled
+
+
+def _step_scaler(original: Callable[..., Any], scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> Any:
+    if is_hidden():
+        return original(scaler, *args, **kwargs)
+    steps, returned = core.steps_done(), original(scaler, *args, **kwargs)
+    bus.publish(ScalerStepped(scaler, has_called_optimizer=core.steps_done() != steps))
+    return returned

@@ -1,0 +1,159 @@
+"""The one function mode, which sees the script's calls into torch. It is always on, so every line here costs."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from torchsan.compat import modes
+from torchsan.compat.modes import MODE_DISPATCH_CODE, mode_at, mode_count, pop_mode, push_mode
+from torchsan.probe import bus, core
+from torchsan.probe.events.loop import LossCalled, ModeEnded
+from torchsan.probe.events.program import Exit
+from torchsan.probe.loop.function_traits import Traits, traits_of
+from torchsan.probe.loop.progress import Progress
+from torchsan.probe.patches import Patches
+
+T = TypeVar("T")
+NO_KEYWORDS: dict[str, Any] = {}
+COMPILED = "compiled code cannot be replayed; run with TORCH_COMPILE_DISABLE=1"
+CAPTURED = "a CUDA graph cannot be replayed"
+_traits = functools.lru_cache(maxsize=4096)(traits_of)
+
+
+class Tape(Protocol):
+    """The slot for the one observer that must surround calls, and so cannot make do with events."""
+
+    def record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None: ...
+    def call_with_care(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any: ...
+    def on_error(self, error: Exception, arguments: object) -> None: ...
+
+
+class FunctionMode(TorchFunctionMode):
+    """One for each thread."""
+
+    def __init__(self, tape: Tape | None = None) -> None:
+        self.tape: Any = tape
+        self.has_ended = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or NO_KEYWORDS
+        if is_dynamo_compiling():
+            return function(*args, **kwargs)
+        traits, tape = _traits(function), self.tape
+        if traits.native is not None and sys._getframe(1).f_code is not MODE_DISPATCH_CODE:
+            function = traits.native
+        if tape is None or not traits.is_taped:
+            result = function(*args, **kwargs)
+        elif not traits.is_plain:
+            result = tape.call_with_care(function, traits, args, kwargs)
+        else:
+            try:
+                result = function(*args, **kwargs)
+            except Exception as error:
+                tape.on_error(error, args)
+                raise
+            tape.record(function, traits.name, args, kwargs, result)
+        if traits.is_loss and bus.is_heard(LossCalled):
+            bus.publish(LossCalled(traits.name, args, kwargs, result))
+        return result
+
+
+class MainMode:
+    """The mode of the thread that begins an episode."""
+
+    def __init__(self) -> None:
+        self.mode = FunctionMode()
+        core.current.episode.patches.on_undo(lambda: self.end("the watch has ended"))
+        push_mode(self.mode)
+
+    def end(self, reason: str) -> None:
+        if not self.mode.has_ended:
+            self.mode.has_ended = True
+            bus.publish(ModeEnded(reason))
+        modes.remove_modes(FunctionMode)
+
+    @bus.on(Exit)
+    def on_exit(self, _: Exit) -> None:
+        self.end("the process is ending")
+
+
+def active_mode() -> FunctionMode | None:
+    count = mode_count()
+    return top if count and type(top := mode_at(count - 1)) is FunctionMode else None
+
+
+def unwatched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call a function outside our mode."""
+    if is_dynamo_compiling() or (mode := active_mode()) is None:
+        return function(*args, **kwargs)
+    pop_mode()
+    try:
+        return function(*args, **kwargs)
+    finally:
+        resume(mode)
+
+
+def watched(mode: FunctionMode, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call the script's own code from within an unwatched call."""
+    resume(mode)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if active_mode() is mode:
+            pop_mode()
+
+
+def resume(mode: FunctionMode) -> None:
+    if not mode.has_ended and (mode.tape is not None or bus.is_wanted(LossCalled)):
+        push_mode(mode)
+
+
+def install(patches: Patches) -> None:
+    """Call it after those that listen to `Exit` and need the tape then."""
+    bus.attach(MainMode)
+    patches.wrap(torch.Tensor, "backward", unwatched)
+    for name in "unscale_", "update":
+        patches.wrap(torch.amp.GradScaler, name, unwatched)
+    for name in "clip_grad_norm_", "clip_grad_value_":
+        patches.wrap(torch.nn.utils, name, unwatched)
+    patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
+    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture)
+    prepare = functools.cache(lambda: _end_when_compiled_code_runs(patches))
+    patches.wrap(torch, "compile", functools.partial(_compile, prepare))
+
+
+def _compile(prepare: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    compiled = original(*args, **kwargs)
+    prepare()
+    return compiled
+
+
+def _end_when_compiled_code_runs(patches: Patches) -> None:
+    """End the mode at the first compiled call. Libraries compile functions that never run."""
+
+    def choose(original: Callable[[Any], Any], callback: Any) -> Any:
+        if (chosen := original(callback)) and not (main := core.of_episode(MainMode)).mode.has_ended:
+            main.end(COMPILED)
+        return chosen
+
+    if (evaluator := sys.modules.get("torch._dynamo.eval_frame")) is not None:
+        patches.wrap(evaluator, "_callback_from_stance", choose)
+
+
+def _capture(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    core.of_episode(Progress).has_captured = True
+    core.of_episode(MainMode).end(CAPTURED)
+    original(*args, **kwargs)
+
+
+def _has_torch_function(original: Callable[[Any], bool], values: Any) -> bool:
+    """Hide our mode from attention's fast paths, which it would turn off. They round differently."""
+    if is_dynamo_compiling() or not mode_count():
+        return original(values)
+    with modes.without_modes(FunctionMode):
+        return original(values)

@@ -1,0 +1,84 @@
+"""Observe the calls of modules. This is the one wrapper of `Module.__call__`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from torchsan.compat.internals import has_parts, is_in_backward, shapes_of
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_stack
+from torchsan.probe.events.loop import ModelCall, ModelFailed, ModelReturned
+from torchsan.probe.events.program import ModuleReturn
+from torchsan.probe.loop.progress import Phase, Progress, is_hidden, thread
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import Write, origin_of, set_origin
+from torchsan.probe.values import tensors_in
+
+
+def install(patches: Patches) -> None:
+    original = nn.Module.__call__
+
+    @functools.wraps(original)
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(module, *args, **kwargs)
+        probe = core.current
+        writes, is_users = probe.writes_from_gpu, False
+        if not thread.is_in_users_call and (caller := sys._getframe().f_back):
+            is_users = owner_of(caller.f_code.co_filename) is USER
+        try:
+            if is_users or not thread.is_in_model:
+                output = _call_model(original, module, args, kwargs, is_users)
+            else:
+                output = probe.surround_module(original, module, args, kwargs)
+        except Exception as error:
+            hide_own_frames(error)
+            raise
+        if writes != probe.writes_from_gpu:
+            bus.publish(ModuleReturn(module, tensors_in((args, kwargs)), output))
+        return output
+
+    patches.set(nn.Module, __call__=call)
+
+
+def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, is_users: bool) -> Any:
+    was_in_model, call = thread.is_in_model, None
+    if not (thread.is_loading or is_in_backward() or bus.is_muted() or is_hidden()):
+        _note_progress(module, args)
+        if bus.is_heard(ModelCall) or bus.is_heard(ModelReturned):
+            bus.publish(call := ModelCall(module, args, kwargs, not was_in_model, is_users))
+    thread.is_in_model, thread.is_in_users_call = True, is_users
+    try:
+        output = core.current.surround_module(original, module, args, kwargs)
+    except Exception:
+        if call:
+            bus.publish(ModelFailed(call))
+        raise
+    finally:
+        thread.is_in_model, thread.is_in_users_call = was_in_model, False
+    if call:
+        bus.publish(ModelReturned(call, output))
+    return output
+
+
+def _note_progress(module: nn.Module, args: tuple[Any, ...]) -> None:
+    if has_parts(module):
+        progress, has_grad = core.current.episode.state[Progress], torch.is_grad_enabled()
+        progress.note((type(module), module.training, has_grad, shapes_of(args)))
+        if has_grad:
+            progress.phase = Phase.FORWARD
+            if progress.model is not module and next(module.parameters(), None) is not None:
+                progress.model = module
+
+
+def note_write_from_gpu(target: torch.Tensor, source: int) -> None:
+    """Mark CPU memory that has been filled from a GPU, so that the running modules' results are looked at."""
+    origin = origin_of(target)
+    if origin.write is None and origin.is_direct and not origin.names_device:
+        set_origin(target, origin.noted(write=Write(user_stack(), source)))
+        core.current.writes_from_gpu += 1

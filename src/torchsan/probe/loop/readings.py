@@ -1,0 +1,54 @@
+"""Read values from the device for all observers at once, so that a real GPU is waited for once in a step."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchsan.compat import dispatcher
+from torchsan.compat.internals import TensorBase, no_torch_function
+from torchsan.compat.modes import dispatch_mode_count
+from torchsan.probe import bus
+from torchsan.probe.events.loop import BeforeUpdate
+
+Receiver = Callable[[list[float]], object]
+
+
+class Readings:
+    """One episode's. What is handed in is read before the next update, or when an observer cannot wait."""
+
+    def __init__(self) -> None:
+        self._pending: list[tuple[Sequence[Tensor], Receiver]] = []
+
+    def hand_in(self, vectors: Sequence[Tensor], receiver: Receiver) -> None:
+        """The receiver will get the elements of all these floating-point vectors, in order."""
+        self._pending.append((vectors, receiver))
+
+    @bus.on(BeforeUpdate)
+    def read(self, _: object = None) -> None:
+        if self._pending and not (
+            dispatch_mode_count() or bus.is_muted()
+        ):  # The script's mode would see our operators.
+            pending, self._pending = self._pending, []
+            with no_torch_function():
+                values = iter(read_now([vector for vectors, _ in pending for vector in vectors]))
+                for vectors, receiver in pending:
+                    receiver(list(itertools.islice(values, sum(map(len, vectors)))))
+
+
+def read_now(vectors: Sequence[Tensor]) -> list[float]:
+    """The elements of the vectors, in order, after one wait for each device."""
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        if len(vectors) == 1:
+            return vectors[0].tolist()
+        devices = list(map(TensorBase.get_device, vectors))
+        values = {
+            device: iter(
+                torch.cat([vector for vector, at in zip(vectors, devices, strict=True) if at == device]).tolist()
+            )
+            for device in set(devices)
+        }
+        return [
+            next(values[device]) for vector, device in zip(vectors, devices, strict=True) for _ in range(len(vector))
+        ]

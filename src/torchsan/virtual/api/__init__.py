@@ -1,0 +1,1 @@
+"""Replacements for torch's Python interface to CUDA."""

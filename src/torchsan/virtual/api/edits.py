@@ -1,0 +1,40 @@
+"""Changes to a parameter that no operator makes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchsan.compat.internals import TensorBase
+from torchsan.probe import core
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors import edits
+from torchsan.virtual.api.gradients import leave_gradient_behind
+
+
+def _set_data(parameter: Tensor, data: Tensor) -> None:
+    leave_gradient_behind(parameter)
+    TensorBase.data.__set__(parameter, data)
+    if core.current.tracks_edits:
+        edits.note_edit([parameter])
+
+
+def _set_requires_grad(parameter: Tensor, requires_grad: bool) -> None:
+    if core.current.tracks_edits and requires_grad and not parameter.requires_grad:
+        edits.note_unfreezing(parameter)
+    TensorBase.requires_grad.__set__(parameter, requires_grad)
+
+
+def _requires_grad_(original: Callable[..., Any], parameter: Tensor, requires_grad: bool = True) -> Any:
+    if core.current.tracks_edits and requires_grad and not parameter.requires_grad:
+        edits.note_unfreezing(parameter)
+    return original(parameter, requires_grad)
+
+
+def install(patches: Patches) -> None:
+    patches.set(
+        nn.Parameter,
+        data=property(TensorBase.data.__get__, _set_data),
+        requires_grad=property(TensorBase.requires_grad.__get__, _set_requires_grad),
+    )
+    patches.wrap(nn.Parameter, "requires_grad_", _requires_grad_)

@@ -1,0 +1,141 @@
+"""Keep each gradient on its tensor's device. Autograd's C++ cannot, as it sees only the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, Function
+
+from torchsan.compat.internals import TensorBase
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import user_caller
+from torchsan.probe.events.faults import MisplacedGradient, refuse
+from torchsan.probe.events.program import NonLeafGradientRead
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors import edits
+from torchsan.probe.tensors.origins import ANYWHERE, origin_of, set_origin, storages_of
+from torchsan.virtual.api.transfers import move
+from torchsan.virtual.machine.devices import device_at
+from torchsan.virtual.operands import index_of
+from torchsan.virtual.stand_ins import Getter
+
+_stock_grad = TensorBase.grad.__get__
+
+
+def send_gradient_home(tensor: Tensor) -> None:
+    """For an operand that CUDA reads across devices."""
+    if tensor.grad_fn is None or not torch.is_grad_enabled():
+        return
+    home, position = index_of(tensor), tensor.output_nr
+
+    def hook(grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(move(g, home) if g is not None and at == position else g for at, g in enumerate(grads))
+
+    tensor.grad_fn.register_prehook(hook)
+
+
+def _get_grad(self: Tensor) -> Tensor | None:
+    """C++ accumulates gradients without regard to devices, so they are put right when Python looks."""
+    gradient: Tensor | None = _stock_grad(self)
+    if gradient is None:
+        if not self.is_leaf and (site := user_caller()):
+            bus.publish(NonLeafGradientRead(self, site))
+    elif (owner := origin_of(self)).place != origin_of(gradient).place and not _stays(gradient):
+        set_origin(gradient, owner.derived)
+    return gradient
+
+
+def leave_gradient_behind(tensor: Tensor) -> None:
+    """For when `.data` is about to be replaced, as offloading does. The gradient does not move with it."""
+    if tensor.is_leaf and _stock_grad(tensor) is not None:
+        for storage in storages_of(_get_grad(tensor)):  # type: ignore[arg-type]
+            storage._stays = True
+
+
+def _stays(gradient: Tensor) -> bool:
+    return any(hasattr(storage, "_stays") for storage in storages_of(gradient))
+
+
+def _set_grad(self: Tensor, gradient: Any) -> None:
+    if isinstance(gradient, Tensor) and origin_of(self).place != ANYWHERE and _is_elsewhere(gradient, index_of(self)):
+        given, own = gradient.device, self.device
+        message = (
+            f"attempting to assign a gradient with device type '{given.type}' to a tensor with device type "
+            f"'{own.type}'. Please ensure that the gradient and the tensor are on the same device"
+            if given.type != own.type
+            else f"attempting to assign a gradient located on device with index '{given.index}' to a tensor located on "
+            f"device with index '{own.index}'. Please ensure that the gradient and the tensor are on the same device"
+        )
+        refuse(MisplacedGradient(RuntimeError(message), gradient, own))
+        gradient = move(gradient, index_of(self))
+    TensorBase.grad.__set__(self, gradient)
+    if core.current.tracks_edits and gradient is not None:
+        edits.note_edit([gradient])
+
+
+def _is_elsewhere(tensor: Tensor, index: int) -> bool:
+    return origin_of(tensor).place not in (ANYWHERE, index) and not tensor.is_meta
+
+
+def _validated(gradient: Any, index: int | None, position: int, source: str = "") -> Any:
+    """The engine's own check, which moves a 0-dim gradient and refuses any other."""
+    if index is None or not isinstance(gradient, Tensor) or not _is_elsewhere(gradient, index):
+        return gradient
+    if gradient.dim():
+        expected = device_at(index)
+        message = f"{source}invalid gradient at index {position} - expected device {expected} but got {gradient.device}"
+        refuse(MisplacedGradient(RuntimeError(message), gradient, expected))
+    return move(gradient, index)
+
+
+def _firm_index(value: Any) -> int | None:
+    is_known = isinstance(value, Tensor) and value.requires_grad and origin_of(value).place != ANYWHERE
+    return index_of(value) if is_known else None
+
+
+def _run_backward(
+    original: Callable[..., Any], outputs: Sequence[Any], grads: Sequence[Any], *args: Any, **kwargs: Any
+) -> Any:
+    if len(grads) == len(outputs):
+        grads = tuple(_validated(grads[at], _firm_index(output), at) for at, output in enumerate(outputs))
+    results = original(outputs, grads, *args, **kwargs)
+    if results is None:
+        return None
+    inputs = args[2] if len(args) > 2 else kwargs["inputs"]
+    return tuple(map(_delivered, results, map(_firm_index, inputs)))
+
+
+def _delivered(gradient: Any, index: int | None) -> Any:
+    if index is None or not isinstance(gradient, Tensor) or index_of(gradient) == index or gradient.is_meta:
+        return gradient
+    return move(gradient, index)
+
+
+def _apply(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(cls, *args, **kwargs)
+    outputs = result if isinstance(result, tuple) else (result,)
+    for output in outputs:
+        if isinstance(output, Tensor) and getattr(output.grad_fn, "_forward_cls", None) is cls:
+            devices = [index_of(value) if isinstance(value, Tensor) else None for value in outputs]
+            output.grad_fn._devices = list(map(_firm_index, args)), devices  # type: ignore[union-attr]
+            break
+    return result
+
+
+def _backward(original: Callable[..., Any], context: Any, /, *grads: Any) -> Any:
+    inputs, outputs = vars(context).get("_devices", ((), ()))
+    if len(outputs) == len(grads):
+        grads = tuple(map(_delivered, grads, outputs))
+    result = original(context, *grads)
+    source = f"Function {type(context).__name__} returned an "
+    if not isinstance(result, tuple):
+        return _validated(result, inputs[0] if inputs else None, 0, source)
+    return tuple(_validated(g, inputs[at] if at < len(inputs) else None, at, source) for at, g in enumerate(result))
+
+
+def install(patches: Patches) -> None:
+    patches.set(Tensor, grad=Getter(TensorBase.grad, _get_grad, _set_grad, TensorBase.grad.__delete__))
+    patches.wrap(torch.autograd, "_engine_run_backward", _run_backward)
+    patches.wrap(Function, "apply", _apply)
+    patches.wrap(BackwardCFunction, "apply", _backward)

@@ -1,0 +1,70 @@
+"""Parts of torch that take tensors past the dispatcher, or that ask the dispatcher about its keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchsan.compat.dispatcher import INNER, OUTER
+from torchsan.probe.code.frames import user_stack
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
+from torchsan.virtual.machine.devices import device_at, resolve
+from torchsan.virtual.machine.thread_state import placed
+
+MOST_EXPORTS = 64
+_exported: dict[int, Origin] = {}
+
+
+def _to_dlpack(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    _exported[tensor.data_ptr()] = origin_of(tensor)
+    if len(_exported) > MOST_EXPORTS:
+        del _exported[next(iter(_exported))]
+    return original(tensor, *args, **kwargs)
+
+
+def _from_dlpack(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+    tensor = original(*args, **kwargs)
+    set_origin(tensor, _exported.pop(tensor.data_ptr(), Origin(CPU, How.LOADED, user_stack())))
+    return tensor
+
+
+def _copy_parameter(original: Callable[..., Any], parameter: nn.Parameter, memo: dict[int, Any]) -> Any:
+    """A copied model comes into being where it is copied, not where the first was built."""
+    return placed(Origin(origin_of(parameter).device, How.LOADED, user_stack()), original, parameter, memo)
+
+
+def _load_script(original: Callable[..., Any], f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    index = resolve(map_location)
+    if index is None:
+        return original(f, map_location, *args, **kwargs)
+    return original(f, "cpu", *args, **kwargs).to(device_at(index))
+
+
+def _profile_cpu_only(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    kwargs.pop("use_cuda", None)
+    original(*args, **{**kwargs, "use_device": None, "use_cpu": True})
+
+
+def _mark_nothing(original: Callable[..., None], marker: Any, /, *args: Any, **kwargs: Any) -> None:
+    """NVTX marks are for a profiler that is not attached."""
+    original(marker, *args, **kwargs)
+    marker.enabled = False
+
+
+def install(patches: Patches) -> None:
+    for name in "_to_dlpack", "_to_dlpack_versioned":
+        patches.wrap(torch._C, name, _to_dlpack)
+    for module in torch, torch.utils.dlpack:
+        patches.wrap(module, "to_dlpack", _to_dlpack)
+    patches.wrap(torch._C, "_from_dlpack", _from_dlpack)
+    patches.wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
+    patches.wrap(torch.jit, "load", _load_script)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)
+    patches.wrap(torch.autograd.profiler.emit_nvtx, "__init__", _mark_nothing)
+    # Higher-order operators dispatch in Python, and know only the keys that they are told to pass over.
+    passed_over = [*torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS, INNER, OUTER]
+    patches.set(torch._ops, _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS=passed_over)
+    for operator in torch._ops._higher_order_ops.values():
+        patches.set(operator, non_fallthrough_keys=operator.non_fallthrough_keys.remove(INNER).remove(OUTER))

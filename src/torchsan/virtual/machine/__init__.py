@@ -1,0 +1,1 @@
+"""The virtual machine: its GPUs, their memory, streams and random numbers."""

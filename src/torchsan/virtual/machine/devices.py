@@ -1,0 +1,127 @@
+"""Which GPUs a process sees, and which one a device argument means."""
+
+import functools
+import itertools
+import operator
+import os
+from typing import Any
+
+import torch
+
+from torchsan.compat.internals import treat_as_builtin
+from torchsan.probe.code.frames import Stack
+from torchsan.probe.events.faults import CudaAfterFork, InvalidOrdinal, refuse
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import CPU
+from torchsan.virtual.machine.thread_state import state
+from torchsan.virtual.stand_ins import stand_in
+
+Device = torch.device
+HOST = Device("cpu")
+INVALID_ORDINAL = "CUDA error: invalid device ordinal\nGPU device may be out of range, do you have enough GPUs?"
+AFTER_FORK = (
+    "Cannot re-initialize CUDA in forked subprocess. "
+    "To use CUDA with multiprocessing, you must use the 'spawn' start method"
+)
+
+
+class Machine:
+    name = ""
+    """Each `torchsan run` has GPUs of its own, even beside another on one host."""
+    physical = 0
+    visible: list[int] | None = None
+    """Fixed by the first use of a GPU, as CUDA_VISIBLE_DEVICES is read only once."""
+    is_bad_fork = False
+    default_device_set: Stack = ()
+
+
+machine = Machine()
+
+
+def install(patches: Patches, count: int, name: str) -> None:
+    patches.set(machine, name=name, physical=count, visible=None, is_bad_fork=False)
+    patches.set(torch.cuda, _initialized=False)
+    try:
+        Device(0)
+    except RuntimeError:  # A build without CUDA refuses a bare index.
+        patches.set(torch, device=stand_in(Device, make_device))
+        treat_as_builtin(torch.device, "aten::device")
+
+
+def visible_gpus() -> list[int]:
+    """The physical GPU behind each index."""
+    if machine.visible is not None:
+        return machine.visible
+    names = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if names is None:
+        return list(range(machine.physical))
+    valid = itertools.takewhile(lambda n: n.isdecimal() and int(n) < machine.physical, map(str.strip, names.split(",")))
+    gpus = list(map(int, valid))
+    return gpus if len(set(gpus)) == len(gpus) else []
+
+
+def device_count() -> int:
+    return len(visible_gpus())
+
+
+def initialise() -> None:
+    if machine.is_bad_fork:
+        refuse(CudaAfterFork(RuntimeError(AFTER_FORK)))
+    if machine.visible is None:
+        if not visible_gpus():
+            refuse(InvalidOrdinal(RuntimeError("No CUDA GPUs are available"), 0, can_go_on=False))
+        machine.visible = visible_gpus()
+        torch.cuda._initialized = True  # Without it, activation checkpointing does not restore the GPU's RNG.
+
+
+def _after_fork() -> None:
+    machine.is_bad_fork = machine.visible is not None
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def is_index(value: Any) -> bool:
+    """Also NumPy's integers, which torch accepts."""
+    return (
+        not isinstance(value, bool | torch.Tensor)
+        and hasattr(type(value), "__index__")
+        and not hasattr(value, "__len__")
+    )
+
+
+def make_device(*args: Any, **kwargs: Any) -> Device:
+    if len(args) == 1 and not kwargs and is_index(args[0]):
+        return Device("cuda", operator.index(args[0]))
+    return Device(*args, **kwargs)
+
+
+def resolve(device: Any) -> int | None:
+    """The index that a device argument means now. None for what is not emulated, such as meta or a tracer's proxy."""
+    if not isinstance(device, Device):
+        if not isinstance(device, str) and not is_index(device):
+            return None
+        device = make_device(device)
+    if device.type == "cuda":
+        return usable(state.current if device.index is None else device.index)
+    return CPU if device.type == "cpu" else None
+
+
+def usable(index: int) -> int:
+    initialise()
+    if index >= device_count():
+        refuse(InvalidOrdinal(torch.AcceleratorError(INVALID_ORDINAL), index))
+        return state.current
+    return index
+
+
+def exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    previous, state.current = state.current, usable(index)
+    return previous
+
+
+@functools.cache
+def device_at(index: int) -> Device:
+    return HOST if index == CPU else Device("cuda", index)

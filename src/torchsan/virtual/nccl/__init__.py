@@ -1,0 +1,1 @@
+"""NCCL, carried by gloo."""

@@ -1,0 +1,120 @@
+"""NCCL's collectives: what it refuses. gloo carries the rest."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
+from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import ANYWHERE, CPU, origin_of, set_origin
+from torchsan.probe.values import tensors_among
+from torchsan.virtual.machine.devices import machine, visible_gpus
+from torchsan.virtual.machine.thread_state import anywhere, state
+from torchsan.virtual.nccl import gloo, nccl_groups
+from torchsan.virtual.nccl.nccl_groups import backends_of, c10d
+from torchsan.virtual.operands import OperatorCall
+from torchsan.virtual.ops.kernels import BELOW
+from torchsan.virtual.ops.mixing import leading_origin, place_of
+from torchsan.virtual.unsupported import needs_real_gpu
+
+VERSION = (2, 27, 5)
+LAYOUT_IS_CHECKED = {
+    **dict.fromkeys(["allreduce_", "broadcast_", "reduce_", "reduce_scatter_", "send", "recv_"], slice(1)),
+    **dict.fromkeys(["_allgather_base_", "_reduce_scatter_base_", "alltoall_", "alltoall_base_"], slice(2)),
+    "allgather_": slice(1, 2),
+}
+"""Of which arguments. The lists of `all_gather` and `reduce_scatter` are copied."""
+DENSE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+BITWISE = ("BAND", "BOR", "BXOR")
+
+
+def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """Every collective passes here, those of DDP's C++ reducer too."""
+    call = OperatorCall(operator, keys & BELOW, args, kwargs)
+    group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
+    tensors, backends = call.tensors(), backends_of(group)
+    for tensor in tensors:
+        if place_of(tensor) == CPU and "cpu:" not in backends:
+            refuse(CpuInNccl(RuntimeError("No backend type associated with device type cpu"), operator.packet, tensor))
+            set_origin(tensor, anywhere(state.current))
+    on_gpu = next((tensor for tensor in tensors if place_of(tensor) >= 0), None)
+    is_nccl = "nccl" in backends and (on_gpu is not None or "cpu:" not in backends)
+    if is_nccl and not any(tensor.is_meta for tensor in tensors):
+        if refusal := _refusal_of(call):
+            refuse(refusal)
+        if on_gpu is not None:
+            _claim_gpu(group, on_gpu)
+    origin = leading_origin(tensors)
+    for tensor in tensors:
+        if origin_of(tensor).place == ANYWHERE:
+            set_origin(tensor, origin.derived)
+    dispatcher.include(INNER, False)
+    try:
+        result = gloo.carry(call, group) if is_nccl else call.run()
+    finally:
+        dispatcher.include(INNER, True)
+    if coalesced := nccl_groups.thread.coalesced:
+        coalesced.works.append(gloo.work_in(result))
+    return result
+
+
+def _refusal_of(call: OperatorCall) -> RefusedByNccl | None:
+    packet, reduction = call.operator.packet, gloo.reduction_of(call)
+    if packet == "recv_any_source_":
+        return RefusedByNccl(RuntimeError("ProcessGroupNCCL does not support recvAnysource"), "any source")
+    for tensor in tensors_among(call.args[LAYOUT_IS_CHECKED.get(packet, slice(0))]):
+        if tensor.is_sparse:
+            return RefusedByNccl(ValueError("Tensors must be CUDA and dense"), "sparse", tensor)
+        if packet not in ("send", "recv_") and not _is_contiguous(tensor):
+            return RefusedByNccl(ValueError("Tensors must be contiguous"), "strided", tensor)
+    if reduction in BITWISE:
+        return RefusedByNccl(ValueError(f"Cannot use ReduceOp.{reduction} with NCCL"), "bitwise")
+    for tensor in call.tensors():
+        if tensor.dtype == torch.int16:
+            message = "Input tensor data type is not supported for NCCL process group: Short"
+            return RefusedByNccl(TypeError(message), "int16", tensor)
+        if reduction and gloo.is_float8(tensor):
+            needs_real_gpu("virtual GPUs cannot emulate a reduction in float8, which only some GPUs have")
+    return None
+
+
+def _is_contiguous(tensor: Tensor) -> bool:
+    other_format = DENSE_FORMATS.get(tensor.dim(), torch.contiguous_format)
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=other_format)
+
+
+def _claim_gpu(group: Any, tensor: Tensor) -> None:
+    gpu = visible_gpus()[place_of(tensor)]
+    owner, rank = _first_claimant(group.group_name, gpu, group.rank()), group.rank()
+    if owner != rank:
+        version = ".".join(map(str, VERSION))
+        message = (
+            f"NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details), NCCL version {version}\n"
+            "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
+            f"Duplicate GPU detected : rank {rank} and rank {owner} both on CUDA device {gpu}"
+        )
+        refuse(SharedGpu(dist.DistBackendError(message), tensor, (min(owner, rank), max(owner, rank))))
+
+
+@functools.cache
+def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
+    """Through the group's store, so that no collective is added."""
+    store = c10d._get_process_group_store(c10d._resolve_process_group(group_name))
+    return int(store.compare_set(f"torchsan/{machine.name}/{gpu}", "", str(rank)))
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    patches.set(torch.cuda.nccl, version=lambda: VERSION)
+    if not dist.is_available():
+        return
+    nccl_groups.install(patches)
+    gloo.install(patches)
+    for name in dispatcher.operator_names():
+        # NCCL chooses a barrier's GPU by itself.
+        if name.startswith("c10d::") and "barrier" not in name and name != "c10d::check_for_nan":
+            registrations.add(name, INNER, functools.partial(_collective, Operator(name)))

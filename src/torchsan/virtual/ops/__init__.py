@@ -1,0 +1,1 @@
+"""The kernel that runs every operator, and CUDA's rules for operators."""

@@ -1,0 +1,120 @@
+"""CUDA autocast. Its C++ kernels cast only real CUDA tensors, so Python ones replace them, from the same lists."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import AUTOCAST_CPU, AUTOCAST_CUDA, OUTER, KeySet, Operator, Registrations
+from torchsan.compat.internals import TensorBase
+from torchsan.compat.sources import autocast_lists
+from torchsan.probe.events.faults import BannedInAutocast, refuse
+from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_among
+from torchsan.virtual.operands import OperatorCall, map_tensors
+from torchsan.virtual.ops import composites, recurrent
+
+BANNED = """torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.
+Many models use a sigmoid layer right before the binary cross entropy layer.
+In this case, combine the two layers using torch.nn.functional.binary_cross_entropy_with_logits
+or torch.nn.BCEWithLogitsLoss.  binary_cross_entropy_with_logits and BCEWithLogits are
+safe to autocast."""
+
+Policy = Callable[[OperatorCall], torch.dtype | None]
+"""The dtype to cast the operands to, if any."""
+
+
+def _is_eligible(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64 and tensor.is_cuda
+
+
+def _lower_precision(call: OperatorCall) -> torch.dtype:
+    return torch.get_autocast_dtype("cuda")
+
+
+def _fp32(call: OperatorCall) -> torch.dtype:
+    return torch.float32
+
+
+def _fp32_unless_given(call: OperatorCall) -> torch.dtype | None:
+    is_given = any(isinstance(value, torch.dtype) for value in (*call.args, *call.kwargs.values()))
+    return None if is_given else torch.float32
+
+
+def _widest(call: OperatorCall) -> torch.dtype:
+    has_fp32 = any(tensor.dtype == torch.float32 for tensor in filter(_is_eligible, call.tensors()))
+    return torch.float32 if has_fp32 else _lower_precision(call)
+
+
+def _cudnn_recurrent(call: OperatorCall) -> torch.dtype | None:
+    """cuDNN's RNNs run in fp16, even where bf16 was asked for."""
+    return torch.float16 if torch.backends.cudnn.enabled else _lower_precision(call)
+
+
+def _banned(call: OperatorCall) -> torch.dtype | None:
+    if call.args[0].is_cuda:
+        refuse(BannedInAutocast(RuntimeError(BANNED), call.operator.packet))
+    return torch.float32
+
+
+def _policies() -> dict[str, Policy]:
+    lists = autocast_lists()
+    by_list = {
+        "LOWER_PRECISION_FP": _lower_precision,
+        "FP32": _fp32,
+        "FP32_SET_OPT_DTYPE": _fp32_unless_given,
+        "PROMOTE": _widest,
+    }
+    return {
+        **{name: policy for title, policy in by_list.items() for name in lists[title]},
+        **dict.fromkeys(["aten::norm.Scalar", "aten::norm.ScalarOpt_dim"], _fp32),
+        **{f"aten::{name}": _cudnn_recurrent for name in recurrent.OPERATORS},
+        "aten::binary_cross_entropy": _banned,
+    }
+
+
+def _cast(policy: Policy, operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    call = OperatorCall(operator, keys, args, kwargs)
+    with dispatcher.excluded(AUTOCAST_CUDA):
+        if (dtype := policy(call)) is not None:
+            call = call.with_tensors(lambda tensor: TensorBase.to(tensor, dtype) if _is_eligible(tensor) else tensor)
+        return operator(*call.args, **call.kwargs)
+
+
+def through_fp32(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """An extension's own policy is compiled in. This is torchvision's: fp32, and back to the first operand's dtype."""
+    result, lead = _cast(_fp32, operator, keys, *args, **kwargs), next(iter(tensors_among(args)), None)
+    if lead is None or not _is_eligible(lead):
+        return result
+    return map_tensors(lambda tensor: TensorBase.to(tensor, lead.dtype) if _is_eligible(tensor) else tensor, result)
+
+
+def _spare_gpu_tensors(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """CPU autocast would take our GPU tensors for its own."""
+    call = OperatorCall(operator, keys & composites.BELOW, args, kwargs)
+    if keys.has(AUTOCAST_CPU) and any(tensor.is_cuda for tensor in call.tensors()):
+        with dispatcher.excluded(AUTOCAST_CPU):
+            return operator(*args, **kwargs)
+    return composites.RULES.get(operator.name.removeprefix("aten::"), OperatorCall.run)(call)
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    for name, policy in _policies().items():
+        registrations.override(name, AUTOCAST_CUDA, functools.partial(_cast, policy, Operator(name)))
+
+    @functools.cache
+    def prepare_for_cpu_autocast() -> None:
+        """Not before it is used: these kernels would slow every matrix product."""
+        for name in dispatcher.operator_names():
+            if name.startswith("aten::") and dispatcher.has_kernel(name, "AutocastCPU"):
+                registrations.override(name, OUTER, functools.partial(_spare_gpu_tensors, Operator(name)))
+
+    def set_autocast_enabled(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        if args == ("cpu", True):
+            prepare_for_cpu_autocast()
+        original(*args, **kwargs)
+
+    patches.wrap(torch, "set_autocast_enabled", set_autocast_enabled)

@@ -1,0 +1,243 @@
+"""One kernel per operator, below autograd: see that the operands agree, run it on the CPU, and stamp the results."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.compat import dispatcher, relay
+from torchsan.compat.dispatcher import INNER, PYTHON, KeySet, Operator, Registrations, include
+from torchsan.probe import core
+from torchsan.probe.code.frames import user_stack
+from torchsan.probe.cuda import defects
+from torchsan.probe.events.faults import CudaAfterFork, refuse
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors import edits
+from torchsan.probe.tensors.origins import (
+    ANYWHERE,
+    CPU,
+    PLAIN_TYPES,
+    UNKNOWN,
+    How,
+    Origin,
+    common_place,
+    origin_of,
+    storages_of,
+)
+from torchsan.probe.values import NO_TENSORS, NUMBERS, tensors_among
+from torchsan.virtual import unsupported
+from torchsan.virtual.machine import generators, memory
+from torchsan.virtual.machine.devices import HOST, machine, resolve
+from torchsan.virtual.machine.thread_state import state
+from torchsan.virtual.operands import OperatorCall
+from torchsan.virtual.ops import arithmetic, asserts, determinism, dtypes, mixing
+
+BELOW = dispatcher.keys_below(INNER)
+METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_to", "sym_size", "sym_stride"}
+NOT_VIEWS = {"lift_fresh"}
+"""Declared as a view, and the only operator that sees a tensor built from Python data."""
+VIEWS_OF_STORAGE = "aten::set_.source_Storage"
+STRIDED = torch.strided
+Runner = Callable[[OperatorCall, Origin], Any]
+Guard = Callable[[OperatorCall, Origin], None]
+
+
+class Kernel(Operator):
+    @functools.cached_property
+    def runner(self) -> Runner | None:
+        """For the few operators that a GPU runs differently: random ones, and some for dtypes other than fp32."""
+        return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
+
+    @functools.cached_property
+    def guards(self) -> list[Guard]:
+        """What looks at each call on a GPU before it runs."""
+        name, guards = self.packet.rstrip("_"), list[Guard]()
+        if name in determinism.IN_FORWARD:
+            guards.append(lambda call, _: determinism.check_forward(call))
+        if self.namespace == "aten" and self.packet in memory.FACTORIES:
+            guards.append(memory.check_factory)
+        if known := defects.defects_of(name):
+            guards.append(lambda call, _: defects.look_for(known, call.arguments()))
+        return guards
+
+    @functools.cached_property
+    def missing_dtypes(self) -> set[torch.dtype]:
+        return dtypes.missing_for(self.packet)
+
+    @functools.cached_property
+    def may_need_care(self) -> bool:
+        return bool(self.runner or self.guards or self.missing_dtypes)
+
+    @functools.cached_property
+    def needs_care_in_fp32(self) -> bool:
+        return self.is_random or bool(self.guards) or torch.float32 in self.missing_dtypes
+
+    @functools.cached_property
+    def edits_first_argument(self) -> bool:
+        return self.packet.endswith("_") and not self.packet.startswith("_amp_")
+
+    @functools.cached_property
+    def is_foreach(self) -> bool:
+        return self.packet.startswith("_foreach_") and not self.overload.endswith("out")
+
+    def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+        if relay.IS_NEEDED and keys.has(PYTHON):
+            return relay.hand_to_python(self, keys, *args, **kwargs)
+        target = state.target
+        if kwargs and kwargs.get("device") is not None:
+            target = _take_device(kwargs) or target
+        origin = target or (_on_one_gpu(args) if self.is_foreach else None)
+        origin = origin or _agreed_origin((*args, *kwargs.values()) if kwargs else args, None)
+        if core.current.tracks_edits and self.edits_first_argument:
+            edits.note_edit(tensors_among(args[:1]))
+        include(INNER, False)  # What the CPU's kernel calls is its own business.
+        try:
+            is_special = self.may_need_care and (self.needs_care_in_fp32 or args[0].dtype is not torch.float32)
+            if origin is None or is_special or machine.is_bad_fork:
+                return self._run_with_care(OperatorCall(self, keys & BELOW, args, kwargs), origin, target)
+            state.last = origin.device
+            try:
+                result = self.redispatch(keys & BELOW, *args, **kwargs)
+            except (RuntimeError, IndexError) as error:
+                result = self._recover(OperatorCall(self, keys & BELOW, args, kwargs), origin, error)
+        finally:
+            include(INNER, True)
+        if result is not None:
+            _stamp(result, target or (origin if origin.is_derived else origin.derived))
+        return result
+
+    def _run_with_care(self, call: OperatorCall, agreed: Origin | None, target: Origin | None) -> Any:
+        origin = agreed or mixing.reconcile(call)
+        if isinstance(origin, list):
+            result = call.run()
+            for tensor, its_origin in zip(result if isinstance(result, list) else (), origin, strict=False):
+                _stamp(tensor, its_origin.derived)
+            return result
+        if machine.is_bad_fork and origin.place >= 0 and target is None:
+            inherited = next(tensor for tensor in call.tensors() if tensor.is_cuda)
+            refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
+        state.last = origin.device
+        for guard in self.guards if origin.place >= 0 else ():
+            guard(call, origin)
+        try:
+            result = self._compute(call, origin)
+        except (RuntimeError, IndexError) as error:
+            result = self._recover(call, origin, error)
+        if self.missing_dtypes and origin.place >= 0:
+            dtypes.refuse_if_cuda_lacks(call)
+        _stamp(result, target or origin.derived)
+        return result
+
+    def _compute(self, call: OperatorCall, origin: Origin) -> Any:
+        return self.runner(call, origin) if self.runner else call.run()
+
+    def _recover(self, call: OperatorCall, origin: Origin, error: Exception) -> Any:
+        """The CPU's kernel has raised. CUDA's may work, or fail in another way."""
+        if origin.device >= 0:
+            unsupported.refuse_if_kernel_is_cuda_only(error)
+            memory.refuse_if_host_did(error, origin.device)
+            if wider := dtypes.wider_dtypes(call, error):
+                return arithmetic.through(wider, call)
+            if asserts.refuse_if_asserted(call, error):
+                return self._compute(call, origin)
+        raise error
+
+
+def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | None:
+    """The heaviest origin, if all the tensors are in one place. This runs for every operator."""
+    for value in values:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            try:
+                origin = value.untyped_storage()._origin
+            except RuntimeError:
+                origin = origin_of(value)
+        elif kind in NO_TENSORS:
+            continue
+        elif kind is list:
+            if value and type(value[0]) not in NUMBERS and (heaviest := _agreed_origin(value, heaviest)) is None:
+                return None
+            continue
+        elif isinstance(value, Tensor):
+            origin = origin_of(value)
+        else:
+            continue
+        origin.was_used = True
+        if heaviest is None:
+            heaviest = origin
+        elif origin.place != heaviest.place:
+            return None
+        elif origin.weight > heaviest.weight:
+            heaviest = origin
+    return heaviest
+
+
+def _on_one_gpu(args: Iterable[Any]) -> Origin | None:
+    """For an optimizer's long lists, any origin will do: no stray is among them."""
+    tensors = []
+    for value in args:
+        if type(value) is list and value and type(value[0]) not in NUMBERS:
+            tensors += value
+        elif type(value) not in NO_TENSORS and type(value) is not list:
+            return None
+    place = common_place(tensors)
+    return origin_of(tensors[0]) if place is not None and place >= 0 else None
+
+
+def _stamp(result: Any, origin: Origin) -> None:
+    """Memory that already has a device keeps it: the result may be an operand, or a view of one."""
+    kind = type(result)
+    if kind in PLAIN_TYPES and result.layout is STRIDED:
+        storage: Any = result.untyped_storage()
+        if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
+            storage._origin = origin
+    elif kind is list or kind is tuple:
+        for part in result:
+            _stamp(part, origin)
+    elif isinstance(result, Tensor):
+        for storage in storages_of(result):
+            if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
+                storage._origin = origin
+
+
+def _take_device(kwargs: dict[str, Any]) -> Origin | None:
+    """For callers that go past the Python factories: C++, TorchScript and `torch.ops`."""
+    if kwargs.get("pin_memory"):
+        kwargs["pin_memory"] = False
+    if kwargs["device"].type != "cuda" or (index := resolve(kwargs["device"])) is None:
+        return None
+    kwargs["device"] = HOST
+    return Origin(index, How.CREATED, user_stack())
+
+
+def kernel_for(name: str) -> dispatcher.Kernel:
+    run = Kernel(name).run
+    return functools.partial(_view_storage, run) if name.startswith(VIEWS_OF_STORAGE) else run
+
+
+def _view_storage(run: dispatcher.Kernel, keys: KeySet, tensor: Tensor, storage: Any, /, *args: Any) -> Any:
+    """The tensor goes where the storage is. One that nothing has stamped, as from a file, is the host's."""
+    if storage._origin is UNKNOWN:
+        storage._origin = Origin(CPU, How.LOADED, user_stack())
+    return run(keys, tensor, storage, *args)
+
+
+def needs_kernel(name: str) -> bool:
+    """Views share their base's origin, and a composite operator is seen through those that it calls."""
+    packet = name.partition("::")[2].partition(".")[0]
+    if packet in METADATA_ONLY:
+        return False
+    if dispatcher.has_kernel(name, "CompositeImplicitAutograd") and not dispatcher.has_kernel(name, "CPU"):
+        return False
+    aliases = (value.alias_info for value in dispatcher.schema_of(name).returns)
+    return packet in NOT_VIEWS or not any(alias and not alias.is_write for alias in aliases)
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    for name in dispatcher.operator_names():
+        if name.startswith("aten::") and needs_kernel(name):
+            registrations.add(name, INNER, kernel_for(name))
+        elif name.startswith("aten::") and relay.IS_NEEDED:
+            relay.cover(Operator(name), registrations)

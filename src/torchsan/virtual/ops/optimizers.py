@@ -1,0 +1,93 @@
+"""Optimizers and gradient clipping group their tensors by device in C++, which sees only one."""
+
+import sys
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchsan.compat import dispatcher
+from torchsan.compat.modes import dispatch_mode_count
+from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
+from torchsan.probe.values import NO_TENSORS
+from torchsan.virtual.machine import memory
+from torchsan.virtual.machine.devices import device_at, machine
+from torchsan.virtual.machine.thread_state import placed, state
+from torchsan.virtual.ops.mixing import place_of, refuse_mix
+
+ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
+"""Their foreach form, the default on CUDA, uses other formulas. Unless it is asked for, results stay the CPU's."""
+APART = (
+    "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
+    "and float32/64"
+)
+UNUSUAL = ("capturable", "differentiable")
+
+may_skip_kernels = True
+"""False where every operator is recorded."""
+
+
+def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
+    if (
+        state.target is not None  # `_update` has looked already.
+        or not lists
+        or any(tensor is None for tensor in lists[0])
+        or {len(column) for column in lists} - {0, len(lists[0])}
+    ):
+        return original(lists, with_indices)  # It has the words for that.
+    if (index := _only_gpu(lists)) is not None:
+        return {(device_at(index), dtype): group for (_, dtype), group in original(lists, with_indices).items()}
+    positions: dict[torch.device, list[int]] = {}
+    for position, lead in enumerate(lists[0]):
+        assert lead is not None
+        _check_row(lead, [column[position] for column in lists[1:] if column])
+        positions.setdefault(lead.device, []).append(position)
+    groups = {}
+    for device, chosen in positions.items():
+        part = [[column[position] for position in chosen] if column else [] for column in lists]
+        for (_, dtype), (grouped, indices) in original(part, with_indices).items():
+            groups[device, dtype] = grouped, [chosen[index] for index in indices]
+    return groups or original(lists, with_indices)
+
+
+def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
+    """The usual case, in every step: all is on one GPU, but for the step counts."""
+    params = lists[0]
+    if not params or not PLAIN_TYPES.issuperset(map(type, params)):
+        return None
+    shaped = (column for column in lists if column and (column[0] is None or column[0].dim() or not params[0].dim()))
+    place = common_place(chain(*shaped))
+    return place if place is not None and place >= 0 else None
+
+
+def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
+    """These only write into what they are given. If that is all on one GPU, the kernels have nothing to add."""
+    if torch.compiler.is_compiling() or not may_skip_kernels or memory.ledger.is_counting or machine.is_bad_fork:
+        return original(*lists, **options)
+    is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
+    if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None:
+        return original(*lists, **options)
+    with dispatcher.excluded(dispatcher.INNER):
+        return placed(UNKNOWN, original, *lists, **options)
+
+
+def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
+    """Any fp32 CPU tensor passes for a step count here, and is refused by the first operator that reads it."""
+    home = place_of(lead)
+    for tensor in others:
+        if tensor is None or ANYWHERE in (home, place := place_of(tensor)) or place == home:
+            continue
+        if place != CPU or tensor.dtype not in (torch.float32, torch.float64):
+            refuse_mix(APART, "the optimizer", [lead, tensor])
+
+
+def install(patches: Patches) -> None:
+    for name in ROUND_DIFFERENTLY:
+        module = sys.modules[f"torch.optim.{name}"]
+        patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
+    for name in "adam", "sgd":
+        patches.wrap(sys.modules[f"torch.optim.{name}"], f"_multi_tensor_{name}", _update)
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group)
