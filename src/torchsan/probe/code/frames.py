@@ -10,12 +10,12 @@ import sysconfig
 import threading
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
 
-import torchsan
 from torchsan.compat.modes import MODE_DISPATCH_CODE
 from torchsan.probe import core
 from torchsan.probe.patches import Patches
@@ -63,7 +63,7 @@ def _folders(*paths: str) -> tuple[str, ...]:
     return tuple({os.path.join(resolve(path), "") for path in paths for resolve in (os.path.abspath, os.path.realpath)})
 
 
-_OURS = _folders(os.path.dirname(torchsan.__file__))
+_OURS = _folders(str(Path(__file__).parents[2]))
 _MODE_DISPATCH = os.path.abspath(torch.overrides.__file__)
 """On the stack only because our NaN watch is a function mode."""
 _TORCH = _folders(os.path.dirname(torch.__file__))
