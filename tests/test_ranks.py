@@ -180,6 +180,30 @@ FAULTS = {
         train(model, optimizer)
         """,
     ),
+    "drift beside a metric of a weight's shape": (
+        "replica/parameter-unknown-to-ddp",
+        """
+        model, optimizer = wrap()
+        net.head = nn.Linear(1, 1).to(device)  # cause
+        optimizer.add_param_group({"params": net.head.parameters()})
+        for _ in range(3):
+            train(model, optimizer)
+            dist.all_reduce(torch.rand(4, 4, device=device))
+        """,
+    ),
+    "a parameter outside ddp beside a large metric": (
+        "replica/parameter-unknown-to-ddp",
+        """
+        model, optimizer = wrap()
+        scale = nn.Parameter(torch.ones(1, device=device))  # cause
+        optimizer.add_param_group({"params": [scale]})
+        dist.all_reduce(torch.rand(10, 10, device=device))
+        for _ in range(3):
+            optimizer.zero_grad()
+            (model(batch()) * scale).sum().backward()
+            optimizer.step()
+        """,
+    ),
     "step skipped": (
         "replica/steps-differ",
         """
@@ -229,6 +253,26 @@ CORRECT = {
                 total = parameter.data.clone()
                 dist.all_reduce(total)
                 parameter.data.copy_(total / 2)
+    """,
+    "local sgd through one flat copy, only at the end": """
+        model, optimizer = wrap()
+        for step in range(3):
+            with model.no_sync():
+                train(model, optimizer)
+        flat = nn.utils.parameters_to_vector(net.parameters()).detach() / 2
+        dist.all_reduce(flat)
+        nn.utils.vector_to_parameters(flat, net.parameters())
+    """,
+    "a small head that is sharded over the ranks": """
+        model, optimizer = wrap()
+        head = nn.Linear(1, 2).to(device)
+        optimizer.add_param_group({"params": head.parameters()})
+        for _ in range(3):
+            features, parts = model(batch()), [torch.empty(3, 1, device=device) for _ in range(2)]
+            dist.all_gather(parts, features.detach())
+            parts[rank] = features
+            head(torch.cat(parts)).sum().backward()
+            optimizer.step()
     """,
     "gradients reduced by hand": """
         for parameter in net.parameters():

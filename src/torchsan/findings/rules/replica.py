@@ -67,8 +67,8 @@ STALE_OPTIMIZER = Rule(
     "replica/stale-optimizer",
     Severity.WARNING,
     "The optimizer does not hold the parameters being trained",
-    "FSDP replaces a model's parameters with sharded ones. An optimizer that was built earlier keeps the old "
-    "tensors, which get no gradient, so its step changes nothing.",
+    "Copying or rebuilding a model gives it new parameters, and FSDP replaces them with sharded ones. An optimizer "
+    "that was built earlier keeps the old tensors, which get no gradient, so its step changes nothing.",
     wrong="optimizer = AdamW(model.parameters())\nfully_shard(model)",
     right="fully_shard(model)\noptimizer = AdamW(model.parameters())",
 )

@@ -26,6 +26,8 @@ class Averaging:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._sizes: set[int] = set()
         self._before: list[str] = []
+        self._held: list[torch.Tensor] = []
+        """The weights, until they are compared. The script's last act may be to average them."""
         self._records = 0
 
     def watch(self, module: weakref.ref[nn.Module]) -> None:
@@ -40,18 +42,19 @@ class Averaging:
         """Weights travel one by one, or flattened together."""
         if self._sizes and not self._before and self._records < MOST_RECORDS:
             is_flat = tensor.dim() == 1 and tensor.numel() >= min(self._sizes)
-            self._before = fingerprints(self._weights()) if is_flat or tensor.numel() in self._sizes else []
+            self._held = self._weights() if is_flat or tensor.numel() in self._sizes else []
+            self._before = fingerprints(self._held)
 
     def _compare(self, event: object) -> None:
         if self._before and (me := rank.current()) is not None:
-            pairs = zip(self._before, fingerprints(self._weights()), strict=False)
+            pairs = zip(self._before, fingerprints(self._held), strict=True)
             if changed := [(before, after) for before, after in pairs if before != after]:
                 me.write(Rewrote(*map(digest_of, zip(*changed, strict=True))))
                 self._records += 1
             if not isinstance(
                 event, BeforeUpdate
             ):  # That may be an outer optimizer's, whose result is yet to be copied.
-                self._before = []
+                self._before, self._held = [], []
 
     def _weights(self) -> list[torch.Tensor]:
         modules = (module for reference in self._modules if (module := reference()) is not None)
