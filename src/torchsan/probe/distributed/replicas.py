@@ -141,7 +141,8 @@ class Replicas:
         storage = next(storages_of(tensor), None)
         # Activations have a row for each sample, and are exchanged within a pass or between the stages of a pipeline.
         is_within_pass = progress.phase in (Phase.FORWARD, Phase.BACKWARD) or collective.operation in POINT_TO_POINT
-        self._shares_activations |= is_within_pass and tensor.dim() > 1 and tensor.is_floating_point()
+        has_rows = tensor.dim() > 1 if collective.operation == "all_reduce" else tensor.numel() > 1  # Others come flat.
+        self._shares_activations |= is_within_pass and has_rows and tensor.is_floating_point()
         if hasattr(storage, "_is_trained"):
             self._choose_to_differ()
         elif tensor.is_floating_point() and not self._chose_to_differ:
