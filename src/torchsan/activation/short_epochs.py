@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from torchsan.compat.internals import index_sampler_property
 from torchsan.probe.distributed import rank
 from torchsan.probe.patches import Patches
 
@@ -23,7 +24,7 @@ class ShortEpochs:
         self._lengths: dict[int, int] = {}
 
     def install(self, patches: Patches) -> None:
-        stock = vars(DataLoader)["_index_sampler"].fget
+        stock = index_sampler_property(DataLoader).fget
 
         def index_sampler(loader: "DataLoader[Any]") -> Any:
             sampler = stock(loader)

@@ -1,12 +1,10 @@
 """What every Python process of the command does as it starts. Standard library only, and cheap."""
 
-import functools
 import gc
 import os
 import sys
 from types import ModuleType
 
-from torchsan.activation.torchrun import TORCHRUN_AGENT, log_deaths
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
 from torchsan.imports import AfterImport
@@ -41,10 +39,11 @@ def start() -> None:
         was_collecting = gc.isenabled()
         gc.disable()  # What is made here lives as long as the process, and a full collection takes 0.1 s.
         try:
-            from torchsan.activation import first_batch
+            from torchsan.activation import first_batch, torchrun
             from torchsan.activation.activate import activate
 
             probe = activate(options, log, uncaught)
+            torchrun.install(probe)
             if options.keeper is not None:
                 first_batch.install(probe)
         except Exception as error:
@@ -53,7 +52,7 @@ def start() -> None:
             if was_collecting:
                 gc.enable()
 
-    AfterImport({"torch": on_torch, TORCHRUN_AGENT: functools.partial(log_deaths, log)}).install()
+    AfterImport({"torch": on_torch}).install()
 
 
 def _show_crashes() -> None:

@@ -1,24 +1,25 @@
-"""Log the deaths that torchrun's agent sees. It alone knows a rank's signal, and it may go on to a restart."""
+"""Log the deaths that torchrun's agent sees. Only the agent knows a rank's signal, and it may go on to a restart."""
 
-import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from torchsan.runlog import EventWriter, Kind
+from torchsan.imports import AfterImport
+from torchsan.probe.core import Probe
+from torchsan.runlog import Kind
 
-TORCHRUN_AGENT = "torch.distributed.elastic.agent.server.local_elastic_agent"
+AGENTS = "torch.distributed.elastic.agent.server.local_elastic_agent"
 
 
-def log_deaths(log: EventWriter, agents: ModuleType) -> None:
-    if (original := getattr(agents.LocalElasticAgent, "_monitor_workers", None)) is None:
-        return
-
-    @functools.wraps(original)
-    def monitor(*args: Any, **kwargs: Any) -> Any:
+def install(probe: Probe) -> None:
+    def monitor(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
         if failures := getattr(result, "failures", None):
             rank = min(failures, key=lambda rank: failures[rank].timestamp)
-            log.write(Kind.RANK_DIED, rank=rank, status=failures[rank].exitcode)
+            probe.log.write(Kind.RANK_DIED, rank=rank, status=failures[rank].exitcode)
         return result
 
-    agents.LocalElasticAgent._monitor_workers = monitor
+    def patch(agents: ModuleType) -> None:
+        probe.patches.wrap(agents.LocalElasticAgent, "_monitor_workers", monitor)
+
+    AfterImport({AGENTS: patch}).install()

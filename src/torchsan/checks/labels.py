@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torchsan.compat.internals import base_of
 from torchsan.findings import Finding, Label, Rule
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Site, Stack
@@ -55,7 +56,7 @@ def name_of(tensor: torch.Tensor, scene: Scene) -> str:
     name = scene.name_of(tensor)
     for module in scene.modules[:1] if name is None else ():
         owned = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())
-        wanted = tensor if tensor._base is None else tensor._base
+        wanted = tensor if (base := base_of(tensor)) is None else base
         name = next(
             (f"{type(module).__name__}.{key}" for key, value in owned if value is tensor or value is wanted), None
         )

@@ -1,11 +1,13 @@
 """Names for the private parts of tensors, modules and autograd."""
 
 from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils import _device, _pytree
+from torch.utils.data._utils import fetch
 
 C: Any = torch._C
 TensorBase: Any = C.TensorBase
@@ -17,6 +19,31 @@ is_transformed: Callable[[torch.Tensor], bool] = C._functorch.is_functorch_wrapp
 tree_leaves: Callable[..., list[Any]] = _pytree.tree_leaves
 device_constructors: Callable[[], set[Any]] = _device._device_constructors
 
+foreach_norm: Callable[..., Any] = torch._foreach_norm
+schemas_named: Callable[[str], list[Any]] = C._jit_get_schemas_for_operator
+BatchNorm: type = torch.nn.modules.batchnorm._BatchNorm
+BATCH_FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+pickling_helpers: Any = torch._utils
+
+# Getters that run in C, so that a hot path gains no Python call.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+own_forward_hooks: Callable[[torch.nn.Module], tuple[Any, Any]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
+index_sampler_property: Callable[[type], Any] = attrgetter("_index_sampler")
+schema_of_overload: Callable[[Any], Any] = attrgetter("_schema")
+entry_of_overload: Callable[[Any], Callable[..., Any]] = attrgetter("_op")
+number_of_node: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+# Keys in a module's `__dict__`.
+CHILDREN_KEY, REPLICA_KEY = "_modules", "_is_replica"
+MODULE_TABLES = "_parameters", "_buffers", CHILDREN_KEY
+
+# The functions of torch by which a frame is recognised.
+WORKER_LOOP, RECEIVE_OBJECT = "_worker_loop", "_tensor_to_object"
+DDP_SYNC_BUFFERS, DDP_PRE_FORWARD = "_sync_buffers", "_pre_forward"
 ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE: CodeType = torch.nn.Module._call_impl.__code__
 STEP_WRAPPER_CODE: CodeType = next(
@@ -80,6 +107,10 @@ def is_inside_torchscript() -> bool:
     return bool(C._profiler.symbolize_tracebacks([C._profiler.gather_traceback(False, True, False)])[0])
 
 
+def import_compiler() -> None:
+    import torch._dynamo  # noqa: F401
+
+
 def is_in_backward() -> bool:
     return bool(C._current_graph_task_id() != -1)
 
@@ -121,7 +152,7 @@ def shapes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def is_replica(module: torch.nn.Module) -> bool:
-    return "_is_replica" in vars(module)
+    return REPLICA_KEY in vars(module)
 
 
 def is_buffer(module: torch.nn.Module, name: str) -> bool:

@@ -76,11 +76,12 @@ def watch(
 @contextlib.contextmanager
 def _watcher(gpus: Gpus, options: Options) -> Iterator["Watcher"]:
     import torch
-    import torch._dynamo  # The first optimizer would import it, and it would keep what stands in for torch's functions.
 
+    from torchsan.compat.internals import import_compiler
     from torchsan.integrations import between_blocks
     from torchsan.integrations.watcher import Watcher
 
+    import_compiler()  # Else the first optimizer would, and the compiler would keep our patched functions for good.
     with contextlib.ExitStack() as undo:
         if gpus.virtual:
             undo.enter_context(torch.compiler.set_stance("force_eager"))

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan.compat.internals import pickling_helpers
 from torchsan.numeric import inputs
 from torchsan.numeric.listener import NumericListener
 from torchsan.numeric.nan import batches
@@ -19,7 +20,7 @@ def install(patches: Patches) -> None:
     bus.attach(NumericListener)
     for part in module_calls, batches, inputs:
         part.install(patches)
-    patches.wrap(torch._utils, "_rebuild_tensor", _unpickle)
+    patches.wrap(pickling_helpers, "_rebuild_tensor", _unpickle)
     patches.wrap(torch.utils, "swap_tensors", _swap_tensors)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsan.compat import dispatcher
-from torchsan.compat.internals import TensorBase, contents_of, no_torch_function, parts_of
+from torchsan.compat.internals import TensorBase, contents_of, foreach_norm, no_torch_function, parts_of
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
 
@@ -71,7 +71,7 @@ def start_norms(tensors: Sequence[Tensor]) -> Norms:
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(tensors, 2, dtype=WIDENED.get(tensors[0].dtype)))
+    return torch.stack(foreach_norm(tensors, 2, dtype=WIDENED.get(tensors[0].dtype)))
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from torchsan.compat.internals import no_torch_function
+from torchsan.compat.internals import no_torch_function, own_buffers, own_parameters, version_of
 from torchsan.numeric.measure import MEASURED, non_finite
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
 from torchsan.probe.loop.modules import without_wrappers
@@ -45,7 +45,7 @@ class Models:
         buffers: list[Tensor] = []
         for slot, reference in list(self._slots.items()):
             module = reference()
-            if module is None or (buffer := module._buffers.get(slot[1])) is None:
+            if module is None or (buffer := own_buffers(module).get(slot[1])) is None:
                 del self._slots[slot]
             elif buffer.numel() <= ALWAYS_READ or self._has_changed(slot, buffer):
                 buffers.append(buffer)
@@ -67,7 +67,7 @@ class Models:
     def holders_of(self, tensor: Tensor) -> Iterator[tuple[str, nn.Module, str]]:
         """Each module that holds it, between the tensor's full name and its own."""
         for path, module in sorted(self._named_modules(), key=lambda named: -len(named[0])):
-            for name, held in (*module._parameters.items(), *module._buffers.items()):
+            for name, held in (*own_parameters(module).items(), *own_buffers(module).items()):
                 if held is tensor:
                     yield f"{path}.{name}" if path else name, module, name
 
@@ -83,13 +83,13 @@ class Models:
             slots = [
                 (module, name, buffer)
                 for module in root.modules()
-                for name, buffer in module._buffers.items()
+                for name, buffer in own_buffers(module).items()
                 if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.dtype in MEASURED
             ]
         deliberate = set(map(id, non_finite([buffer for _, _, buffer in slots])))
         self._slots |= {(id(module), name): weakref.ref(module) for module, name, b in slots if id(b) not in deliberate}
 
     def _has_changed(self, slot: tuple[int, str], buffer: Tensor) -> bool:
-        version = id(buffer), 0 if buffer.is_inference() else buffer._version
+        version = id(buffer), 0 if buffer.is_inference() else version_of(buffer)
         has_changed, self._versions[slot] = self._versions.get(slot) != version, version
         return has_changed

@@ -12,7 +12,7 @@ import json
 import os
 import sys
 import threading
-from _socket import AF_UNIX, SHUT_WR, socket  # Bound now: tests often disable or mock `socket`.
+from _socket import AF_UNIX, SHUT_WR, socket  # noqa: PLC2701 (tests often disable or mock `socket`)
 from collections.abc import Callable
 from typing import Any
 

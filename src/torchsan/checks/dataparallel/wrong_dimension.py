@@ -9,6 +9,7 @@ from torchsan.checks.check import on
 from torchsan.checks.dataparallel.calls import ONE_GPU_WORKS, at_call, unsplit
 from torchsan.checks.edits import insert
 from torchsan.checks.labels import shape_of
+from torchsan.compat.internals import BatchNorm
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import WRONG_DIMENSION
 from torchsan.probe import core
@@ -78,7 +79,7 @@ def _suggest_batch_dimension(call: ParallelCall, found: Finding, scene: Scene) -
         for argument in written.args:
             if source.value_of(argument, frame) is given[0]:
                 found.edits = insert(site, source.end_of(argument), f".unsqueeze({call.dim})")
-    if any(isinstance(module, torch.nn.modules.batchnorm._BatchNorm) for module in call.module.modules()):
+    if any(isinstance(module, BatchNorm) for module in call.module.modules()):
         found.notes.append("BatchNorm refuses a batch of one in training mode, so the model must be in `eval()` then")
 
 

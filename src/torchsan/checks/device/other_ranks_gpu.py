@@ -2,6 +2,7 @@
 
 from torchsan.checks.check import on
 from torchsan.checks.labels import label
+from torchsan.compat.internals import RECEIVE_OBJECT
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import LOADED_ONTO_OTHER_GPU
 from torchsan.probe.code.frames import Site
@@ -16,7 +17,7 @@ class OtherRanksGpu:
 
     @on(LoadedOntoGpu)
     def loaded(self, load: LoadedOntoGpu) -> None:
-        is_received = any(site.code.co_name == "_tensor_to_object" for _, site in load.scene.frames)
+        is_received = any(site.code.co_name == RECEIVE_OBJECT for _, site in load.scene.frames)
         self._loads.setdefault((load.index, load.scene.site), is_received)
 
     @on(Collective)

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchsan.checks.edits import TAKE_NO_DEVICE
 from torchsan.checks.labels import device_name, finding, label, labels, name_of, where
-from torchsan.compat.internals import plain_attributes, tree_leaves
+from torchsan.compat.internals import base_of, plain_attributes, tree_leaves
 from torchsan.findings import Finding, Label, Rule
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.dataparallel import data_parallel
@@ -93,7 +93,7 @@ def _home(fault: MixedDevices) -> int:
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(base_of(tensor), nn.Parameter)
 
 
 def origin_label(origin: Origin, subject: str = "") -> Label | None:

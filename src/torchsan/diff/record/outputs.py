@@ -93,14 +93,14 @@ class Outputs:
             return original(tensor, *args, **kwargs)
         thread.is_busy, stage = True, self._where.stage
         try:
-            self._note_read(tensor)
+            self.note_read(tensor)
             return original(tensor, *args, **kwargs)
         finally:
             thread.is_busy = False
             if thread.is_main:  # Printing calls ops that would pass for an update by hand.
                 self._where.stage = stage
 
-    def _note_read(self, tensor: Tensor) -> None:
+    def note_read(self, tensor: Tensor) -> None:
         where, summary = self._where, self._journal.summary
         with self._guard, Unobserved():
             if not (readable([tensor]) and (recipe := self.recipe_of(tensor))):
@@ -168,5 +168,5 @@ def _without_masks(tensor: Tensor) -> Tensor:
     return wide.masked_fill(wide < max(torch.finfo(tensor.dtype).min / 2, -1e30), 0)
 
 
-for _function in Outputs.note_returned, Outputs._note_read:
+for _function in Outputs.note_returned, Outputs.note_read:
     hide_from_compiler(_function)

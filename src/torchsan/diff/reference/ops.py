@@ -8,6 +8,7 @@ import torch
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import Operator
+from torchsan.compat.internals import entry_of_overload, schema_of_overload
 
 COMPUTES_NOTHING = re.compile(
     r".*_like|_?new_.*|_?empty.*|_?resize.*|set|set_data|is_.*|sym_.*|_local_scalar_dense|_unsafe_view|_?pin_memory"
@@ -78,7 +79,7 @@ class Op(Operator):
 
     @functools.cached_property
     def returns(self) -> list[str]:
-        return [str(value.type) for value in self._op._schema.returns]
+        return [str(value.type) for value in schema_of_overload(self._op).returns]
 
     @functools.cached_property
     def written(self) -> tuple[str, ...]:
@@ -107,7 +108,7 @@ class Op(Operator):
 
     def run(self, values: dict[str, Any]) -> Any:
         """From the top of the dispatcher, with each argument given by name."""
-        return self._op._op(**values)
+        return entry_of_overload(self._op)(**values)
 
     def call(self, values: dict[str, Any]) -> Any:
         """As `run`, in a form that `torch.compile` can trace."""

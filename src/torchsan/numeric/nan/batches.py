@@ -9,11 +9,10 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
-from torch.utils.data._utils import fetch
 
+from torchsan.compat.internals import BATCH_FETCHERS, WORKER_LOOP, TensorBase
 from torchsan.numeric import inputs
 from torchsan.numeric.measure import bad_places, extent_of, non_finite
 from torchsan.numeric.nan.sources import BatchRow, Birth, Operation, Way
@@ -83,7 +82,7 @@ class Batches:
             finally:
                 recorder.tapes = tapes
         frame, worker = caller(), get_worker_info()
-        if frame is None or frame.f_code.co_name != "_worker_loop":
+        if frame is None or frame.f_code.co_name != WORKER_LOOP:
             worker = None
         try:
             births = unwatched(
@@ -98,7 +97,7 @@ class Batches:
 
     def _trace(self, tape: Tape, batch: Any, number: int, indices: Any) -> list[tuple[Signature, Birth]]:
         births = []
-        on_host = [tensor for tensor in tensors_in(batch) if torch._C.TensorBase.is_cpu.__get__(tensor)]  # type: ignore[attr-defined]
+        on_host = [tensor for tensor in tensors_in(batch) if TensorBase.is_cpu.__get__(tensor)]
         for tensor in non_finite(on_host):
             field = next(position for position, each in enumerate(on_host) if each is tensor)
             self._searches[field] += 1
@@ -115,5 +114,5 @@ class Batches:
 
 
 def install(patches: Patches) -> None:
-    for fetcher in fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher:
+    for fetcher in BATCH_FETCHERS:
         patches.wrap(fetcher, "fetch", lambda *args: core.of_episode(Batches).fetch(*args))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsan.compat.internals import MODULE_CALL_CODE, TensorBase
+from torchsan.compat.internals import MODULE_CALL_CODE, MODULE_TABLES, TensorBase
 from torchsan.compat.modes import only_default_device
 from torchsan.numeric.measure import bad_places, extent_of, non_finite
 from torchsan.numeric.models import Models
@@ -173,7 +173,7 @@ class Replay:
 
         twin = object.__new__(type(module))
         for name, held in vars(module).items():
-            is_table = name in ("_parameters", "_buffers", "_modules")
+            is_table = name in MODULE_TABLES
             vars(twin)[name] = {key: mirrored(each) for key, each in held.items()} if is_table else mirrored(held)
         self._twins[id(twin)] = twin, module
         return twin

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchsan.compat.internals import tree_leaves, tree_map
+from torchsan.compat.internals import number_of_node, schema_of_overload, tree_leaves, tree_map
 from torchsan.compat.modes import TorchDispatchMode, next_node_number, running_node
 from torchsan.numeric.measure import Extent, bad_places, extent_of
 from torchsan.numeric.nan.sources import Birth, Operation, Way
@@ -60,9 +60,10 @@ class Inspector(TorchDispatchMode):
             raise CannotReplay("a collective cannot be replayed on one rank")
         if operator.is_view and name != "lift_fresh":
             return operator(*args, **kwargs)
-        given = {**dict(zip((each.name for each in operator._schema.arguments), args, strict=False)), **kwargs}
+        schema = schema_of_overload(operator)
+        given = {**dict(zip((each.name for each in schema.arguments), args, strict=False)), **kwargs}
         statistics = _statistics_to_update(name, given)
-        unread = {*statistics, *(each.name for each in operator._schema.arguments if each.is_out)}
+        unread = {*statistics, *(each.name for each in schema.arguments if each.is_out)}
         unread |= {"self"} if name in OVERWRITE_SELF or name.endswith("_like") or name.startswith("new_") else set()
         leaves = tree_leaves([value for key, value in given.items() if key not in unread])
         inputs = [(leaf, extent_of(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
@@ -73,12 +74,12 @@ class Inspector(TorchDispatchMode):
             forward = self._forward_of(node, operation)
         tainted = [(e, self._source(tensor, e, forward)) for tensor, e in inputs if not e.is_finite]
 
-        redirected = self._redirect_writes(operator, given, statistics)
+        redirected = self._redirect_writes(schema, given, statistics)
         values = list(given.values())
         result = operator(*values[: len(args)], **{key: given[key] for key in kwargs})
 
         outputs = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if not operator._schema.is_mutable:
+        if not schema.is_mutable:
             self._own.update({storage: True for output in outputs if (storage := _memory(output)) is not None})
         elif not outputs:
             outputs = [leaf for leaf in tree_leaves(values[0]) if isinstance(leaf, Tensor)]
@@ -114,11 +115,11 @@ class Inspector(TorchDispatchMode):
 
     def _forward_of(self, node: Any, inner: Operation) -> Operation:
         """A node is numbered just before its operator runs, but one for a write into a view just after."""
-        position = bisect.bisect_right(self._node_numbers, node._sequence_nr()) - ("CopySlices" in node.name())
+        position = bisect.bisect_right(self._node_numbers, number_of_node(node)) - ("CopySlices" in node.name())
         return self._forward[min(position, len(self._forward) - 1)] if self._forward else inner
 
     def _redirect_writes(
-        self, operator: Any, given: dict[str, Any], statistics: list[str]
+        self, schema: Any, given: dict[str, Any], statistics: list[str]
     ) -> list[tuple[Tensor, Tensor]]:
         """Changes `given`, and returns each spared tensor with the one that is written in its place."""
         redirected = []
@@ -129,7 +130,7 @@ class Inspector(TorchDispatchMode):
             redirected.append((tensor, make(tensor)))
             return redirected[-1][1]
 
-        for argument in operator._schema.arguments:
+        for argument in schema.arguments:
             if argument.name in statistics:  # The real ones may be poisoned by now.
                 given[argument.name] = spare(torch.ones_like, given[argument.name])
             elif argument.alias_info and argument.alias_info.is_write and argument.name in given:

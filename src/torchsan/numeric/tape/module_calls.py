@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from torchsan.compat.internals import tree_leaves
+from torchsan.compat.internals import CHILDREN_KEY, REPLICA_KEY, own_children, own_parameters, tree_leaves
 from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, mode_count, pop_mode, push_mode, remove_modes
 from torchsan.numeric.models import Models
 from torchsan.numeric.tape import call_state
@@ -42,10 +42,10 @@ def _kinds_if_among(module: nn.Module, stock: set[type]) -> set[type] | None:
     kinds, waiting = set(), [module]
     for part in waiting:
         state = part.__dict__
-        if type(part) not in stock or has_hooks(state) or "forward" in state or "_is_replica" in state:
+        if type(part) not in stock or has_hooks(state) or "forward" in state or REPLICA_KEY in state:
             return None
         kinds.add(type(part))
-        if children := state["_modules"]:
+        if children := state[CHILDREN_KEY]:
             waiting += [child for child in children.values() if child is not None]
     return None if any(GLOBAL_MODULE_HOOKS) else kinds
 
@@ -57,7 +57,7 @@ def _call_stock(mode: FunctionMode, call: Any, module: nn.Module, may_draw: bool
         randomness = call_state.randomness() if may_draw else None
         output = call(module, *args, **kwargs)
         # One without weights may be made for a single call, as in `nn.MSELoss()(x, y)`.
-        get = weakref.ref(module) if module._parameters or module._modules else lambda: module
+        get = weakref.ref(module) if own_parameters(module) or own_children(module) else lambda: module
         stock = tuple.__new__(StockModule, (get, module.training))
         recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=4)
     except Exception as error:
@@ -115,7 +115,7 @@ class ModuleCalls:
     def surround(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         if mode_count() and (mode := active_mode()) is not None and mode.tape is not None:
             output = self._taped(mode, call, module, args, kwargs)
-        elif "_is_replica" in module.__dict__:
+        elif REPLICA_KEY in module.__dict__:
             output = self._in_replica(call, module, args, kwargs)
         else:
             output = call(module, *args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from torchsan.compat.internals import no_torch_function
+from torchsan.compat.internals import base_of, no_torch_function
 from torchsan.compat.modes import is_any_autocast_enabled
 from torchsan.numeric import inputs, weight_edits
 from torchsan.numeric.tape import call_state
@@ -122,7 +122,7 @@ class TapeRecorder:
             tape.may_change_gradients |= operands[0] is not None
             return False
         for target in targets if isinstance(targets, list | tuple) else (targets,):
-            if not isinstance(target, Tensor) or (target.grad_fn is not None and target._base is None):
+            if not isinstance(target, Tensor) or (target.grad_fn is not None and base_of(target) is None):
                 continue
             value = tape.name(target)
             owner = tape.outside_owner(target)

@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import nn
 
+from torchsan.compat.internals import CHILDREN_KEY
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Owner, Site, Stack, best_sites, live_frames, outward, owner_of
 from torchsan.probe.values import tensors_in
@@ -56,7 +57,7 @@ class Scene:
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
-        return [module for module in self.selves(nn.Module) if "_modules" in vars(module)]
+        return [module for module in self.selves(nn.Module) if CHILDREN_KEY in vars(module)]
 
     def path_of(self, module: nn.Module) -> str:
         """Such as "`blocks.0` (Coupling)", from the outermost running module that holds it."""

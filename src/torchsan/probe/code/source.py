@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
+from torchsan.compat.internals import MODULE_TABLES
 from torchsan.probe.code.frames import Site
 from torchsan.runlog.secrets import lines_without_secrets
 
@@ -111,7 +112,7 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
         return next((scope[node.id] for scope in scopes if node.id in scope), None)
     if isinstance(node, ast.Attribute):
         held = getattr(value_of(node.value, frame), "__dict__", {})
-        tables = (held, *(held.get(table, {}) for table in ("_parameters", "_buffers", "_modules")))
+        tables = (held, *(held.get(table, {}) for table in MODULE_TABLES))
         return next((scope[node.attr] for scope in tables if node.attr in scope), None)
     return None
 

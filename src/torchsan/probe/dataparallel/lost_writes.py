@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchsan.compat.internals import MODULE_CALL_CODE
+from torchsan.compat.internals import MODULE_CALL_CODE, MODULE_TABLES
 from torchsan.probe import bus
 from torchsan.probe.code.frames import Site, outward, user_caller
 from torchsan.probe.dataparallel.parallel_call import ParallelCall, ReplicasReturned
@@ -103,7 +103,7 @@ class _Tripwire:
 
 def _held(module: nn.Module, name: str) -> Any:
     state = vars(module)
-    tables = (state, state["_buffers"], state["_parameters"], state["_modules"])
+    tables = (state, *(state[table] for table in MODULE_TABLES))
     return next((table[name] for table in tables if name in table), ABSENT)
 
 

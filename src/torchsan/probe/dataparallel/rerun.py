@@ -22,7 +22,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from torchsan.compat.internals import no_torch_function, tree_leaves
+from torchsan.compat.internals import no_torch_function, own_forward_hooks, tree_leaves
 from torchsan.probe import bus
 from torchsan.probe.code.frames import Owner, Site, owner_of, user_stack
 from torchsan.probe.dataparallel.data_parallel import moved_to, watch_sequence_layers
@@ -63,8 +63,9 @@ def rerun(call: ParallelCall, arguments: Arguments, alter: Callable[[nn.Module],
         try:
             module, args, kwargs = _throwaway((call.module, *moved_to(call.device_ids[0], tuple(arguments))), copies)
             for part in module.modules():
-                record.lacks_input_hooks |= _drop_users_hooks(vars(part)["_forward_pre_hooks"])
-                _drop_users_hooks(vars(part)["_forward_hooks"])
+                before, after = own_forward_hooks(part)
+                record.lacks_input_hooks |= _drop_users_hooks(before)
+                _drop_users_hooks(after)
                 if alter:
                     alter(part)
             undo.callback(watch_sequence_layers(module, record.sequence_inputs).undo)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
-from torchsan.compat.internals import ENGINE_CODE, at_end_of_backward, is_in_backward
+from torchsan.compat.internals import DDP_PRE_FORWARD, DDP_SYNC_BUFFERS, ENGINE_CODE, at_end_of_backward, is_in_backward
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Owner, outward, owner_of
 from torchsan.probe.distributed import rank
@@ -26,7 +26,7 @@ from torchsan.runlog.ranks import Waited
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
 DDP_FILE = os.path.join("nn", "parallel", "distributed.py")
-DDP_ROLES = {"_sync_buffers": "buffers", "_pre_forward": "buckets", "__init__": "setup"}
+DDP_ROLES = {DDP_SYNC_BUFFERS: "buffers", DDP_PRE_FORWARD: "buckets", "__init__": "setup"}
 FILE_ROLES = {
     os.path.join("algorithms", "join.py"): "join",
     os.path.join("nn", "modules", "_functions.py"): "batchnorm",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchsan.compat.internals import TensorBase
+from torchsan.compat.internals import TensorBase, schemas_named
 
 VIEW_PROPERTIES = {"data", "T", "mT", "H", "mH", "real", "imag"}
 UNTAPED = {
@@ -76,6 +76,6 @@ def _draws(function: Any, name: str) -> bool:
 
 
 def _is_random_operator(name: str) -> bool:
-    overloads = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    overloads = schemas_named(f"aten::{name}")
     packet = getattr(torch.ops.aten, name, None) if overloads and not name.startswith("__") else None
     return packet is not None and torch.Tag.nondeterministic_seeded in getattr(packet, packet.overloads()[0]).tags
