@@ -32,11 +32,7 @@ def finding(
 ) -> Finding:
     """Build a finding that shows at the scene's line. That line is also the cause, where no other is known."""
     surfaced = label(scene.site, symptom)
-    return Finding(rule, message, cause or surfaced, fix, symptom=surfaced, module=running_module(scene), **more)
-
-
-def running_module(scene: Scene) -> str | None:
-    return scene.path_of(scene.modules[0]) if scene.modules else None
+    return Finding(rule, message, cause or surfaced, fix, symptom=surfaced, module=scene.module_path, **more)
 
 
 def device_name(index: int) -> str:

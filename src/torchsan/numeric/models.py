@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from torchsan.compat.internals import no_torch_function, own_buffers, own_parameters, version_of
 from torchsan.numeric.measure import MEASURED, non_finite
+from torchsan.probe.code.module_paths import paths_in
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
-from torchsan.probe.loop.modules import without_wrappers
 
 ALWAYS_READ = 1 << 14
 """Batch normalisation changes its statistics without counting a version. Larger buffers are read only if changed."""
@@ -55,14 +55,9 @@ class Models:
         for _, module, name in self.holders_of(buffer):
             self._slots.pop((id(module), name), None)
 
-    def name_of(self, module: nn.Module) -> str:
-        """Such as "blocks.0", or the class for an outermost one."""
-        paths = (path for path, each in self._named_modules() if each is module)
-        return max(paths, key=len, default="") or type(module).__name__
-
     def path_of(self, module: nn.Module) -> str:
-        name, kind = self.name_of(module), type(module).__name__
-        return f"`{kind}`" if name == kind else f"`{name}` ({kind})"
+        """Return the module's longest path, such as "blocks.0". An outermost module has an empty one."""
+        return max((path for path, each in self._named_modules() if each is module), key=len, default="")
 
     def holders_of(self, tensor: Tensor) -> Iterator[tuple[str, nn.Module, str]]:
         """Each module that holds it, between the tensor's full name and its own."""
@@ -73,9 +68,7 @@ class Models:
 
     def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         for root in list(self._roots.values()):
-            for wrapped_path, module in root.named_modules():
-                path = without_wrappers(wrapped_path)
-                yield f"Sequential.{path}" if path[:1].isdigit() else path, module
+            yield from paths_in(root, unwrap=True)
 
     def _watch_buffers(self, root: nn.Module) -> None:
         """One that is non-finite from the start is a mask, or a best value so far."""

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any
 
-from torchsan.checks.labels import label, running_module
+from torchsan.checks.labels import label
 from torchsan.findings import Finding, Rule
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.dataparallel.parallel_call import ParallelCall, Replica
@@ -33,7 +33,7 @@ def at_call(
     if failed is not None and failed.error is not None:
         scene = Scene.of(failed.error)
         what = f"on cuda:{failed.device}, {summary(failed.error)}"
-        found.module = running_module(scene)
+        found.module = scene.module_path
         if scene.site in (None, call.site):
             found.symptom = label(call.site)
             found.notes.insert(0, what)

@@ -6,11 +6,11 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import CHECKPOINT_KEYS
+from torchsan.probe.code.module_paths import without_wrappers
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.events.faults import StateRejected
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit, StateLoaded
-from torchsan.probe.loop.modules import without_wrappers
 
 
 class CheckpointKeys:

@@ -4,7 +4,7 @@ from torch import nn
 
 from torchsan.checks.check import on
 from torchsan.checks.dataparallel.calls import summary, unsplit
-from torchsan.checks.labels import label, running_module
+from torchsan.checks.labels import label
 from torchsan.findings import Finding
 from torchsan.findings.rules.dataparallel import NO_PARAMETERS
 from torchsan.probe.code.scene import Scene
@@ -26,7 +26,7 @@ def no_parameters(failure: ParallelFailure) -> Finding | None:
         "`parameters()` is empty in a DataParallel replica",
         cause=label(scene.site or call.site, summary(failed.error)),
         symptom=label(call.site, "runs copies of the module, whose weights are plain attributes"),
-        module=running_module(scene),
+        module=scene.module_path,
         fix="take the device and dtype from the input, or from a weight by its name",
     )
 

@@ -71,7 +71,17 @@ class Misses:
         if known := self._known.get(key):
             known.miss.repeats += 1
         elif self._has_room_for(key[0]):
-            miss = Miss(moment, "", list(drawn[0].shape), found.share, 0, [], found.got, found.expected, _module())
+            miss = Miss(
+                moment,
+                "",
+                list(drawn[0].shape),
+                found.share,
+                0,
+                [],
+                found.got,
+                found.expected,
+                Scene.here().module_path,
+            )
             miss.why_no_capsule = "the op is random"
             summary.misses.append(miss)
             self._known[key] = Known(miss, math.inf)
@@ -100,7 +110,7 @@ class Misses:
         place = summary.places[moment.place]
         miss = described(fault.outcome.result, fault.outcome.expected, fault.ruling.allowed)
         miss.moment = moment._replace(place=self._journal.number_of(place._replace(op=op)))
-        miss.module = _module()
+        miss.module = Scene.here().module_path
         miss.got = miss.expected = ""  # An element of the result may give the user's data away.
         summary.misses.append(miss)
         summary.worst[op] = max(summary.worst.get(op, 0.0), miss.share)
@@ -153,11 +163,6 @@ def _error(got: Tensor, expected: Tensor) -> str:
 def _shown(element: Tensor) -> str:
     value = element.item()
     return f"{value:.7g}" if isinstance(value, float | complex) else str(value)
-
-
-def _module() -> str | None:
-    scene = Scene.here()
-    return scene.path_of(scene.modules[0]) if scene.modules else None
 
 
 def _innermost(fault: WrongElements) -> WrongElements | None:

@@ -21,6 +21,7 @@ from torchsan.numeric.tape.calls import SEQUENCES, Tape, TapedCall, Value, value
 from torchsan.numeric.tape.module_calls import StockModule
 from torchsan.probe import bus
 from torchsan.probe.code.frames import Owner, Site, outward, owner_of
+from torchsan.probe.code.module_paths import describe_module
 from torchsan.probe.tensors.origins import storage_of
 from torchsan.virtual.machine.thread_state import placed
 
@@ -193,9 +194,8 @@ class Replay:
         function = call.name if module is None else type(module).__name__
         if module is None and call.scope:
             module = call.scope.module()
-        return Operation(
-            operator, function, site or call.site, None if module is None else self._models.path_of(module)
-        )
+        path = None if module is None else describe_module(module, self._models.path_of(module))
+        return Operation(operator, function, site or call.site, path)
 
 
 @contextlib.contextmanager

@@ -81,7 +81,7 @@ class ScaleWatch:
             self._input_scale = stretch.start
         if not (is_first or edit) or self._suspect or stretch.gain < growth.SUSPECT_LAYER_GAIN:
             return
-        names = [self._models.name_of(layer.module) for layer in stretch.layers]
+        names = [self._models.path_of(layer.module) or type(layer.module).__name__ for layer in stretch.layers]
         is_non_negative = all(measure.extent_of(weight).low >= 0 for weight in growth.weights_in(stretch))
         grown = LayerGrowth(stretch, names, edit, step, is_non_negative)
         self._suspect = grown if edit or grown.is_explosion else None

@@ -12,6 +12,7 @@ from torch import nn
 from torchsan.compat.internals import CHILDREN_KEY
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Owner, Site, Stack, best_sites, live_frames, outward, owner_of
+from torchsan.probe.code.module_paths import describe_module, paths_in
 from torchsan.probe.values import tensors_in
 
 T = TypeVar("T")
@@ -60,13 +61,14 @@ class Scene:
         return [module for module in self.selves(nn.Module) if CHILDREN_KEY in vars(module)]
 
     def path_of(self, module: nn.Module) -> str:
-        """Such as "`blocks.0` (Coupling)", from the outermost running module that holds it."""
-        for root in reversed(self.modules):
-            for path, candidate in root.named_modules():
-                if candidate is module and path:
-                    path = f"{type(root).__name__}.{path}" if path[0].isdigit() else path
-                    return f"`{path}` ({type(module).__name__})"
-        return f"`{type(module).__name__}`"
+        """Describe a module by its path in the outermost running module that holds it."""
+        paths = (path for root in reversed(self.modules) for path, each in paths_in(root) if each is module)
+        return describe_module(module, next(filter(None, paths), ""))
+
+    @property
+    def module_path(self) -> str | None:
+        """The innermost running module, as `path_of` describes it."""
+        return self.path_of(self.modules[0]) if self.modules else None
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
         """What the user's innermost statement reads, by the user's own names."""

@@ -12,6 +12,7 @@ from torch import nn
 from torchsan.compat.internals import MODULE_CALL_CODE, is_buffer, is_replica
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Site, outward, user_caller
+from torchsan.probe.code.module_paths import without_wrappers
 from torchsan.probe.dataparallel import data_parallel
 from torchsan.probe.events.faults import StateRejected, report_fault
 from torchsan.probe.events.program import StateLoaded, TensorAssigned
@@ -33,10 +34,6 @@ def assignments_along(module: nn.Module, path: str) -> list[Site]:
     parts = path.split(".")
     sites = (assignment_of(module.get_submodule(".".join(parts[:depth])), name) for depth, name in enumerate(parts))
     return [site for site in sites if site]
-
-
-def without_wrappers(key: str) -> str:
-    return ".".join(part for part in key.split(".") if part != "module")
 
 
 def install(patches: Patches) -> None:
