@@ -19,7 +19,7 @@ from unittest import mock
 import pytest
 import snapshots
 import torch
-import torch._dynamo  # Imported before any patch, so that it keeps no reference to one.
+import torch._dynamo  # noqa: F401 (Imported before any patch, so that it keeps no reference to one.)
 from forking import forked_pythons
 
 from torchsan import cli

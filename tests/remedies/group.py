@@ -6,7 +6,7 @@ import socket
 import sys
 
 import torch
-import torch._dynamo  # Once, before the fork.
+import torch._dynamo  # noqa: F401 (Once, before the fork.)
 import torch.distributed as dist
 
 
