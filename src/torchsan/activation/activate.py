@@ -38,13 +38,13 @@ OBSERVERS = (
     (numeric.install, [NonFinite]),
     (function_mode.install, [NonFinite, LossCalled]),
 )
-"""Each starts only if something listens to one of these events."""
+"""Each observer starts only if something listens to one of its events."""
 
 
 def activate(
     options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors, checks: Sequence[Check] | None = None
 ) -> Probe:
-    """The result's `close` undoes all of it. Without `checks`, a recording has none and any other run has all."""
+    """Open a probe, whose `close` undoes it all. By default a recording runs no check, and any other run all."""
     probe = Probe(options, log)
     probe.open()
     try:

@@ -17,7 +17,7 @@ from torchsan.probe.patches import Patches
 
 
 class _FailedChecks(set[Check]):
-    """Those that are off for the rest of an episode."""
+    """The checks that have raised, and are off for the rest of the episode."""
 
 
 def install(patches: Patches, checks: Sequence[Check]) -> None:
@@ -54,7 +54,7 @@ def _on_fault(checks: Sequence[Check], fault: Fault) -> None:
 
 
 def _warning_at(fault: Fault, log: FindingLog) -> Finding | None:
-    """An earlier warning whose symptom is the line that now fails. It has turned out to be an error."""
+    """Find an earlier warning whose symptom is the line that now fails, and which so turns out to be an error."""
     failed = label(fault.scene.site)
     for finding in log.found.values():
         if failed and finding.symptom and (finding.symptom.file, finding.symptom.line) == (failed.file, failed.line):

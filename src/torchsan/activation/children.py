@@ -1,4 +1,4 @@
-"""A process from `multiprocessing` catches the error that ends it, so `sys.excepthook` never hears of it."""
+"""Report the error that ends a `multiprocessing` child, which catches it before `sys.excepthook` can see it."""
 
 import functools
 import importlib
@@ -13,7 +13,7 @@ from torchsan.probe.patches import Patches
 
 
 def install(patches: Patches, uncaught: UncaughtErrors) -> None:
-    def heard(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def report_errors_of(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
@@ -22,12 +22,12 @@ def install(patches: Patches, uncaught: UncaughtErrors) -> None:
 
     def run(original: Callable[..., Any], process: BaseProcess) -> None:
         try:
-            heard(original, process)
+            report_errors_of(original, process)
         finally:
             bus.publish(Exit())  # A forked process skips `atexit`.
 
     def spawned(original: Callable[..., Any], function: Callable[..., Any], /, *args: Any) -> None:
-        original(functools.partial(heard, function), *args)
+        original(functools.partial(report_errors_of, function), *args)
 
     patches.wrap(BaseProcess, "run", run)
     patches.wrap(importlib.import_module("torch.multiprocessing.spawn"), "_wrap", spawned)

@@ -1,4 +1,4 @@
-"""Hydra and many scripts catch the fatal error, print it, and call `sys.exit(1)`. That error ends the process too."""
+"""Remember the error behind a `sys.exit(1)`. Hydra and many scripts catch the fatal error, print it and exit."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Find out whose fault the error is that ends the process."""
+"""Hand the error that ends the process to the checks, or log it as torchsan's own bug."""
 
 import traceback
 

@@ -29,9 +29,9 @@ class FindingLog:
     def __init__(self) -> None:
         self.found: dict[object, Finding] = {}
         self.explained: dict[str, Finding] = {}
-        """By the first line of the error."""
+        """The findings that explain errors, by the first line of the error."""
         self.refusals: set[str] = set()
-        """Those lines, for the errors that CUDA would raise."""
+        """The first lines of the errors that CUDA would raise."""
         self.raises_logged = 0
         self._log = core.current.log
         self._problems: set[Problem] = set()
@@ -43,7 +43,7 @@ class FindingLog:
         self._lock = threading.RLock()
 
     def explanations_of(self, error: BaseException) -> list[Finding]:
-        """Also where the error has been raised anew, with the old one's text inside."""
+        """Return the findings that explain the error, or an earlier error whose text it quotes."""
         text = describe(error)
         return [finding for known, finding in list(self.explained.items()) if known in text]
 
@@ -51,13 +51,13 @@ class FindingLog:
         with self._lock:
             if (key := (finding.identity, finding.severity)) not in self.found:
                 self.found[key] = finding
-                self._log.write(Kind.FINDING, finding=_situated(finding).to_record())
+                self._log.write(Kind.FINDING, finding=_with_step_and_rank(finding).to_record())
                 self._say_if_unlogged(finding)
 
     def add_raised(self, finding: Finding, fault: Fault) -> None:
         """Log an error that is raised into the script. The supervisor decides, at the end, whether it counts."""
         text = (str(fault.error).strip() or type(fault.error).__name__).splitlines()[0]
-        finding, in_optimizer = _situated(finding), bool(fault.scene.selves(torch.optim.Optimizer))
+        finding, in_optimizer = _with_step_and_rank(finding), bool(fault.scene.selves(torch.optim.Optimizer))
         record = {
             "finding": finding.to_record(),
             "error": outline(text),
@@ -70,9 +70,8 @@ class FindingLog:
                 self.refusals.add(text)
             self._times_raised[finding.identity] += 1
             self._unlogged_raise = record
-            if (
-                self._times_raised[finding.identity] <= MOST_REPEATS_LOGGED
-            ):  # A fallback in each step would fill the disk.
+            # A script that catches the error in each step would fill the disk.
+            if self._times_raised[finding.identity] <= MOST_REPEATS_LOGGED:
                 self.log_latest_raise()
             if self._times_raised[finding.identity] == 1:
                 self._say_if_unlogged(finding)
@@ -116,8 +115,8 @@ class FindingLog:
             complain(f"{finding.severity}[{finding.rule.id}]{place}: {without_secrets(finding.message)}")
 
 
-def _situated(finding: Finding) -> Finding:
-    """With its step and rank."""
+def _with_step_and_rank(finding: Finding) -> Finding:
+    """Return the finding with its step and rank filled in."""
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else os.environ.get("RANK", "")
     step = core.steps_done() if finding.step is None else finding.step
     return replace(finding, step=step, ranks=[int(rank)] if str(rank).isdecimal() else [])

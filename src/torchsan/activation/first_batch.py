@@ -14,17 +14,17 @@ from torchsan.probe.events.loop import Backward, BatchRequested, ModelCall, Step
 
 
 def install(probe: Probe) -> None:
-    run, has_told = probe.options.run, False
+    run, has_signalled = probe.options.run, False
 
-    def tell(_: object) -> None:
-        nonlocal has_told
-        if not has_told:
-            has_told = True
+    def signal_training(_: object) -> None:
+        nonlocal has_signalled
+        if not has_signalled:
+            has_signalled = True
             with contextlib.suppress(OSError):
                 rmdir(run.training_signal)
 
     def open_store(original: Callable[..., None], store: object, /, *args: Any, **kwargs: Any) -> None:
-        """The real job would hang on a rendezvous file that a rehearsal had left."""
+        """Mark a `FileStore`'s file as scratch: the real job would hang on one that a rehearsal had left."""
         with contextlib.suppress(OSError, TypeError):
             rmdir(run.scratch_signal + realpath(args[0] if args else kwargs.get("file_name", "")))
         original(store, *args, **kwargs)
@@ -32,4 +32,4 @@ def install(probe: Probe) -> None:
     if torch.distributed.is_available():
         probe.patches.wrap(torch.distributed.FileStore, "__init__", open_store)
     for kind in BatchRequested, ModelCall, Backward, Step:
-        bus.subscribe(kind, tell, When.FIRST)
+        bus.subscribe(kind, signal_training, When.FIRST)

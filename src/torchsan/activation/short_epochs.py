@@ -37,7 +37,7 @@ class ShortEpochs:
         patches.wrap(DataLoader, "__iter__", iterate)
 
     def length_for(self, full: int) -> int:
-        """Each full length claims a short one of its own in the ranks' store. No rank waits for another."""
+        """Return the short length for a full one. Each full length claims its own in the ranks' store, with no wait."""
         if (me := rank.current()) is None:
             return min(full, self._wanted)
         if full not in self._lengths:

@@ -33,7 +33,7 @@ def start() -> None:
 
     def on_torch(torch: ModuleType) -> None:
         if not hasattr(torch, "_C"):
-            return _report_namesake(log, torch)
+            return _report_hidden_torch(log, torch)
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
         _show_crashes()
         was_collecting = gc.isenabled()
@@ -56,15 +56,15 @@ def start() -> None:
 
 
 def _show_crashes() -> None:
-    """A segfault leaves no traceback of its own."""
+    """Turn on `faulthandler`, so that a segfault prints a traceback."""
     import faulthandler
 
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)
 
 
-def _report_namesake(log: EventWriter, module: ModuleType) -> None:
-    """For a file or folder of the user's that Python has taken for torch."""
+def _report_hidden_torch(log: EventWriter, module: ModuleType) -> None:
+    """Log that a file or folder of the user's hides the installed torch."""
     place = next(iter(getattr(module, "__path__", ())), module.__file__)
     message = f"`import torch` found {place}, which hides the installed torch"
     log.write(Kind.PROBLEM, outcome="nothing-observed", message=message, fix=f"rename {place}")

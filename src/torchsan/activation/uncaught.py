@@ -1,4 +1,4 @@
-"""Hear of the error that ends the process."""
+"""Observe the error that ends the process, log it, and pass it to listeners."""
 
 import atexit
 import os
@@ -30,7 +30,7 @@ class UncaughtErrors:
         atexit.register(lambda: self.hear(getattr(sys, "last_value", None)))
 
     def listen(self, on_error: Callable[[BaseException], None], on_exit: Callable[[], None]) -> Callable[[], None]:
-        """Returns what ends the listening."""
+        """Add listeners for the fatal error and for the exit. Return the function that removes them."""
 
         def stop() -> None:
             atexit.unregister(on_exit)
@@ -41,6 +41,7 @@ class UncaughtErrors:
         return stop
 
     def hear(self, error: BaseException | None) -> None:
+        """Log the fatal error and call the listeners, once however often it is reported."""
         if error is None or error is self._last:
             return
         self._last = error
@@ -74,7 +75,7 @@ def describe(error: BaseException) -> str:
 
 
 def _stored(error: BaseException) -> str:
-    """The type and an outline. The text may quote anything, and is needed only to tell which error this was."""
+    """Return the error's type and an outline of its text. The text itself may quote secrets."""
     from torchsan.runlog.marks import outline
 
     if isinstance(error, ModuleNotFoundError) and error.name == "torch":

@@ -1,4 +1,4 @@
-"""One folder for each family, and one small module for each rule. All are found by themselves.
+"""The checks: one folder for each family, and one small module for each rule. All are discovered on import.
 
 A check takes an event and returns a finding or None. It never prints, raises or patches.
 """
@@ -15,7 +15,7 @@ from torchsan.checks.check import Check, Covered, checks_of
 
 @functools.cache
 def all_checks() -> list[Check]:
-    """In the order that their `before` asks for."""
+    """Return every check, in the order that their `before` asks for."""
     modules = [module for family in _families() for module in _modules_in(family)]
     members = [each for m in modules for each in vars(m).values() if getattr(each, "__module__", "") == m.__name__]
     checks = [check for member in members for check in checks_of(member)]
@@ -31,7 +31,7 @@ def all_checks() -> list[Check]:
 
 
 def coverage_by_family() -> dict[str, Covered]:
-    """The supervisor knows it of the families that compare ranks."""
+    """Return each family's `COVERED`. Families that compare ranks have none, as the supervisor decides."""
     return {family.__name__.rpartition(".")[2]: family.COVERED for family in _families() if hasattr(family, "COVERED")}
 
 

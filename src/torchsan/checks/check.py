@@ -19,7 +19,7 @@ class Check(NamedTuple):
 
     @property
     def module(self) -> str:
-        """Such as "device.mixed_operands"."""
+        """The check's module within this package, such as "device.mixed_operands"."""
         return self.function.__module__.removeprefix("torchsan.checks.")
 
 
@@ -45,7 +45,7 @@ def on(*kinds: type, when: When = When.ALWAYS, before: str = "") -> Callable[[F]
 
 
 def checks_of(owner: object) -> list[Check]:
-    """Of a marked function, or of a class with marked methods."""
+    """Return the checks in a marked function, or in a class with marked methods."""
     if isinstance(owner, type):
         return [check._replace(owner=owner) for method in vars(owner).values() for check in checks_of(method)]
     return [check] if isinstance(check := getattr(owner, "check", None), Check) else []

@@ -44,7 +44,7 @@ def is_plain_tensor(tensor: torch.Tensor) -> bool:
 
 
 class Unobserved:
-    """Inside, ops go straight to their kernels: past autograd, autocast, modes and torchsan itself."""
+    """Send ops straight to their kernels: past autograd, autocast, modes and torchsan itself."""
 
     def __enter__(self) -> None:
         self._keys, self._functions = C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS), C.DisableTorchFunction()
@@ -57,7 +57,7 @@ class Unobserved:
 
 
 def observed_again() -> contextlib.AbstractContextManager[None]:
-    """Inside `Unobserved`, let our own key be switched on."""
+    """Allow our own dispatch key again, from inside `Unobserved`."""
     included, excluded = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
     guard: contextlib.AbstractContextManager[None] = C._ForceDispatchKeyGuard(included, excluded - _keys(INNER))
     return guard
@@ -65,7 +65,7 @@ def observed_again() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
-    """For differentiating from within a kernel, where autograd is switched off."""
+    """Switch autograd back on, to differentiate from within a kernel."""
     included, excluded = C._dispatch_tls_local_include_set(), C._dispatch_tls_local_exclude_set()
     # The script's hooks, such as those of checkpointing, are not for our tensors.
     no_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
@@ -74,7 +74,7 @@ def with_autograd() -> Iterator[None]:
 
 
 def is_on_real_gpu(tensor: torch.Tensor) -> bool:
-    """A virtual GPU's tensor says that it is, too."""
+    """Whether a real GPU holds the tensor. `is_cuda` is true on a virtual GPU too."""
     return not tensor.is_cpu and bool(C._dispatch_keys(tensor).has(C.DispatchKey.CUDA))
 
 
@@ -85,14 +85,14 @@ def running_node_number() -> int | None:
 
 
 def hide_from_compiler(function: Callable[..., Any]) -> None:
-    """`torch.compile` is to trace neither this function nor what it calls."""
+    """Keep `torch.compile` from tracing this function and what it calls."""
     frames = C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
 def product_precision(*, on_gpu: bool, is_matmul: bool) -> str:
-    """In what float32 matrices are multiplied: "tf32", "bf16", or anything else for float32 itself."""
+    """Return the precision of float32 matrix products: "tf32", "bf16", or anything else for float32 itself."""
     backend = "cuda" if on_gpu else "mkldnn"
     return str(C._get_fp32_precision_getter(backend, "matmul" if is_matmul else "conv"))
 

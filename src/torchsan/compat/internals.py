@@ -54,7 +54,7 @@ STEP_WRAPPER_CODE: CodeType = next(
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """torch's own leaves a reference cycle behind, which keeps the leaves alive until the next collection."""
+    """Map a function over a tree's leaves. torch's own version leaves a reference cycle that keeps them alive."""
     node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(tree))
     if node is None or (is_leaf and is_leaf(tree)):
         return function(tree)
@@ -85,7 +85,7 @@ def contents_of(wrapper: Any) -> list[torch.Tensor]:
 
 
 def default_device() -> torch.device | None:
-    """`torch.get_default_device()` calls a factory, and so cannot be used inside one."""
+    """Return the default device. `torch.get_default_device()` calls a factory, so a factory cannot use it."""
     for position in reversed(range(C._len_torch_function_stack())):
         if isinstance(mode := C._get_function_stack_at(position), _device.DeviceContext):
             return mode.device
@@ -98,7 +98,7 @@ def treat_as_builtin(function: Any, operator: str) -> None:
 
 
 def script_as(stand_in: Any, original: Any) -> None:
-    """As `treat_as_builtin`, if TorchScript knows the original."""
+    """Let TorchScript compile a stand-in as the original's operator, if it knows one."""
     if operator := torch.jit._builtins._find_builtin(original):
         treat_as_builtin(stand_in, operator)
 
@@ -135,18 +135,18 @@ def batches_yielded(iterator: Any) -> int:
 
 
 def loss_scale_of(scaler: Any) -> torch.Tensor | None:
-    """Without the wait that `get_scale` costs."""
+    """Return a GradScaler's scale as a tensor, without the wait that `get_scale` costs."""
     return getattr(scaler, "_scale", None)
 
 
 def has_parts(module: torch.nn.Module) -> bool:
-    """Whether it has parameters or submodules of its own. Quicker than asking for them."""
+    """Whether the module has parameters or submodules of its own. This is quicker than listing them."""
     state = vars(module)
     return bool(state.get("_modules") or state.get("_parameters"))
 
 
 def shapes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Of the plain, dense tensors among them, unseen by any mode."""
+    """Return the shapes of the plain, dense tensors among the values, unseen by any mode."""
     with no_torch_function():
         return tuple([each.shape for each in values if type(each) is torch.Tensor and not each.is_nested])
 
@@ -169,7 +169,7 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def leaf_behind_copy(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The leaf, if this tensor is nothing but a chain of copies of it."""
+    """Return the leaf of which this tensor is only a copy, or a copy of a copy."""
     node: Any = tensor.grad_fn
     while node is not None and node.name() == "ToCopyBackward0":
         node = node.next_functions[0][0]

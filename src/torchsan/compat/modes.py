@@ -1,4 +1,4 @@
-"""The private torch API behind the watch: the stack of function modes, and the numbering of autograd's nodes."""
+"""Private torch API for the stack of function modes, and for the numbering of autograd's nodes."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ def without_modes(kind: type) -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_default_device() -> Iterator[None]:
-    """Without any mode but that of `torch.set_default_device`."""
+    """Suspend every function mode but that of `torch.set_default_device`."""
     kept = [mode for mode in map(mode_at, range(mode_count())) if isinstance(mode, DeviceContext)]
     with without_modes(object):
         for mode in kept:
@@ -54,7 +54,7 @@ def only_default_device() -> Iterator[None]:
 
 
 def has_hooks(state: dict[str, Any]) -> Any:
-    """Takes a module's `__dict__`."""
+    """Whether the module with this `__dict__` has a forward or backward hook."""
     return (
         state["_forward_hooks"]
         or state["_forward_pre_hooks"]

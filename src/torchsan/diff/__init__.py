@@ -1,1 +1,1 @@
-"""Record a run while refereeing its ops, and make capsules. Read `recorder` first. Only `compare` needs no torch."""
+"""Record a run, check its ops against float64, and compare two runs. Read `record.recorder` first."""

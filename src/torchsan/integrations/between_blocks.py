@@ -1,4 +1,4 @@
-"""Code runs before, between and after watched blocks. To it, they must seem parts of one program."""
+"""Make the code before, inside, between and after watched blocks behave as one program."""
 
 import contextlib
 import sys
@@ -12,7 +12,7 @@ from torchsan.compat.queued_seeds import queued_seeds
 from torchsan.probe.loop.modules import Assignments
 
 Bindings = Mapping[tuple[str, str], object]
-"""By module and name."""
+"""Functions and classes, by their module and name."""
 
 
 class Carried:
@@ -39,7 +39,7 @@ def torch_bindings() -> Bindings:
 
 @contextlib.contextmanager
 def imported_names_follow(before: Bindings) -> Iterator[None]:
-    """`from torch import zeros` means the patched function within the block, and torch's own after it."""
+    """Rebind names such as `from torch import zeros`: to the patched function in the block, and back after."""
     now = torch_bindings()
     swaps = [(key[1], value, now[key]) for key, value in before.items() if now.get(key, value) is not value]
     _rebind({(name, id(old)): new for name, old, new in swaps}, spare=("torch", "torchsan"))
@@ -51,7 +51,7 @@ def imported_names_follow(before: Bindings) -> Iterator[None]:
 
 @contextlib.contextmanager
 def gpu_streams_continue() -> Iterator[None]:
-    """Random numbers go on where the last block left off, unless a seed has been set since."""
+    """Continue the GPUs' random numbers from the last block, unless a seed has been set since."""
     generators = dict(enumerate(torch.cuda.default_generators))
     for index in generators.keys() & carried.gpu_streams.keys():
         generators[index].set_state(carried.gpu_streams[index])
@@ -73,7 +73,7 @@ def _rebind(replacements: Mapping[tuple[str, int], object], spare: tuple[str, ..
 
 
 def _namespaces() -> Iterator[tuple[str, dict[str, Any]]]:
-    """Without waking a module that loads lazily."""
+    """Yield each module's name and globals, without waking a module that loads lazily."""
     for name, module in list(sys.modules.items()):
         if issubclass(type(module), ModuleType):
             yield name, object.__getattribute__(module, "__dict__")

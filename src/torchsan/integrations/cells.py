@@ -1,4 +1,4 @@
-"""A notebook's cells run from files that do not exist. A report calls them as the notebook does."""
+"""Name a notebook's cells in a report as the notebook does, and not by the made-up files that they run from."""
 
 import linecache
 import os

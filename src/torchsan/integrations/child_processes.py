@@ -14,7 +14,7 @@ from torchsan.supervisor.environment import BOOTSTRAP, command_environment
 
 def install(patches: Patches, options: ProbeOptions, gpus: Gpus) -> None:
     def with_probe(environment: Mapping[str, str]) -> dict[str, str]:
-        """Tests often clear the environment, or give a child one of their own."""
+        """Add the probe's variables to an environment. Tests often clear it, or give a child one of its own."""
         path = environment.get("PYTHONPATH", "")
         if BOOTSTRAP not in path.split(os.pathsep):
             path = os.pathsep.join(filter(None, [BOOTSTRAP, path]))
@@ -25,19 +25,19 @@ def install(patches: Patches, options: ProbeOptions, gpus: Gpus) -> None:
 
     def start(original: Callable[..., None], process: BaseProcess) -> None:
         meanwhile = Patches()
-        _become(meanwhile, with_probe(os.environ))
+        _set_environment(meanwhile, with_probe(os.environ))
         try:
             original(process)
         finally:
             meanwhile.undo()
 
-    _become(patches, command_environment(options, gpus, os.environ))
+    _set_environment(patches, command_environment(options, gpus, os.environ))
     patches.wrap(subprocess.Popen, "__init__", popen)
     patches.wrap(BaseProcess, "start", start)
 
 
-def _become(patches: Patches, environment: Mapping[str, str]) -> None:
-    """Only the differences are undone, so what the user's code sets meanwhile stays."""
+def _set_environment(patches: Patches, environment: Mapping[str, str]) -> None:
+    """Set the environment. Only the differences are undone, so what the user's code sets meanwhile stays."""
     changes = {name: environment.get(name) for name in {*environment, *os.environ}}
     previous = {name: os.environ.get(name) for name, value in changes.items() if value != os.environ.get(name)}
     _set({name: changes[name] for name in previous})

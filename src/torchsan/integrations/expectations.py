@@ -12,7 +12,7 @@ from torchsan.integrations.watcher import Conclusion
 
 @dataclass
 class Expectations:
-    """Both lists hold rule ids and families."""
+    """The rule ids and families that a test's markers expect or ignore."""
 
     expect: list[str] = field(default_factory=list)
     ignore: list[str] = field(default_factory=list)
@@ -28,7 +28,7 @@ class Expectations:
         return self
 
     def remaining(self, episodes: Sequence[Conclusion], ignored: Sequence[str]) -> Verdict:
-        """The last episode's verdict, with what is left to report of all."""
+        """Return the last episode's verdict, with the unexpected findings and the problems of all the episodes."""
         findings = [
             finding
             for episode in episodes
@@ -51,7 +51,7 @@ class Expectations:
 
 
 def _was_provoked(finding: Finding, episode: Conclusion) -> bool:
-    """A test that catches an error and passes has asked for it, as `pytest.raises` does."""
+    """Whether the test caught the finding's error and passed, as with `pytest.raises`."""
     return not episode.verdict.has_failed and any(finding.identity == other.identity for other in episode.raised)
 
 

@@ -24,13 +24,13 @@ from torchsan.supervisor import automatic_run_directory
 
 
 class BlockGuard:
-    """A running process cannot be put under a kernel's filter and taken out again, so here Python announces."""
+    """Keeps a block's files, using Python's audit hook. A kernel's filter could not be lifted after the block."""
 
     def __init__(self, logs: RunDirectory, runs_dir: Path | None, scratch: Sequence[str]) -> None:
         self._run = automatic_run_directory(runs_dir)
         self._log = UndoLog.create(self._run, keeps_files=True)
         self._listed: dict[str, FileChange] = {}
-        self._has_news, self._pid = False, os.getpid()
+        self._has_changes, self._pid = False, os.getpid()
         self._service = Service(self._run.node)
         self.address = self._service.address
         me = psutil.Process()
@@ -40,23 +40,23 @@ class BlockGuard:
         from_fork = audit.over_socket(self.address, logs, EventWriter(logs))
         self._stop_announcing = audit.install(functools.partial(self._announce, logs.path, from_fork))
 
-    def take_news(self) -> tuple[list[FileChange], list[Problem]]:
+    def take_changes(self) -> tuple[list[FileChange], list[Problem]]:
         """The files overwritten or deleted since the last call, and what was refused."""
-        if not self._has_news:
+        if not self._has_changes:
             return [], []
-        self._has_news = False
+        self._has_changes = False
         problems, self._keeper.problems = self._keeper.problems, {}
         with self._keeper.lock:
             self._keeper.settle(is_urgent=True)
-            news = list(changes_in(self._log, lambda entry: bool(entry.before) and entry.path not in self._listed))
-        self._listed.update({change.path: change for change in news})
-        return news, list(problems.values())
+            changes = list(changes_in(self._log, lambda entry: bool(entry.before) and entry.path not in self._listed))
+        self._listed.update({change.path: change for change in changes})
+        return changes, list(problems.values())
 
     def close(self) -> None:
         self._stop_announcing()
         self._service.close()
         self._keeper.settle_all()
-        self.take_news()
+        self.take_changes()
         if self._listed:
             log = EventWriter(self._run)
             log_changes(self._listed.values(), self._run, log)
@@ -73,5 +73,5 @@ class BlockGuard:
             return self._before(change) if os.getpid() == self._pid else from_fork(change)
 
     def _before(self, change: Change) -> int:
-        self._has_news = True
+        self._has_changes = True
         return self._keeper.before(change)

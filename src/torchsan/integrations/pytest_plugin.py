@@ -44,7 +44,7 @@ def _start_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
     from torchsan.supervisor import BrokenDriver
 
     if is_watched():
-        config.pluginmanager.register(_Bystander(), SESSION)
+        config.pluginmanager.register(_AlreadyWatched(), SESSION)
         return
     try:
         # A test may rely on an error, so none is passed over.
@@ -58,7 +58,7 @@ def _start_if_asked(config: pytest.Config, options: argparse.Namespace) -> None:
     config.pluginmanager.register(Session(config, *chosen), SESSION)
 
 
-class _Bystander:
+class _AlreadyWatched:
     """The plugin in a process that is already watched, such as a rank started with the session's command line."""
 
     def pytest_report_header(self) -> str:

@@ -32,9 +32,9 @@ class Session:
         self._watcher: Watcher | None = Watcher(gpus, settings, _scratch_folders(config))
         config.add_cleanup(self._watcher.close)
         self._verdict: Verdict | None = None
-        """For the report that is being made."""
+        """The verdict for the report that is being made."""
         self._is_in_test = False
-        """A report that is made meanwhile is that of a subtest."""
+        """Whether a test's body is running. A report that is made then is a subtest's."""
         self._traces: list[str] = []
         """The overwritten files and held uploads that no report carries yet."""
         self._tests: set[str] = set()
@@ -80,7 +80,7 @@ class Session:
 
     @pytest.hookimpl(specname="pytest_runtest_makereport")
     def pytest_settle_result(self, item: pytest.Item, call: pytest.CallInfo[None]) -> None:
-        """After unittest's error has been filled in, and before a report is made of it, so that `xfail` applies."""
+        """Set the test's result: after unittest's error is filled in, and before the report, so `xfail` applies."""
         if self._watcher is None or (call.when == "setup" and call.excinfo is None):
             return
         error = _error_of(call)
@@ -125,11 +125,11 @@ class Session:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._remarks.setdefault(report.nodeid, []).extend(getattr(report, "torchsan_traces", ()))
-        if (told := getattr(report, "torchsan", None)) is not None:
+        if (carried := getattr(report, "torchsan", None)) is not None:
             if report.when == "call" and not report.skipped:
                 self._tests.add(report.nodeid)
-            self._tally.update(told["tally"])
-            self._remarks.setdefault(report.nodeid, []).extend(told["remarks"])
+            self._tally.update(carried["tally"])
+            self._remarks.setdefault(report.nodeid, []).extend(carried["remarks"])
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("torchsan")

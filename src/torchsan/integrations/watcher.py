@@ -42,10 +42,10 @@ class Conclusion:
 
 class Watcher:
     def __init__(self, gpus: Gpus, settings: Options, scratch: Sequence[str] = ()) -> None:
-        """Files in the `scratch` folders are not worth keeping."""
+        """Start watching. Files in the `scratch` folders are not kept."""
         self._guard: BlockGuard | None = None
         self._gpus, self._pid = gpus, os.getpid()
-        self._told_of_ranks: set[object] = set()
+        self._reported_of_ranks: set[object] = set()
         self._patches = Patches()
         try:
             self._install(settings, scratch)
@@ -126,10 +126,12 @@ class Watcher:
                     segment.unlink()
             hangs, drifts = ranks.faults(), ranks.drifts()
         # Ranks that outlive an episode still hold what was found in it.
-        findings = [finding for finding in verdict.findings if finding.identity not in self._told_of_ranks]
+        findings = [finding for finding in verdict.findings if finding.identity not in self._reported_of_ranks]
         with self._hangs.paused() as remaining:
-            self._told_of_ranks = {finding.identity for finding in (*hangs, *drifts)} if remaining is ranks else set()
-        files, refusals = self._guard.take_news() if self._guard else ([], [])
+            self._reported_of_ranks = (
+                {finding.identity for finding in (*hangs, *drifts)} if remaining is ranks else set()
+            )
+        files, refusals = self._guard.take_changes() if self._guard else ([], [])
         return Conclusion(
             replace(verdict, findings=findings, problems=[*verdict.problems, *refusals], files=files, run_dir=None),
             raised=[read_finding(event.data["finding"]) for event in events if event.kind == Kind.RAISED],

@@ -1,4 +1,4 @@
-"""The watch for NaN and exploding scale. Read `watch`, then `recorder`, `replay` and `inspector`."""
+"""Watch for NaN and exploding scale. Read `watch`, then `tape.recorder`, `nan.search` and `nan.replay`."""
 
 from collections.abc import Callable
 from typing import Any

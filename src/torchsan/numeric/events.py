@@ -1,9 +1,9 @@
-"""What the watch tells the checks."""
+"""The events that the NaN watch publishes for the checks."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from torchsan.numeric.nan.sources import Birth
+from torchsan.numeric.nan.sources import NanSource
 from torchsan.numeric.scale.growth import Explosion, History
 from torchsan.probe.code.frames import Site
 from torchsan.probe.events.faults import Fault
@@ -26,7 +26,7 @@ class NonFinite:
     harm: Harm
     symptom: Site | None
     step: int
-    birth: Birth | None
+    source: NanSource | None
     obstacle: str | None
     """What kept the replay from being complete."""
     victim: str | None = None
@@ -39,6 +39,6 @@ class NonFinite:
 
 @dataclass(eq=False)
 class NonFiniteError(Fault):
-    """An error that is only the echo of a non-finite value."""
+    """An error that was raised because of a non-finite value."""
 
     found: NonFinite

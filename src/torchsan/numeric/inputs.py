@@ -1,4 +1,4 @@
-"""Where data enters torch, and where NumPy made a NaN or an infinity before that."""
+"""Note where data enters torch, and where NumPy made a NaN or an infinity before that."""
 
 import sys
 import warnings
@@ -35,12 +35,12 @@ class Entry(NamedTuple):
 
 class _Errors:
     recent: NumpyErrors = ()
-    """Since the last batch or step."""
+    """The errors since the last batch or step."""
     in_setup: NumpyErrors | None = None
 
 
 class _NumpyLog:
-    """Stands in for NumPy's warnings, and issues them. A filter, or a repeat, would hide the warning itself from us."""
+    """Records NumPy's floating-point errors, and issues their warnings. A filter would hide a warning from us."""
 
     def write(self, line: str) -> None:
         message = line.removeprefix("Warning: ").strip()
@@ -50,7 +50,7 @@ class _NumpyLog:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def start_afresh() -> None:
+def clear_recent_errors() -> None:
     errors = core.of_episode(_Errors)
     if errors.in_setup is None:
         errors.in_setup = errors.recent
@@ -58,7 +58,7 @@ def start_afresh() -> None:
 
 
 def numpy_error_behind(tensor: Tensor, made: Extent) -> NumpyError | None:
-    """The latest that can make such a value. NumPy does not say which array it was."""
+    """Return the latest NumPy error that can make such a value. NumPy does not say which array it hit."""
     entry = entry_of(tensor)
     wants_nan = made.has_nan
     found = None

@@ -7,7 +7,7 @@ from torchsan.compat.internals import loss_scale_of, no_torch_function
 from torchsan.compat.modes import dispatch_mode_count
 from torchsan.numeric import weight_edits
 from torchsan.numeric.events import Harm
-from torchsan.numeric.seen_by_script import Reactions
+from torchsan.numeric.seen_by_script import ScriptObserver
 from torchsan.numeric.tape.module_calls import ModuleCalls
 from torchsan.numeric.tape.recorder import TapeRecorder, stop_taping
 from torchsan.numeric.watch import Watch
@@ -33,26 +33,26 @@ from torchsan.probe.tensors.origins import storage_of
 class NumericListener:
     def __init__(self) -> None:
         watch = self._watch = core.of_episode(Watch)
-        self._reactions = Reactions(watch)
-        self._recorder = core.of_episode(MainMode).mode.tape = TapeRecorder(watch.tapes, self._reactions)
+        self._script = ScriptObserver(watch)
+        self._recorder = core.of_episode(MainMode).mode.tape = TapeRecorder(watch.tapes, self._script)
         core.current.surround_module = ModuleCalls(self._recorder, watch.models, watch.scales.layers.note).surround
         self._has_failed = False
 
     def forget(self) -> None:
         self._watch.forget()
-        self._reactions.after_backward()
+        self._script.after_backward()
         weight_edits.forget()
 
     @bus.on(BackwardEnded)
     def after_backward(self, ended: BackwardEnded) -> None:
         self._safely(self._watch.after_backward, ended.backward.outputs, ended.backward.seeds)
-        self._reactions.after_backward()
+        self._script.after_backward()
 
     @bus.on(BackwardFailed)
     def on_failed_backward(self, failed: BackwardFailed) -> None:
         def suspect() -> None:
             watch, backward, site = self._watch, failed.backward, next(iter(user_stack()), None)
-            watch.catch_up()
+            watch.judge_unread()
             watch.suspicion = watch.suspect(Harm.GRADIENT, backward.outputs, site, seeds=backward.seeds, spoiled=[])
 
         if "returned nan" in str(failed.error):  # `detect_anomaly`
@@ -90,23 +90,23 @@ class NumericListener:
 
     @bus.on(ModeEnded)
     def on_mode_ended(self, ended: ModeEnded) -> None:
-        self._safely(self._watch.catch_up)
+        self._safely(self._watch.judge_unread)
         self._watch.tapes.forget()
         stop_taping(self._watch.tapes, ended.reason)
 
     @bus.on(Uncaught)
     def on_uncaught(self, uncaught: Uncaught) -> None:
         if not self._has_failed:
-            self._safely(self._watch.catch_up)
-            unwatched(self._reactions.on_crash, uncaught.error)
+            self._safely(self._watch.judge_unread)
+            unwatched(self._script.on_crash, uncaught.error)
 
     @bus.on(Exit)
     def on_exit(self, _: Exit) -> None:
-        for action in self._watch.catch_up, self._reactions.at_exit, self._watch.at_exit:
+        for action in self._watch.judge_unread, self._script.at_exit, self._watch.at_exit:
             self._safely(action)
 
     def _safely(self, action: Callable[..., None], *args: Any) -> None:
-        """Run it unless a dispatch mode of the script's would see our operators. A failure ends the whole watch."""
+        """Run the action, unless a dispatch mode of the script's would see our operators. A failure ends the watch."""
         if self._has_failed or self._watch.found is not None or dispatch_mode_count():
             return
         try:

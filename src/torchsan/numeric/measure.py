@@ -24,7 +24,7 @@ class Extent(NamedTuple):
     shape: tuple[int, ...]
     low: float = math.nan
     high: float = math.nan
-    """Of the finite elements."""
+    """The range of the finite elements."""
     has_nan: bool = False
     infinities: tuple[float, ...] = ()
 
@@ -42,11 +42,11 @@ class Norms(NamedTuple):
 
     vectors: list[Tensor]
     positions: Sequence[int] | None
-    """Of each element's tensor, unless they are in order."""
+    """For each norm, the position of its tensor. None if they are in order."""
     total: int
 
     def arrange(self, values: list[float]) -> list[float]:
-        """One for each tensor, and 0 for what could not be measured."""
+        """Return a norm for each tensor, in order, with 0 for what could not be measured."""
         if self.positions is None:
             return values
         known = dict(zip(self.positions, values, strict=True))
@@ -54,7 +54,7 @@ class Norms(NamedTuple):
 
 
 def start_norms(tensors: Sequence[Tensor]) -> Norms:
-    """One kernel for each device and dtype, and no wait. This runs after every backward pass."""
+    """Compute the norms with one kernel for each device and dtype, and no wait. This follows every backward."""
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         if set(map(type, tensors)) == {Tensor} and set(map(_dtype_of, tensors)) == {torch.float32}:
             try:
@@ -75,13 +75,13 @@ def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
 
 
 def norms(tensors: Sequence[Tensor]) -> list[float]:
-    """This waits for a real GPU."""
+    """Return the norm of each tensor. This waits for a real GPU."""
     started = start_norms(tensors)
     return started.arrange(read_now(started.vectors))
 
 
 def non_finite(tensors: Sequence[Tensor], their_norms: Sequence[float] | None = None) -> list[Tensor]:
-    """A norm may overflow although all the elements are finite."""
+    """Return the tensors that hold NaN or Inf. An infinite norm proves nothing, as it may have overflowed."""
     measured = zip(tensors, norms(tensors) if their_norms is None else their_norms, strict=True)
     return [tensor for tensor, norm in measured if not math.isfinite(norm) and not extent_of(tensor).is_finite]
 
@@ -124,7 +124,7 @@ def _values(tensor: Tensor) -> Tensor | None:
 
 
 def start_norm(value: object) -> Tensor | None:
-    """As a vector of one element, without waiting for the GPU."""
+    """Return a plain tensor's norm as a vector of one element, without waiting for the GPU."""
     if type(value) is not Tensor or storage_of(value) is None or _values(value) is not value:
         return None
     with dispatcher.excluded(dispatcher.INNER):

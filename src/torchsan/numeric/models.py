@@ -1,4 +1,4 @@
-"""The outermost modules that the script calls: their names for things, and their buffers."""
+"""Keep track of the outermost modules that the script calls: the paths within them, and their buffers."""
 
 import weakref
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from torchsan.probe.code.module_paths import paths_in
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
 
 ALWAYS_READ = 1 << 14
-"""Batch normalisation changes its statistics without counting a version. Larger buffers are read only if changed."""
+"""Buffers up to this size are read even if their version is unchanged, as BatchNorm's statistics leave it so."""
 
 
 class Models:
@@ -60,7 +60,7 @@ class Models:
         return max((path for path, each in self._named_modules() if each is module), key=len, default="")
 
     def holders_of(self, tensor: Tensor) -> Iterator[tuple[str, nn.Module, str]]:
-        """Each module that holds it, between the tensor's full name and its own."""
+        """Yield the tensor's full name, the module and the attribute's name, for each module that holds it."""
         for path, module in sorted(self._named_modules(), key=lambda named: -len(named[0])):
             for name, held in (*own_parameters(module).items(), *own_buffers(module).items()):
                 if held is tensor:
@@ -71,7 +71,7 @@ class Models:
             yield from paths_in(root, unwrap=True)
 
     def _watch_buffers(self, root: nn.Module) -> None:
-        """One that is non-finite from the start is a mask, or a best value so far."""
+        """Watch the model's buffers. Skip those that are non-finite from the start: masks, or best values so far."""
         with no_torch_function():
             slots = [
                 (module, name, buffer)

@@ -1,4 +1,4 @@
-"""A non-finite value that the script or a library notices first: it is read, tested for, or raises an error."""
+"""Trace a non-finite value that the script or a library notices first, by reading it, testing it or raising."""
 
 import sys
 from collections import deque
@@ -22,67 +22,67 @@ from torchsan.probe.values import tensors_in
 MOST_UNREAD_TESTS = 2
 
 
-class Sighting(NamedTuple):
+class SeenValue(NamedTuple):
     suspicion: Suspicion
     stack: Stack
 
 
-class Reactions:
+class ScriptObserver:
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self._loss: Sighting | None = None
-        self._tested: Sighting | None = None
-        self._raised: tuple[Exception, Sighting] | None = None
-        self._unread_tests: deque[Sighting] = deque(maxlen=MOST_UNREAD_TESTS)
+        self._loss: SeenValue | None = None
+        self._tested: SeenValue | None = None
+        self._raised: tuple[Exception, SeenValue] | None = None
+        self._unread_tests: deque[SeenValue] = deque(maxlen=MOST_UNREAD_TESTS)
         self._bad_losses = 0
-        """That the script has seen since its last `backward`."""
+        """The non-finite losses that the script has seen since its last `backward`."""
         self._judged_reads: set[Site | None] = set()
 
     def on_read(self, tensor: Tensor, shown: object) -> None:
-        """The value is on the host already, so this costs no wait."""
+        """Look at a value that the script has read. It is on the host already, so this costs no wait."""
         if self._unread_tests and not bus.is_muted():
             self._read_tests()
         is_finite = shown - shown == 0 if isinstance(shown, float) else not _spells_non_finite(shown)
         if is_finite or not isinstance(tensor, Tensor) or tensor.numel() != 1 or bus.is_muted():
             return
-        self._watch.catch_up()
-        sighting, tape = self._sighting([tensor]), self._watch.tapes.current
+        self._watch.judge_unread()
+        seen, tape = self._as_seen([tensor]), self._watch.tapes.current
         if tensor.requires_grad:
-            self._note_bad_loss(self._held(sighting))
-        elif sighting.suspicion.site not in self._judged_reads and self._watch.suspicion is None:
-            self._judged_reads.add(sighting.suspicion.site)
-            if script_guards.handles_nan(sighting.stack):
-                self._tested = self._held(sighting)
+            self._note_bad_loss(self._kept_alive(seen))
+        elif seen.suspicion.site not in self._judged_reads and self._watch.suspicion is None:
+            self._judged_reads.add(seen.suspicion.site)
+            if script_guards.handles_nan(seen.stack):
+                self._tested = self._kept_alive(seen)
             elif _is_evaluation_loss(tape, tensor):
-                found = self._watch.explain(replace(sighting.suspicion, harm=Harm.EVALUATION))
-                if found.birth is not None:
+                found = self._watch.explain(replace(seen.suspicion, harm=Harm.EVALUATION))
+                if found.source is not None:
                     self._watch.publish_first(found)
 
     def on_test(self, tensor: Tensor) -> None:
         if isinstance(tensor, Tensor) and not bus.is_muted():
-            self._unread_tests.append(self._sighting([tensor]))
+            self._unread_tests.append(self._as_seen([tensor]))
 
     def _read_tests(self) -> None:
-        """Not before the script itself waits for a result."""
+        """Look at the tensors that the script has tested for NaN, now that it has waited for the GPU anyway."""
         tests, self._unread_tests = self._unread_tests, deque(maxlen=MOST_UNREAD_TESTS)
-        for sighting in tests:
-            for tensor in measure.non_finite(sighting.suspicion.lead.tensors):
-                self._tested = self._held(sighting)
+        for seen in tests:
+            for tensor in measure.non_finite(seen.suspicion.target.tensors):
+                self._tested = self._kept_alive(seen)
                 if tensor.requires_grad and tensor.numel() == 1:
                     self._note_bad_loss(self._tested)
 
-    def _note_bad_loss(self, sighting: Sighting) -> None:
-        is_same = self._loss is not None and self._loss.suspicion.lead.tensors[0] is sighting.suspicion.lead.tensors[0]
-        self._loss, self._bad_losses = sighting, self._bad_losses + (not is_same)
+    def _note_bad_loss(self, seen: SeenValue) -> None:
+        is_same = self._loss is not None and self._loss.suspicion.target.tensors[0] is seen.suspicion.target.tensors[0]
+        self._loss, self._bad_losses = seen, self._bad_losses + (not is_same)
 
     def on_error(self, error: Exception, arguments: object) -> None:
         if script_guards.ABOUT_NAN.search(str(error)) and not bus.is_muted():
-            self._raised = error, self._held(self._sighting(tensors_in(arguments)))
+            self._raised = error, self._kept_alive(self._as_seen(tensors_in(arguments)))
 
     def on_weight_edit(self, operands: object) -> None:
-        """A hand-written update."""
+        """Publish the suspected NaN if a hand-written update is about to put it into a weight."""
         watch = self._watch
-        watch.catch_up()
+        watch.judge_unread()
         if watch.suspicion is not None and measure.non_finite(tensors_in(operands)):
             watch.publish_first(watch.explain(watch.suspicion))
 
@@ -97,14 +97,14 @@ class Reactions:
         if test is not None or script_guards.ABOUT_NAN.search(str(error)):
             frame = scene.frame_running(scene.site.code) if scene.site else None
             tested = [value for _, value in source.values_in(test, frame)] if test and frame else []
-            at_hand = self._sighting([*tensors_in(tested), *scene.tensors()])
+            at_hand = self._as_seen([*tensors_in(tested), *scene.tensors()])
             raised = self._raised[1] if self._raised else None
             if found := self._watch.found or self._explain(scene.site, raised, self._loss, self._tested, at_hand):
                 self._watch.found = found
                 bus.publish(NonFiniteError(error, found, scene=scene, can_go_on=False))
 
     def at_exit(self) -> None:
-        """The script may have caught the error, called `sys.exit`, or left its loop."""
+        """Publish a NaN after which the script caught the error, called `sys.exit` or left its loop."""
         loss, tested, suspicion = self._loss, self._tested, self._watch.suspicion
         if self._raised is not None and (found := self._explain(self._raised[1].suspicion.site, self._raised[1])):
             bus.publish(NonFiniteError(self._raised[0], found, scene=Scene.of(self._raised[0]), can_go_on=False))
@@ -118,30 +118,32 @@ class Reactions:
             loss = None
         if tested and not script_guards.stopping_test_at(tested.suspicion.site):
             tested = None
-        for sighting in filter(None, (loss, tested)):
-            if found := self._explain(sighting.suspicion.site, sighting):
+        for seen in filter(None, (loss, tested)):
+            if found := self._explain(seen.suspicion.site, seen):
                 self._watch.publish_first(found)
                 return
 
-    def _explain(self, site: Site | None, *sightings: Sighting | None) -> NonFinite | None:
+    def _explain(self, site: Site | None, *candidates: SeenValue | None) -> NonFinite | None:
         watch = self._watch
-        leads = (each.suspicion for each in sightings if each and measure.non_finite(each.suspicion.lead.tensors))
-        suspicions = [*leads]
-        if watch.suspicion is not None and (suspicions or len(sightings) > 1):
+        non_finite = (
+            each.suspicion for each in candidates if each and measure.non_finite(each.suspicion.target.tensors)
+        )
+        suspicions = [*non_finite]
+        if watch.suspicion is not None and (suspicions or len(candidates) > 1):
             suspicions.insert(0, watch.suspicion)
         for suspicion in suspicions:
             found = watch.explain(replace(suspicion, harm=Harm.STOPPED, site=site))
-            if found.birth is None or not found.birth.is_mask:
+            if found.source is None or not found.source.is_mask:
                 return found
         return None
 
-    def _held(self, sighting: Sighting) -> Sighting:
-        self._watch.catch_up()
-        return sighting._replace(suspicion=self._watch.hold_on(sighting.suspicion))
+    def _kept_alive(self, seen: SeenValue) -> SeenValue:
+        self._watch.judge_unread()
+        return seen._replace(suspicion=self._watch.keep_alive(seen.suspicion))
 
-    def _sighting(self, tensors: list[Tensor]) -> Sighting:
+    def _as_seen(self, tensors: list[Tensor]) -> SeenValue:
         suspicion = self._watch.suspect(Harm.STOPPED, tensors, site_of(sys._getframe()))
-        return Sighting(suspicion, user_stack())
+        return SeenValue(suspicion, user_stack())
 
 
 def _spells_non_finite(shown: object) -> bool:
@@ -149,7 +151,7 @@ def _spells_non_finite(shown: object) -> bool:
 
 
 def _is_evaluation_loss(tape: Tape, tensor: Tensor) -> bool:
-    """Whether one of torch's losses went into it. A metric may well be 0/0."""
+    """Whether one of torch's losses went into the tensor. A mere metric may well be 0/0."""
     needed = {id(tape.name(tensor))}
     for call in reversed(tape.calls):
         if any(id(value) in needed for value in values_in(call.results)):

@@ -1,4 +1,4 @@
-"""The optimizers' side: which parameters are trained, and which step last changed each."""
+"""Keep track of which parameters are trained, and which optimizer step last changed each."""
 
 import sys
 import weakref
@@ -21,7 +21,7 @@ class Update(NamedTuple):
     site: Site | None
     step: int
 
-    def looks_guilty(self, weight: Tensor) -> bool:
+    def could_have_spoiled(self, weight: Tensor) -> bool:
         return bool(spoiled_state(self.optimizer, weight)) or vanishing_eps(self.optimizer, weight) is not None
 
 
@@ -36,7 +36,7 @@ class Updates:
         self._latest[optimizer] = site_of(sys._getframe()), core.steps_done()
 
     def recent(self) -> list[Optimizer]:
-        """Not those of an earlier stage or trial."""
+        """Return the optimizers that have stepped lately, and so not those of an earlier stage or trial."""
         return [each for each, (_, step) in self._latest.items() if step >= core.steps_done() - RECENT_STEPS]
 
     def latest_of(self, weight: Tensor) -> Update | None:
@@ -49,7 +49,7 @@ class Updates:
         return id(weight) not in self._bad_from_the_start
 
     def spoiled_weights(self) -> list[Tensor]:
-        """Those that have gone non-finite, or whose state has. An infinite second moment freezes a weight for good."""
+        """Return the weights that have gone non-finite, or whose state has, which may freeze them for good."""
         owners: dict[int, Tensor] = {}
         tensors = []
         for optimizer in list(self._latest):
@@ -79,6 +79,6 @@ def vanishing_eps(optimizer: Optimizer, weight: Tensor) -> float | None:
 
 
 def _state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
-    """Other people's optimizers may keep an infinity on purpose."""
+    """Return a weight's state in one of torch's own optimizers. Others may keep an infinity on purpose."""
     state = optimizer.state.get(weight, {}) if type(optimizer).__module__.startswith("torch.optim.") else {}
     return {name: held for name, held in state.items() if isinstance(held, Tensor) and held.shape == weight.shape}

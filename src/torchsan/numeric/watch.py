@@ -1,4 +1,4 @@
-"""When to look, and when a non-finite value counts.
+"""Decide when to look for non-finite values, and when one counts.
 
 Each `backward` hands in the norms of the loss, the gradients and the buffers, and one reading covers all the passes of
 a step. A bad loss or gradient is only a suspicion at first, because GradScaler or the script may skip the step. It is
@@ -22,8 +22,8 @@ from torchsan.numeric import inputs, measure, weight_edits
 from torchsan.numeric.events import Harm, NonFinite
 from torchsan.numeric.models import Models
 from torchsan.numeric.nan.batches import Batches
-from torchsan.numeric.nan.search import Lead, Search
-from torchsan.numeric.nan.sources import Birth, Way
+from torchsan.numeric.nan.search import Search, TraceTarget
+from torchsan.numeric.nan.sources import NanSource, SourceKind
 from torchsan.numeric.scale.watch import ScaleWatch
 from torchsan.numeric.tape.calls import MOST_KEPT_BYTES, Tape, Tapes
 from torchsan.numeric.tape.recorder import stop_taping
@@ -35,7 +35,7 @@ from torchsan.probe.loop.optimizers import parameters_of
 from torchsan.probe.loop.readings import Readings
 
 HOPELESS_SCALE = 2.0**-10
-"""GradScaler has halved its scale 26 times by then."""
+"""A GradScaler that is down to this scale has halved it 26 times, and will find none that works."""
 HOPELESS_SKIPS = 200
 MOST_UNREAD = 64
 SKIPS_AT_EXIT = 3
@@ -45,7 +45,7 @@ _gradient_of = TensorBase.grad.__get__
 @dataclass
 class Suspicion:
     harm: Harm
-    lead: Lead
+    target: TraceTarget
     site: Site | None
     step: int
     scale: float = 1.0
@@ -56,11 +56,11 @@ class Suspicion:
 class Pass(NamedTuple):
     """A backward pass whose norms have not been read. It keeps neither the graph nor the model alive."""
 
-    lead: Lead
+    target: TraceTarget
     site: Site | None
     step: int
     norms: measure.Norms
-    """Of the losses, the gradients, the buffers, and a GradScaler's scale."""
+    """The norms of the losses, the gradients, the buffers, and a GradScaler's scale."""
     trained: list[int]
     """The ids of the weights that have those gradients."""
     buffers: list[Tensor]
@@ -98,9 +98,9 @@ class Watch:
         return list({id(weight): weight for weight in (*self.models.parameters(), *leaves)}.values())
 
     def suspect(self, harm: Harm, tensors: Sequence[Tensor], site: Site | None, **backward: Any) -> Suspicion:
-        return Suspicion(harm, Lead(self.tapes.latest_first(), list(tensors), **backward), site, self.step)
+        return Suspicion(harm, TraceTarget(self.tapes.latest_first(), list(tensors), **backward), site, self.step)
 
-    def hold_on(self, suspicion: Suspicion) -> Suspicion:
+    def keep_alive(self, suspicion: Suspicion) -> Suspicion:
         return replace(suspicion, held=[*self.models.roots(), *self.weights(), *optimizers.all_optimizers()])
 
     def after_backward(self, outputs: list[Tensor], seeds: Any) -> None:
@@ -112,8 +112,8 @@ class Watch:
         norms = measure.start_norms(
             [*detached[: len(outputs) * (seeds is None)], *map(_gradient_of, trained), *buffers, *scale]
         )
-        lead = Lead(self.tapes.latest_first(), detached, seeds, values=list(map(tape.name, outputs)))
-        unread = Pass(lead, site, self.step, norms, list(map(id, trained)), buffers, bool(scale), is_sampled)
+        target = TraceTarget(self.tapes.latest_first(), detached, seeds, values=list(map(tape.name, outputs)))
+        unread = Pass(target, site, self.step, norms, list(map(id, trained)), buffers, bool(scale), is_sampled)
         self.scales.hand_in_layers(site, unread.step)
         if not self._unread:
             self._weight_norm = functools.cache(self.scales.weight_norm)
@@ -122,20 +122,20 @@ class Watch:
         self.backward_count += 1
         self.loss_scale = None
         self.tapes.cut()
-        inputs.start_afresh()
+        inputs.clear_recent_errors()
         # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
         can_wait = seeds is None and tape.is_whole and self._unread_bytes < MOST_KEPT_BYTES
         if not (can_wait and self._unread < MOST_UNREAD and optimizers.all_optimizers()):
-            self.catch_up()
+            self.judge_unread()
 
-    def catch_up(self) -> None:
+    def judge_unread(self) -> None:
         """Judge the passes that are still unread. This waits for a real GPU."""
         if self._unread:
             self._readings.read()
 
     def _judge(self, unread: Pass, values: list[float]) -> None:
         self._unread -= 1
-        norms, lead = unread.norms.arrange(values), unread.lead
+        norms, target = unread.norms.arrange(values), unread.target
         scale = (norms.pop() or 1.0) if unread.is_scaled else 1.0
         last = len(norms) - len(unread.buffers)
         first = last - len(unread.trained)
@@ -147,14 +147,14 @@ class Watch:
             if math.isfinite(sum(norms)):
                 self.suspicion, self._skips = None, 0
             elif weights := {id(weight): weight for weight in self.weights()}:  # Else the model is gone.
-                has_bad_loss = bool(measure.non_finite(lead.tensors[:first], norms[:first]))
+                has_bad_loss = bool(measure.non_finite(target.tensors[:first], norms[:first]))
                 measured = zip(map(weights.get, unread.trained), norms[first:last], strict=True)
                 spoiled = [
                     each for each, norm in measured if each is not None and _is_spoiled(each, norm, has_bad_loss)
                 ]
                 harm = Harm.LOSS if has_bad_loss else Harm.GRADIENT
-                suspicion = Suspicion(harm, replace(lead, spoiled=spoiled), unread.site, unread.step, scale)
-                self._weigh(suspicion, measure.non_finite(unread.buffers, norms[last:]))
+                suspicion = Suspicion(harm, replace(target, spoiled=spoiled), unread.site, unread.step, scale)
+                self._update_suspicion(suspicion, measure.non_finite(unread.buffers, norms[last:]))
         self._were_gradients_cleared = False
         if not self._unread:
             self._unread_bytes = 0
@@ -164,26 +164,26 @@ class Watch:
 
     def forget(self) -> None:
         """Drop every reference to the script's tensors."""
-        self.catch_up()
+        self.judge_unread()
         self.tapes.forget()
         self.suspicion = None
 
-    def _weigh(self, suspicion: Suspicion, bad_buffers: list[Tensor]) -> None:
-        if suspicion.harm is Harm.GRADIENT and not suspicion.lead.spoiled:
+    def _update_suspicion(self, suspicion: Suspicion, bad_buffers: list[Tensor]) -> None:
+        if suspicion.harm is Harm.GRADIENT and not suspicion.target.spoiled:
             self.suspicion, self._skips = None, 0
-        elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass has left them so.
-            self.suspicion, self._skips = self.hold_on(suspicion), self._skips + 1
+        elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass spoiled the gradients.
+            self.suspicion, self._skips = self.keep_alive(suspicion), self._skips + 1
         for buffer in bad_buffers:
-            self._on_bad_buffer(buffer, suspicion.site, suspicion.lead.tapes)
+            self._on_bad_buffer(buffer, suspicion.site, suspicion.target.tapes)
         if self.suspicion is not None and (suspicion.scale < HOPELESS_SCALE or self._skips >= HOPELESS_SKIPS):
             self.publish_first(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
 
     def end_accumulation(self) -> None:
-        self.catch_up()
+        self.judge_unread()
         self._were_gradients_cleared = True
 
     def before_update(self, optimizer: Optimizer) -> None:
-        """The last moment at which the weights are still those of the tape."""
+        """Trace a bad gradient now, the last moment at which the weights are still those of the tape."""
         suspicion, found_inf = self.suspicion, getattr(optimizer, "found_inf", None)
         if suspicion is not None and found_inf is not None and found_inf.item():
             return  # A fused optimizer skips the step itself.
@@ -193,7 +193,7 @@ class Watch:
                 self._about_to_spoil = self.explain(
                     suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe()))
                 )
-            elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.lead.spoiled:
+            elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.target.spoiled:
                 self.publish_first(self.explain(suspicion))
         self.updates.note_step(optimizer)
 
@@ -214,10 +214,10 @@ class Watch:
         self._read_layers(None, self.step)
         if (suspicion := self.suspicion) is not None and self._skips >= min(SKIPS_AT_EXIT, self.backward_count) > 1:
             # A short run may end before GradScaler has found its scale. Then the unscaled gradients are finite.
-            lead = suspicion.lead
-            if suspicion.harm is Harm.GRADIENT and lead.seeds is None:
-                lead = replace(lead, seeds=[torch.full_like(each, 1 / suspicion.scale) for each in lead.tensors])
-            if (found := self.explain(replace(suspicion, harm=Harm.STALLED, lead=lead))).birth is not None:
+            target = suspicion.target
+            if suspicion.harm is Harm.GRADIENT and target.seeds is None:
+                target = replace(target, seeds=[torch.full_like(each, 1 / suspicion.scale) for each in target.tensors])
+            if (found := self.explain(replace(suspicion, harm=Harm.STALLED, target=target))).source is not None:
                 self.publish_first(found)
         for buffer in measure.non_finite(self.models.changing_buffers()):
             self._on_bad_buffer(buffer, None, self.tapes.latest_first())
@@ -225,7 +225,7 @@ class Watch:
 
     def explain(self, suspicion: Suspicion) -> NonFinite:
         self._read_layers(suspicion.site, suspicion.step)
-        return self._found(suspicion, None if self.tapes.obstacle else self.search.trace(suspicion.lead))
+        return self._found(suspicion, None if self.tapes.obstacle else self.search.trace(suspicion.target))
 
     def _read_layers(self, site: Site | None, step: int) -> None:
         self.scales.hand_in_layers(site, step)
@@ -238,25 +238,25 @@ class Watch:
             bus.publish(found)
             stop_taping(self.tapes, "a NaN has been found")
 
-    def _found(self, suspicion: Suspicion, birth: Any) -> NonFinite:
-        victims = suspicion.lead.tensors if suspicion.harm is Harm.BUFFER else suspicion.lead.spoiled or []
-        update = birth and birth.way is Way.UPDATE and self.updates.latest_of(birth.tensor)
+    def _found(self, suspicion: Suspicion, source: Any) -> NonFinite:
+        victims = suspicion.target.tensors if suspicion.harm is Harm.BUFFER else suspicion.target.spoiled or []
+        update = source and source.kind is SourceKind.UPDATE and self.updates.latest_of(source.tensor)
         return NonFinite(
             suspicion.harm,
             suspicion.site,
             update.step if update else suspicion.step,
-            birth,
+            source,
             self.tapes.obstacle or self.search.obstacle,
             victim=self._name_among(victims),
-            subject=self._name_among([birth.tensor] if birth else []),
-            explosion=self.scales.explosion_behind(birth, suspicion.site),
+            subject=self._name_among([source.tensor] if source else []),
+            explosion=self.scales.explosion_behind(source, suspicion.site),
             history=self.scales.history,
         )
 
     def _on_bad_buffer(self, buffer: Tensor, site: Site | None, tapes: list[Tape]) -> None:
         if self.found is None:
-            found = self.explain(Suspicion(Harm.BUFFER, Lead(tapes, [buffer]), site, self.step))
-            if found.birth is not None and _is_deliberate(found.birth, measure.extent_of(buffer)):
+            found = self.explain(Suspicion(Harm.BUFFER, TraceTarget(tapes, [buffer]), site, self.step))
+            if found.source is not None and _is_deliberate(found.source, measure.extent_of(buffer)):
                 self.models.stop_watching(buffer)
             else:
                 self.publish_first(found)
@@ -266,14 +266,14 @@ class Watch:
 
 
 def _is_spoiled(weight: Tensor, norm: float, has_bad_loss: bool) -> bool:
-    """Whether its gradient was non-finite. An infinite norm may be the overflow of finite elements."""
+    """Whether the weight's gradient was non-finite. An infinite norm may be the overflow of finite elements."""
     if math.isfinite(norm) or math.isnan(norm) or has_bad_loss:
         return not math.isfinite(norm)
     return (gradient := _gradient_of(weight)) is not None and not measure.extent_of(gradient).is_finite
 
 
-def _is_deliberate(birth: Birth, buffer: measure.Extent) -> bool:
-    """A mask, a best value so far, or a mark for what is not known yet."""
+def _is_deliberate(source: NanSource, buffer: measure.Extent) -> bool:
+    """Whether a non-finite buffer is meant: a mask, a best value so far, or a mark for what is not known yet."""
     if buffer.has_nan:
-        return birth.way is Way.WRITTEN and birth.operation.name.startswith("fill")
-    return birth.way in (Way.WRITTEN, Way.DATA) or buffer.infinities == (-math.inf,)
+        return source.kind is SourceKind.WRITTEN and source.operation.name.startswith("fill")
+    return source.kind in (SourceKind.WRITTEN, SourceKind.DATA) or buffer.infinities == (-math.inf,)

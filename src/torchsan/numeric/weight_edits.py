@@ -1,4 +1,4 @@
-"""Which of the user's lines last changed each parameter in place."""
+"""Record which of the user's lines last changed each parameter in place."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchsan.probe import core
 from torchsan.probe.code.frames import Owner, Site, outward, owner_of, site_of
 
-GO_BETWEENS = (os.path.join("torch", "_tensor.py"), os.path.join("torch", "nn", "init.py"))
+TORCH_WRAPPERS = (os.path.join("torch", "_tensor.py"), os.path.join("torch", "nn", "init.py"))
 
 
 class WeightEdit(NamedTuple):
@@ -30,7 +30,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 
 def note(weight: Tensor, function: str) -> bool:
-    """Whether the write is the user's own."""
+    """Record a write to a weight. Return whether the user's own code made it."""
     site, step = _users_call(), core.steps_done()
     if site is None:
         if function == "copy_":  # Loaded: the edit is gone.
@@ -62,6 +62,6 @@ def forget() -> None:
 def _users_call() -> Site | None:
     for frame in outward(sys._getframe()):
         file = frame.f_code.co_filename
-        if owner_of(file) is not Owner.TORCHSAN and not file.endswith(GO_BETWEENS):
+        if owner_of(file) is not Owner.TORCHSAN and not file.endswith(TORCH_WRAPPERS):
             return Site(frame.f_code, frame.f_lasti) if owner_of(file) is Owner.USER else None
     return None

@@ -1,1 +1,1 @@
-"""What a watched process does, told as happenings. The probe works on the CPU, on virtual GPUs and on real ones."""
+"""Observe a watched process and publish what it does as events: on the CPU, on virtual GPUs and on real ones."""

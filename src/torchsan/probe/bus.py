@@ -59,7 +59,7 @@ def is_wanted(*kinds: type) -> bool:
 
 
 def is_heard(kind: type) -> bool:
-    """Whether anything listens now. Frequent events are made only then."""
+    """Whether anything listens to this kind of event in the present step. Frequent events are made only then."""
     listeners = core.current.episode.listeners.get(kind)
     return bool(_find_listeners(kind) if listeners is None else listeners) and not _thread.is_muted
 

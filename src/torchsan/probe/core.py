@@ -51,9 +51,9 @@ class Episode:
         self.forgiven = 0
         """The faults that `--keep-going` has gone past."""
         self.pace = When.FIRST
-        """What the present step is. The schedule sets it."""
+        """Whether the present step is one of the first, a sampled one, or neither. `Progress` sets it."""
         self.listeners: dict[type, list[tuple[Subscription, Callable[[Any], object]]]] = {}
-        """For each kind of event that has been asked about at this pace."""
+        """A cache of who listens to each kind of event at the present pace."""
         self.failed: list[Subscription] = []
 
 
@@ -90,7 +90,7 @@ class Probe:
 
 
 current = Probe(ProbeOptions(""), EventWriter(RunDirectory("")))
-"""Nobody listens to this first one. It serves the wrappers that other code still holds once a probe is closed."""
+"""The open probe. The initial one has no listeners, and serves wrappers that other code holds after a `close`."""
 os.register_at_fork(after_in_child=lambda: [action() for action in current.after_fork])
 
 

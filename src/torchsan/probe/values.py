@@ -17,7 +17,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def tensors_among(arguments: Iterable[Any]) -> list[torch.Tensor]:
-    """The quick way for an operator's arguments, which nest in lists only."""
+    """Return the tensors among an operator's arguments. These nest in lists only, so it beats `tensors_in`."""
     found = []
     for value in arguments:
         if isinstance(value, torch.Tensor):
@@ -28,7 +28,7 @@ def tensors_among(arguments: Iterable[Any]) -> list[torch.Tensor]:
 
 
 def same_values(one: Any, other: Any) -> bool:
-    """Tensors are compared by value, so a moved or cast copy is the same."""
+    """Whether two nested values are equal. A moved or cast copy of a tensor counts as equal."""
     ones, others = tree_leaves(one), tree_leaves(other)
     return len(ones) == len(others) and all(map(_same_leaf, ones, others))
 

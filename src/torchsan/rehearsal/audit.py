@@ -37,7 +37,7 @@ _announce: list[Announce] = []
 
 
 def install(announce: Announce) -> Callable[[], None]:
-    """Returns the undoing."""
+    """Add the audit hook and wrap the native writers. Return the function that ends the announcing."""
     undo, original = contextlib.ExitStack(), os.open
     _add_hook()
     _announce.append(announce)
@@ -148,7 +148,7 @@ def _before(action: Action, path: str, target: str = "", flags: int = 0) -> None
 
 
 def _absolute(path: Any, folder: int | None) -> str:
-    """Empty if the folder or descriptor is gone. The call then fails by itself."""
+    """Return the absolute path, or "" if the folder or descriptor is gone. The call then fails by itself."""
     try:
         if isinstance(path, int):
             return _path_of(path)

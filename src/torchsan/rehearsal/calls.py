@@ -82,7 +82,7 @@ def _reads_and_writes(thread: int) -> list[bytes] | None:
 
 
 def _is_busy(thread: int) -> bool:
-    """Running, or waiting for a disk. A thread that sleeps otherwise is past the call."""
+    """Whether the thread is running, or waiting for a disk. One that sleeps otherwise is past the call."""
     return _read(thread, "stat").rpartition(b") ")[2][:1] in (b"R", b"D")
 
 
@@ -91,7 +91,7 @@ def _nanoseconds(thread: int) -> int:
 
 
 def _read(thread: int, name: str) -> bytes:
-    """Empty for a thread that has ended, and on systems other than Linux."""
+    """Read a thread's file in /proc. It is empty once the thread has ended, and on systems other than Linux."""
     try:
         with open(f"/proc/{thread}/task/{thread}/{name}", "rb", buffering=0) as file:
             return file.read(4096)

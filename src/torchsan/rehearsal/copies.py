@@ -18,7 +18,7 @@ def link(source: str, destination: str) -> bool:
 
 
 def copy(source: str, destination: str, *, is_empty: bool = False) -> None:
-    """With the permissions, the times and if possible the owner."""
+    """Copy a file with its permissions, its times and if possible its owner."""
     _make_room(destination)
     draft = draft_of(destination)
     try:
@@ -37,7 +37,7 @@ def copy(source: str, destination: str, *, is_empty: bool = False) -> None:
 
 
 def draft_of(destination: str) -> str:
-    """Where its copy is made. A fixed name, so that one can be found after a kill."""
+    """Return the path at which a copy is first written. The name is fixed, so it can be found after a kill."""
     folder, name = os.path.split(destination)
     return os.path.join(folder, f".torchsan-{zlib.crc32(os.fsencode(name)):08x}")
 

@@ -32,7 +32,7 @@ UNREADABLE = Problem(
 
 
 class FileGuard:
-    """For a command. A watched block has a `BlockGuard`."""
+    """Guards the files that a command changes. A watched block has a `BlockGuard` instead."""
 
     def __init__(self, scope: Scope, *, keeps_files: bool) -> None:
         self._scope, self._keeps_files = scope, keeps_files
@@ -102,7 +102,7 @@ def failures_in(changes: list[FileChange], run_dir: str) -> list[Problem]:
 
 
 def _start_watchdog(folder: str) -> subprocess.Popen[bytes]:
-    """It reads a pipe from us. If that closes without a line, we were killed, and it finishes the rehearsal."""
+    """Start a process that finishes the rehearsal if we are killed: our pipe to it then closes with no line."""
     package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     recover = [sys.executable, "-m", "torchsan.rehearsal.recovery", folder]
     return subprocess.Popen(

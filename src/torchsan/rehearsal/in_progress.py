@@ -34,7 +34,7 @@ class _File:
 
 class InProgress:
     def __init__(self, processes: Callable[[], Iterable[psutil.Process]]) -> None:
-        """`processes` gives those of the rehearsal."""
+        """`processes` returns the rehearsal's processes."""
         self.files: dict[str, _File] = {}
         self.calls = Calls()
         self.latest_change = 0.0
@@ -73,7 +73,7 @@ class InProgress:
         return path in self._of_others
 
     def _closed(self, paths: list[str]) -> list[str]:
-        """The likely holders are asked first: by the time one has closed a file, any child that shares it exists."""
+        """Find the closed files. Likely holders go first: by their close, any child that shares the file exists."""
         statuses = {path: status_of(path) for path in paths}
         unsure = {path: status.st_ino for path, status in statuses.items() if status and not os.path.isdir(path)}
         held = set()

@@ -16,7 +16,7 @@ CALLS = "chmod chown lchown link mkdir mkfifo remove rename replace rmdir symlin
 
 
 class _Retried:
-    """Not a function, which would become a method where a class keeps it."""
+    """Retries a call that a signal has interrupted. A plain function would become a method where a class keeps it."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.__wrapped__, self.__module__, self.__doc__ = function, "os", function.__doc__
@@ -32,7 +32,7 @@ class _Retried:
 
 
 def install() -> None:
-    """For the life of the process."""
+    """Wrap the calls that a signal can fail, for the life of the process."""
     for name in CALLS.split():
         setattr(os, name, retried := _Retried(original := getattr(os, name)))
         for supported in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
@@ -41,7 +41,7 @@ def install() -> None:
 
 
 def _without_signals(_: object, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Python's handlers would wait for the native call's end in any case."""
+    """Make a native call with signals blocked. Python's handlers would wait for its end in any case."""
     handled = [number for number in signal.valid_signals() if callable(signal.getsignal(number))]
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, handled)
     try:

@@ -42,7 +42,7 @@ class Keeper:
         """The user's files by device and inode, whatever names they have by now."""
 
     def before(self, change: Change) -> int:
-        """Returns the number of the error with which the change must be refused, or 0."""
+        """Keep what the change would destroy. Return the error number with which it must be refused, or 0."""
         with self.lock:
             self._in_progress.calls.end(change.thread)
             try:
@@ -65,7 +65,7 @@ class Keeper:
                 self._stamp(self._log.entries[path])
 
     def settle_all(self) -> None:
-        """For when the rehearsal's processes have ended."""
+        """Stamp every file, once the rehearsal's processes have ended."""
         with self.lock:
             while self._in_progress.files:
                 self._stamp(self._log.entries[self._in_progress.files.popitem()[0]])
@@ -112,7 +112,7 @@ class Keeper:
             case Action.REMOVE if status:
                 self._claim(path, change, keeps_content=True)
             case Action.LINK if status_of(target) is None:
-                if status:  # It can be changed through the new name.
+                if status:  # The file can be changed through the new name.
                     self._claim(path, change)
                     self._linked[status.st_ino].add(path)
                 self._claim(target, change)
@@ -162,7 +162,7 @@ class Keeper:
             self._claim_other_names(status, change)
 
     def _claim_other_names(self, status: os.stat_result, change: Change) -> None:
-        """The stamps of a file's hard links change with it."""
+        """Claim a file's other hard links, whose stamps change with it."""
         if _has_other_names(status):
             for entry in list(filter(None, map(self._log.entries.get, self._linked[status.st_ino]))):
                 if (entry.stamp or "").startswith(f"{status.st_ino} ") and entry.stamp == stamp_of(entry.path):
@@ -192,7 +192,7 @@ class Keeper:
         del self._originals[_identity(status)]
 
     def _rename(self, old: str, new: str, change: Change) -> None:
-        """Each path in a folder counts as removed, and as created under the new name."""
+        """Note a rename. Each path in a folder counts as removed, and as created under the new name."""
         for rest in sorted({"", *_contents(old), *_contents(new)}):
             source = self._claim(old + rest, change, keeps_content=True)
             moved = self._claim(new + rest, change, keeps_content=True)
@@ -246,7 +246,7 @@ class Keeper:
         return Entry(path, before, earlier_copy=earlier_copy)
 
     def _adopted(self, theirs: Entry, other: UndoLog, previous: Entry | None) -> Entry:
-        """The file is the work of another rehearsal, or of another node. Whichever writes it last must undo it."""
+        """Take over a file that another rehearsal or node has changed. Whichever writes it last must undo it."""
         path, original, ours = theirs.path, other.original_of(theirs.path), self._log.original_of(theirs.path)
         if status_of(ours):
             copies.discard(ours)
@@ -287,7 +287,7 @@ class Keeper:
                     copies.copy(path, original)
 
     def _refuse_if_in_use(self, path: str) -> None:
-        """Putting a copy back would lose what a job beside us has written since."""
+        """Refuse the change if another job writes the file: putting a copy back would lose what it has written."""
         if self._log.owner and not self._log.owner.keeps_files and self._in_progress.is_written_by_others(path):
             raise OSError(errno.EBUSY, "another process is writing to it")
 
@@ -301,7 +301,7 @@ def _paths_of(change: Change) -> tuple[str, str]:
 
 
 def _resolved(path: str, follows: bool) -> str:
-    """Without symbolic links. Unless the call follows it, the last name stays: removing a link spares its target."""
+    """Resolve symbolic links. The last name stays unless the call follows it: removing a link spares its target."""
     if not os.path.isabs(path) or path.startswith(OF_THE_CALLER):
         return ""
     folder, name = os.path.split(path.rstrip(os.sep) or os.sep)

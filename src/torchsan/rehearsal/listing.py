@@ -11,14 +11,14 @@ from torchsan.stored.typed_json import parse
 
 
 def log_changes(changes: Iterable[FileChange], run: RunDirectory, log: EventWriter) -> None:
-    """The copies' paths are relative, so that the run directory can be moved."""
+    """Write the changes to the event log. The copies' paths are relative, so that the run directory can be moved."""
     for change in changes:
         original, written = (copy and os.path.relpath(copy, run.path) for copy in (change.original, change.written))
         log.write(Kind.FILE_CHANGE, **asdict(replace(change, original=original, written=written)))
 
 
 def file_changes(run: RunDirectory, events: Sequence[Event]) -> list[FileChange]:
-    """The latest word on each file."""
+    """Return the latest logged change of each file."""
 
     def inside(copy: str | None) -> str | None:
         if copy and (os.path.isabs(copy) or os.pardir in copy.split(os.sep)):
@@ -31,7 +31,7 @@ def file_changes(run: RunDirectory, events: Sequence[Event]) -> list[FileChange]
 
 
 def _without_undo_log(events: Sequence[Event]) -> Iterator[FileChange]:
-    """Format 1 also has runs that left their files in place, and logged each as it was first changed."""
+    """Read the changes of a run in format 1 that left its files in place, and logged each at its first change."""
     gone = {event.data["path"] for event in events if event.kind == Kind.FILE_GONE}
     unlisted = {event.data["path"] for event in events if event.kind == Kind.FILE_UNLISTED}
     for file in (event.data for event in events if event.kind == Kind.FILE):

@@ -43,7 +43,7 @@ NATIVE_WRITERS: dict[str, dict[str, NativeWriter]] = {
 
 
 def wrap_native_writers(around: Callable[..., Any]) -> Callable[[], None]:
-    """`around` gets the `NativeWriter`, the original function, and its arguments. Returns the undoing."""
+    """Send each writer's calls to `around(writer, original, *arguments)`. Return the function that undoes it."""
     undo = contextlib.ExitStack()
 
     def wrap(owner: object, name: str, writer: NativeWriter) -> None:

@@ -29,7 +29,7 @@ SOMEONE_ELSES = "?"
 
 
 class CannotRestore(Exception):
-    """The message says why."""
+    """A rehearsal's files cannot be put back. The message says why."""
 
 
 def restore(run: RunDirectory, *, with_prepared: bool = False) -> list[FileChange]:
@@ -69,7 +69,7 @@ def _opened(folder: str) -> UndoLog:
 
 
 def _recover(log: UndoLog, with_prepared: bool = False) -> list[FileChange]:
-    if log.owner is None:  # It was killed before the command began.
+    if log.owner is None:  # The rehearsal was killed before the command began.
         return []
     with open(log.path, "rb+") as lock:
         with contextlib.suppress(OSError):  # Not every file system has locks.
@@ -87,7 +87,7 @@ def _recover(log: UndoLog, with_prepared: bool = False) -> list[FileChange]:
 
 
 def _stamped(entry: Entry, last_write: float) -> Entry:
-    """For a file that was being changed at the kill."""
+    """Stamp a file that was being changed at the kill: as someone else's, if it has been written since."""
     status = status_of(entry.path)
     is_later = status and status.st_ctime > last_write and not stat.S_ISDIR(status.st_mode)
     entry.stamp = SOMEONE_ELSES if is_later else stamp_of(entry.path)

@@ -24,7 +24,7 @@ class Registry:
             os.remove(self._link_to(log))
 
     def logs(self, *, besides: str = "") -> list[UndoLog]:
-        """Up to date, the newest first, and without that node's."""
+        """Read the registered undo logs, the newest first, leaving out the given node's."""
         known, self._logs = self._logs, {}
         for node in set(os.listdir(self._folder) if os.path.isdir(self._folder) else ()) - {besides}:
             with contextlib.suppress(OSError, TypeError, ValueError):

@@ -39,7 +39,7 @@ class Scope:
         return True
 
     def is_needed(self, path: str) -> bool:
-        """Whether the run's logs or the kept originals would go with it."""
+        """Whether removing the path would take the run's logs or the kept originals with it."""
         run = self.run
         is_log = is_within(path, run.events) and path != run.spare_flag
         is_kept = is_within(path, run.files) and not is_within(path, run.held_uploads)

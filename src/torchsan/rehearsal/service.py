@@ -21,7 +21,7 @@ MESSAGE_SECONDS = 10
 
 
 def socket_folder(node: str) -> str:
-    """Not in the run directory, whose path may be too long for a socket."""
+    """Return the folder for a node's socket. The run directory's path may be too long for one."""
     return os.path.join(tempfile.gettempdir(), f"torchsan-{node}")
 
 
@@ -52,7 +52,7 @@ class Service:
         return self._filtered.submit(function).result()
 
     def start(self, before: audit.Announce, pause: Callable[[], float | None]) -> None:
-        """`pause` is called between changes, and returns how many seconds may pass until its next call."""
+        """Start serving. `pause` is called between changes, and returns the seconds until its next call is due."""
         self._thread = threading.Thread(target=self._serve, args=(before, pause), name="torchsan-files", daemon=True)
         self._thread.start()
         if self.listener:

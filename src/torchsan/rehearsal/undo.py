@@ -14,14 +14,14 @@ from torchsan.rehearsal.undo_log import ABSENT, FOLDER, Attributes, Entry, UndoL
 
 
 def changes_in(log: UndoLog, is_wanted: Callable[[Entry], bool] = bool) -> Iterator[FileChange]:
-    """As they stand, with nothing undone."""
+    """Return the log's changes as they stand, with nothing undone."""
     for entry in filter(is_wanted, log.entries.values()):
         if change := _change(log, entry):
             yield change
 
 
 def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
-    """Every entry must have its stamp. Returns what became of each file."""
+    """Put the files back, and return what became of each. Every entry must have its stamp."""
     entries = sorted(log.entries.values(), key=lambda entry: entry.path.split(os.sep))
     for entry in entries:
         _unlock(entry)
@@ -61,7 +61,7 @@ def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
 
 
 def _change(log: UndoLog, entry: Entry) -> FileChange | None:
-    """None for folders, compiled modules, and files that hold what they held."""
+    """Describe an entry's change. Return None for folders, compiled modules, and files that hold what they held."""
     exists, original = stamp_of(entry.path) not in (ABSENT, FOLDER), _original(log, entry)
     if "__pycache__" in entry.path.split(os.sep):
         return None
@@ -81,7 +81,7 @@ def _why_it_stays(log: UndoLog, entry: Entry, with_prepared: bool) -> FileState 
 
 
 def _is_in_the_way(log: UndoLog, path: str) -> bool:
-    """Whether it lies in a folder that has taken the place of a file."""
+    """Whether the path lies in a folder that has taken the place of a file."""
     while (path := os.path.dirname(path)) != os.path.dirname(path):
         if (entry := log.entries.get(path)) and entry.before and not entry.was_folder:
             return True
@@ -94,7 +94,7 @@ def _original(log: UndoLog, entry: Entry) -> str | None:
 
 
 def _is_as_before(log: UndoLog, entry: Entry) -> bool:
-    """In its content. A file that has no copy has had no more than its attributes changed, or is back already."""
+    """Whether the file has its old content. One with no copy had only attributes changed, or is back already."""
     status, original = status_of(entry.path), _original(log, entry)
     if status is None or entry.before is None or stat.S_IFMT(status.st_mode) != stat.S_IFMT(entry.before.mode):
         return False
@@ -110,14 +110,14 @@ def _is_as_before(log: UndoLog, entry: Entry) -> bool:
 
 
 def _unlock(entry: Entry) -> None:
-    """The rehearsal may have taken away our permission to change a folder."""
+    """Restore our permission to change a folder, which the rehearsal may have taken away."""
     if stamp_of(entry.path) == FOLDER and not os.access(entry.path, os.R_OK | os.W_OK | os.X_OK):
         with contextlib.suppress(OSError):
             os.chmod(entry.path, os.stat(entry.path).st_mode | stat.S_IRWXU)
 
 
 def _take_away(log: UndoLog, entry: Entry) -> bool:
-    """Returns whether the rehearsal's version is now in the run directory. Without room for it there, it is dropped."""
+    """Move the rehearsal's version into the run directory, or drop it if there is no room. Return whether it moved."""
     copies.discard(copies.draft_of(entry.path))
     status = status_of(entry.path)
     if status is None or _is_as_before(log, entry):
@@ -172,7 +172,7 @@ def _reset_attributes(_: UndoLog, entry: Entry) -> None:
 
 
 def _reset_folder_time(log: UndoLog, folder: str, modified: int, restored: set[str]) -> None:
-    """Scripts pick the newest run by its folder's time. Leave that only if something new has stayed in the folder."""
+    """Restore a folder's time, unless something new stays in it. Scripts pick the newest run by that time."""
     assert log.owner is not None
     with contextlib.suppress(OSError):
         if (status := status_of(folder)) and stat.S_ISDIR(status.st_mode) and status.st_mtime_ns != modified:

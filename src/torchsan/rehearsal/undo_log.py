@@ -22,7 +22,7 @@ SILENT_SECONDS = 60
 
 
 def status_of(path: str) -> os.stat_result | None:
-    """None also where a folder on the way has become a symbolic link: the path then means another file."""
+    """Return the file's status, or None if it is gone, or a folder on the way has become a symbolic link."""
     try:
         return os.lstat(path) if os.path.realpath(folder := os.path.dirname(path)) == folder else None
     except OSError:
@@ -37,7 +37,7 @@ def stamp_of(path: str) -> str:
 
 
 def this_host() -> str:
-    """The same wherever a process id means the same. Containers may share a host's name."""
+    """Return a name that is equal wherever process ids mean the same. Containers may share a host's name."""
     namespace = "/proc/self/ns/pid"
     return f"{socket.gethostname()} {os.readlink(namespace) if os.path.islink(namespace) else ''}"
 
@@ -110,7 +110,7 @@ class Owner:
 
 
 class UndoLog:
-    """Its first line is the `Owner`. Each other is a `FolderTime`, or an `Entry` that replaces any earlier one."""
+    """A file of records: the `Owner`, then each a `FolderTime`, or an `Entry` that replaces any earlier one."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
@@ -125,7 +125,7 @@ class UndoLog:
 
     @classmethod
     def create(cls, run: RunDirectory, *, keeps_files: bool) -> Self:
-        """In a new numbered folder, since several nodes or attempts may share the run directory."""
+        """Create a log in a new numbered folder, since several nodes or attempts may share the run directory."""
         for number in itertools.count(1):
             log = cls(os.path.join(run.files, str(number)))
             try:
@@ -142,7 +142,7 @@ class UndoLog:
         return log
 
     def read_new(self) -> Self:
-        """Raises OSError, TypeError or ValueError."""
+        """Read the lines that were added since the last call. Raises OSError, TypeError or ValueError."""
         with open(self.path, "rb") as file:
             file.seek(self._offset)
             for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):

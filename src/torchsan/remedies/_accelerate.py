@@ -25,12 +25,12 @@ class PreparedLoader:
 
     @property
     def progress(self) -> object:
-        """Changes whenever a pass begins or ends. It does not keep the loader, and so its workers, alive."""
+        """Return a value that changes whenever a pass begins or ends, and keeps neither loader nor workers alive."""
         return weakref.ref(self.loader), self.finished_passes, self.open_passes
 
     @property
     def is_idle(self) -> bool:
-        """Whether another rank reads the sampler for this one."""
+        """Whether another rank reads the sampler for this rank."""
         return self.is_dispatching and Ranks().own != 0
 
     @property
@@ -49,12 +49,12 @@ class PreparedLoader:
 
     @property
     def skips_batches(self) -> bool:
-        """Whether it comes from `skip_first_batches`."""
+        """Whether the loader comes from `skip_first_batches`."""
         return any(getattr(part, "skip_batches", 0) for part in (self.loader, *self.parts))
 
     @property
     def is_ahead(self) -> bool:
-        """Whether it holds a step that the training loop has yet to get."""
+        """Whether the loader holds a step that the training loop has yet to get."""
         return not (self.loader.end_of_dataloader or self.loader.use_stateful_dataloader)
 
 

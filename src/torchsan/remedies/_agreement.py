@@ -28,7 +28,7 @@ def agree(decision: bool | torch.Tensor | None, by: Rule, *, group: "dist.Proces
 
 
 def _as_bool(decision: object) -> bool:
-    """Not `bool(...)`, which would take a loss or a message for a decision."""
+    """Check and convert a decision. `bool(...)` would take a loss or a message for one."""
     value = decision.tolist() if hasattr(decision, "tolist") else decision
     while isinstance(value, list) and len(value) == 1:
         (value,) = value

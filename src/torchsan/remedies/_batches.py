@@ -42,7 +42,7 @@ def kept_rows(batch: Any, mask: torch.Tensor) -> Any:
 
 
 def stand_in(batch: Any) -> Any:
-    """Harmless rows. Many models refuse an empty batch, and a skipped row may hold anything."""
+    """Return harmless rows in place of none. Many models refuse an empty batch, and a skipped row may hold anything."""
     return _map_columns(batch, lambda column: _blank(column[:STAND_IN_ROWS]))
 
 
@@ -91,7 +91,7 @@ def _lists_samples(entries: list[Any] | tuple[Any, ...], is_whole: bool) -> bool
 
 
 def _may_be_collated(value: Any) -> bool:
-    """A DataLoader collates numbers into a tensor, and strings into a list or tuple."""
+    """Whether a DataLoader may have collated the value. It makes a tensor of numbers, but a list of strings."""
     match value:
         case list() | tuple():
             return any(map(_may_be_collated, value)) or (bool(value) and all(isinstance(part, str) for part in value))

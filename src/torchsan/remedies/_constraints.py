@@ -70,7 +70,7 @@ class _Constraint(ABC):
         return optimizer.register_step_post_hook(project)
 
     def _weights(self) -> list[torch.Tensor]:
-        """Looked up anew, because FSDP replaces parameters."""
+        """Look the weights up anew, because FSDP replaces parameters."""
         if any(map(nn.parameter.is_lazy, nn.ModuleList(self._layers).parameters())):
             raise ValueError("a lazy layer has no weights yet; run one batch through the model first")
         return weights_of(self._layers)
@@ -115,7 +115,7 @@ class InRange(_Constraint):
         self._rescale(weight, 1)
 
     def _rescale(self, weight: torch.Tensor, factor: float) -> None:
-        """Never so far that the weights pile up at a bound, where all units would be alike."""
+        """Scale a weight, but never so far that its elements pile up at a bound, where all units would be alike."""
         room = max(self._high - self._anchor, self._anchor - self._low)
         if reach := float(weight.sub_(self._anchor).abs().max()):
             weight.mul_(min(factor, room / reach))
@@ -148,7 +148,7 @@ class MaxNorm(_Constraint):
 
 
 def _row_norms(weight: torch.Tensor, order: int) -> torch.Tensor:
-    """In float32 at least, because a sum in float16 overflows."""
+    """Return each row's norm, in float32 at least, because a sum in float16 overflows."""
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
     norms: torch.Tensor = torch.linalg.vector_norm(wide, order, dim=tuple(range(1, weight.dim())), keepdim=True)
     return norms

@@ -28,7 +28,7 @@ def counted_losses(losses: torch.Tensor, where: torch.Tensor | None, rows: int) 
 
 
 def _is_unpadded(node: Any) -> bool:
-    """Ask the operation that made the losses. Their values cannot tell, since a real loss may be 0 too."""
+    """Whether the operation that made the losses left no padding. Values cannot tell: a real loss may be 0."""
     while node is not None and "ViewBackward" in node.name():
         node = node.next_functions[0][0]
     if node is not None and node.name().startswith("NllLoss"):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass
 class Pass:
-    """Positions count the samples of all ranks, so a job can resume on another number of them."""
+    """One pass over the sampler. Positions count all ranks' samples, so a job can resume on another number of ranks."""
 
     epoch: int
     start: int
@@ -13,7 +13,7 @@ class Pass:
 
 
 class Epochs:
-    """Each pass that begins takes the next epoch, unless `choose` or `resume` has named another."""
+    """Gives each pass that begins the next epoch, unless `choose` or `resume` has named another."""
 
     def __init__(self) -> None:
         self.upcoming = 0

@@ -33,7 +33,7 @@ class FabricCounts:
         return FabricCounts, ()
 
     def claims(self, sampler: object, number: int) -> bool:
-        """Fabric calls once for a pass, so if its number comes twice, the script gave it too."""
+        """Whether this call of `set_epoch` is Fabric's. It calls once a pass, so a repeated number is the script's."""
         if number == 0:  # A new loader starts there, and the search is slow.
             modules = filter(None, map(sys.modules.get, ("lightning.fabric.wrappers", "lightning_fabric.wrappers")))
             loaders = _instances_of(*(module._FabricDataLoader for module in modules))
@@ -54,7 +54,7 @@ def workers_starting(sampler: object, last: dict[str, Any] | None) -> dict[str, 
     def is_starting(workers: dict[str, Any]) -> bool:
         return workers.get("_send_idx") == 0 and not workers["_shutdown"] and _holds(sampler, workers["_index_sampler"])
 
-    if last and is_starting(last):  # They persist.
+    if last and is_starting(last):  # Persistent workers.
         return last
     iterators = _instances_of(_MultiProcessingDataLoaderIter) if multiprocessing.active_children() else []
     return next((vars(each) for each in iterators if is_starting(vars(each))), None)
@@ -83,5 +83,5 @@ def _holds(sampler: object, holder: object) -> bool:
 
 
 def _instances_of(*classes: type) -> list[Any]:
-    """An instance refers to its class, so the garbage collector can list them all."""
+    """List the instances of the classes. Each refers to its class, so the garbage collector can find it."""
     return [each for each in gc.get_referrers(*classes) if type(each) in classes] if classes else []

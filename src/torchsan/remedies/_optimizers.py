@@ -5,7 +5,7 @@ from torch.optim import Optimizer
 
 
 def unwrapped(optimizer: Optimizer) -> Optimizer:
-    """The wrappers of Lightning and Accelerate run no hooks of their own."""
+    """Return the optimizer inside Lightning's or Accelerate's wrapper, which runs no hooks of its own."""
     while isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
         optimizer = inner
     if not isinstance(optimizer, Optimizer):

@@ -64,7 +64,7 @@ class Exchange:
         self._own.update(values)
 
     def __getitem__(self, name: str) -> tuple[float, ...]:
-        """By rank."""
+        """Return what each rank has shared, in the order of the ranks."""
         return self._shared[name]
 
     def __enter__(self) -> Self:

@@ -192,7 +192,7 @@ class RebalancedSampler(DistributedSampler[int]):
         return self._num_replicas is None and is_distributed() and not self._has_compared
 
     def _check_ranks(self) -> None:
-        """As soon as there is a process group. Lightning starts it only after the loader is built."""
+        """Check the ranks as soon as there is a process group. Lightning starts it only after the loader is built."""
         if self._must_compare():
             with Exchange(Ranks(), "digest") as exchange:
                 exchange.share(digest=self._digest ^ zlib.crc32(str(self.seed).encode()))

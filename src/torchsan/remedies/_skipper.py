@@ -166,7 +166,7 @@ class SampleSkipper:
             return args, kwargs
 
         def settled() -> object:
-            """Lightning runs the whole batch inside the step."""
+            """Run the closure, and only then settle the gradients: Lightning runs the whole batch inside the step."""
             loss = closure()
             self._settle(optimizer)
             return loss

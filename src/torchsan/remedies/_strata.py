@@ -26,7 +26,7 @@ class Strata:
         return shuffled(torch.cat(list(map(shuffled, self.members, self.quotas))), sum(self.quotas))
 
     def digest(self) -> int:
-        """Small enough for a float to hold. Python hashes ints alike in every process."""
+        """Return a digest that a float can hold, and that is the same in every process."""
         sums = [(len(samples), int(samples.sum()), int(samples.square().sum())) for samples in self.members]
         return hash((*sums, *self.quotas)) % 2**48
 
@@ -113,7 +113,7 @@ def _matches(predicate: Callable[[Any], Any], labels: torch.Tensor | Sequence[An
 
 
 def _plain(key: Hashable) -> Hashable:
-    """A tensor hashes by identity."""
+    """Turn a key into plain Python values, since a tensor hashes by identity."""
     return key.item() if isinstance(key, torch.Tensor) else key
 
 

@@ -13,7 +13,7 @@ NORM = re.compile(r"(Layer|RMS|Group|Instance|Batch)Norm(\dd)?$", re.IGNORECASE)
 
 
 def weights_of(layers: Iterable[nn.Module]) -> list[torch.Tensor]:
-    """Also the frozen ones, which may be trained later."""
+    """Return the model's weights, including frozen ones, which may be trained later."""
     weights: dict[torch.Tensor, None] = {}
     for layer in nn.ModuleList(layers).modules():
         if isinstance(layer, LINEAR_IN_WEIGHT) and _computes_weight(layer):

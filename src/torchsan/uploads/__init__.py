@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import ModuleType
 
 from torchsan.imports import AfterImport
-from torchsan.uploads.hold import Hold, Tell
+from torchsan.uploads.hold import Hold, Report
 
 __all__ = ["TRACKERS_OFF", "hold_uploads"]
 
@@ -58,13 +58,13 @@ PATCHERS = {
 _hold = Hold()
 
 
-def hold_uploads(tell: Tell, folder: str) -> Callable[[], None]:
+def hold_uploads(report: Report, folder: str) -> Callable[[], None]:
     """Hold back this process's uploads, and return the function that ends that. Calls may be nested.
 
-    `tell(service, what)` hears of each different upload once, from whichever thread made it. What the script may read
+    `report(service, what)` hears of each different upload once, from whichever thread made it. What the script may read
     back is kept in `folder`.
     """
-    release = _hold.add_listener(tell)
+    release = _hold.add_listener(report)
     if len(_hold.listeners) == 1:
         _hold.folder = folder
         hook = AfterImport({name: functools.partial(_patch, patcher) for name, patcher in PATCHERS.items()})

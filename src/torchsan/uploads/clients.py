@@ -73,7 +73,7 @@ def _send(hold: Hold, request: Request, call: CaughtCall, respond: Callable[[Ans
     service = trackers.SERVICES.get(caller.partition(".")[0])
     if service is None or not _writes(request):
         return call.proceed()
-    hold.tell(service, "a request that writes")  # The URL may be a secret, as a webhook's is.
+    hold.report(service, "a request that writes")  # The URL may be a secret, as a webhook's is.
     return respond(Answer({"data": {}}))
 
 

@@ -1,4 +1,4 @@
-"""The state of a hold: the patches to undo, and who is told of held uploads."""
+"""The state of a hold: the patches to undo, and the listeners for held uploads."""
 
 import contextlib
 import functools
@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-Tell = Callable[[str, str], None]
-MOST_TOLD = 20  # For each service.
+Report = Callable[[str, str], None]
+MOST_REPORTED = 20  # For each service.
 ABSENT = object()
 
 
@@ -26,7 +26,7 @@ class CaughtCall:
         return self._parameters()[0][position]
 
     def proceed(self, **changes: Any) -> Any:
-        """CaughtCall the original function with these arguments changed, as far as this version of it takes them."""
+        """Call the original function with these arguments changed, as far as this version of it takes them."""
         if not changes:
             return self.function(*self.args, **self.kwargs)
         positional, takes = self._parameters()
@@ -46,15 +46,15 @@ class CaughtCall:
 
 class Hold:
     def __init__(self) -> None:
-        self.listeners: dict[object, tuple[Tell, dict[str, set[str]]]] = {}
+        self.listeners: dict[object, tuple[Report, dict[str, set[str]]]] = {}
         self.folder = ""
         self.written_repos: set[str] = set()
         self._undo: list[Callable[[], object]] = []
 
-    def add_listener(self, tell: Tell) -> Callable[[], None]:
-        """Return the function that removes it again. The patches are undone when the last one goes."""
+    def add_listener(self, report: Report) -> Callable[[], None]:
+        """Add a listener, and return the function that removes it. The patches are undone when the last one goes."""
         key = object()
-        self.listeners[key] = tell, {}
+        self.listeners[key] = report, {}
 
         def remove() -> None:
             self.listeners.pop(key, None)
@@ -65,13 +65,13 @@ class Hold:
 
         return remove
 
-    def tell(self, service: str, what: str) -> None:
-        for listener, told_by_service in list(self.listeners.values()):
-            told = told_by_service.setdefault(service, set())
-            if what not in told and len(told) <= MOST_TOLD:
-                told.add(what)
+    def report(self, service: str, what: str) -> None:
+        for listener, reported_by_service in list(self.listeners.values()):
+            reported = reported_by_service.setdefault(service, set())
+            if what not in reported and len(reported) <= MOST_REPORTED:
+                reported.add(what)
                 with contextlib.suppress(Exception):  # The upload is held either way, and the script must go on.
-                    listener(service, what if len(told) <= MOST_TOLD else "further uploads")
+                    listener(service, what if len(reported) <= MOST_REPORTED else "further uploads")
 
     def on_undo(self, action: Callable[[], object]) -> None:
         self._undo.append(action)
@@ -108,7 +108,7 @@ class Hold:
         """Make functions that only upload return `result` at once."""
 
         def skipped(_: CaughtCall) -> Any:
-            self.tell(service, what)
+            self.report(service, what)
             return result
 
         self.wrap(root, paths, skipped)

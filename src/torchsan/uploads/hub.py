@@ -59,7 +59,7 @@ def _is_lfs_download(request: Request) -> bool:
 
 
 def _write(hold: Hold, request: Request, api: re.Match[str] | None, repo: str, action: str) -> dict[str, Any]:
-    """Tell of a write, and return the Hub's usual answer. The steps that only prepare a commit are not told."""
+    """Report a write, and return the Hub's usual answer. The steps that only prepare a commit are not reported."""
     fields, path = _fields(request.body), urlsplit(request.url).path
     if action == "preupload":  # Files for LFS are streamed, and the others would be read into memory.
         return {"files": [{**file, "uploadMode": "lfs", "shouldIgnore": False} for file in fields.get("files", [])]}
@@ -68,7 +68,7 @@ def _write(hold: Hold, request: Request, api: re.Match[str] | None, repo: str, a
     if path.endswith("/validate-yaml"):
         return {}
     if api is None:
-        hold.tell(HUB, "a request that writes")
+        hold.report(HUB, "a request that writes")
         return {}
     kind, endpoint, is_deletion = api["kind"], api["endpoint"], request.method == "DELETE"
     if kind == "repo":
@@ -87,7 +87,7 @@ def _write(hold: Hold, request: Request, api: re.Match[str] | None, repo: str, a
         what = f"the {'deletion' if is_deletion else 'creation'} of {repo}"
     else:
         what = f"a change to {repo} ({action})"
-    hold.tell(HUB, unquote(what))
+    hold.report(HUB, unquote(what))
     hold.written_repos.add(repo)
     url = f"{endpoint}/{'' if kind == 'model' else kind + 's/'}{repo}"
     commit = {
@@ -152,13 +152,13 @@ def patch_commits(hold: Hold, module: Any) -> None:
 def patch_api(hold: Hold, module: Any) -> None:
     patch_commits(hold, module)
     hold.wrap(  # Buckets know only Xet.
-        module, "HfApi._batch_bucket_files", lambda call: hold.tell(HUB, f"files for the bucket {call['bucket_id']}")
+        module, "HfApi._batch_bucket_files", lambda call: hold.report(HUB, f"files for the bucket {call['bucket_id']}")
     )
 
 
 def patch_xet(hold: Hold, xet: Any) -> None:
     def refuse(_: CaughtCall) -> None:
-        hold.tell(HUB, "an upload through Xet, which raised an error")
+        hold.report(HUB, "an upload through Xet, which raised an error")
         raise PermissionError("torchsan holds back a rehearsal's uploads; --allow-uploads lets them through")
 
     hold.wrap(xet, "upload_files upload_bytes XetSession.new_upload_commit", refuse)
@@ -168,13 +168,13 @@ def patch_git(hold: Hold, module: Any) -> None:
     """Keep `Repository`, of huggingface_hub before 1.0, from running `git push`."""
 
     def push(call: CaughtCall) -> Any:
-        hold.tell(HUB, "a git push")
+        hold.report(HUB, "a git push")
         url = call.args[0].git_head_commit_url()
         return (url, None) if call["blocking"] is False else url
 
     def tag(call: CaughtCall) -> Any:
         if call["remote"]:
-            hold.tell(HUB, "a git push")
+            hold.report(HUB, "a git push")
         return call.proceed(remote=None)
 
     hold.wrap(module, "Repository.git_push", push)

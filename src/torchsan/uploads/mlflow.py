@@ -31,7 +31,7 @@ def patch(hold: Hold, mlflow: Any) -> None:
         repository = call.proceed()
         if not re.match(r"(Local|Runs)Artifact", type(repository).__name__):  # The second only forwards.
             for name in ARTIFACT_WRITES:
-                setattr(repository, name, lambda *_, **__: hold.tell("MLflow", "artifacts"))
+                setattr(repository, name, lambda *_, **__: hold.report("MLflow", "artifacts"))
         return repository
 
     artifacts = sys.modules.get("mlflow.store.artifact.artifact_repository_registry")
@@ -42,7 +42,7 @@ def _redirect(hold: Hold, mlflow: Any) -> None:
     """Replace the tracking URI, in an MLflow whose stores we cannot find. Reads then miss the server too."""
 
     def local_uri() -> str:
-        hold.tell("MLflow", "a run")
+        hold.report("MLflow", "a run")
         return f"file://{_folder(hold)}"
 
     if os.environ.get("MLFLOW_TRACKING_URI"):
@@ -102,7 +102,7 @@ class StandInStore:
 
     def _write(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         if not BOOKKEEPING.match(name):
-            self._hold.tell("MLflow", _describe(name))
+            self._hold.report("MLflow", _describe(name))
         if not hasattr(self._local, name):
             return None
         call = CaughtCall(getattr(self._local, name), args, kwargs)

@@ -27,15 +27,15 @@ def patch_aiobotocore(hold: Hold, client: Any) -> None:
 
 
 def patch_transfers(hold: Hold, transfer: Any) -> None:
-    """On large machines boto3 would hand uploads to native code, past botocore."""
+    """Keep boto3's uploads in botocore. On large machines it would hand them to native code."""
     hold.wrap(transfer, "_should_use_crt", lambda _: False)
 
 
 def _answer_of_s3(hold: Hold, call: CaughtCall) -> dict[str, Any] | None:
-    """None for a call that may go on."""
+    """Return a made-up answer to a write to S3, or None for a call that may go on."""
     if call.args[0].meta.service_model.service_name != "s3" or call["operation_name"].startswith(S3_READS):
         return None
-    hold.tell(STORAGE, "a write to S3")
+    hold.report(STORAGE, "a write to S3")
     tag = {"ETag": '"held"'}
     return {
         **tag,
@@ -66,7 +66,7 @@ class _Layer:
         self._local = fsspec.filesystem("file", auto_mkdir=True)
 
     def install(self) -> None:
-        """On the instance, since that is where asynchronous file systems keep their blocking methods."""
+        """Patch the file system's instance, which is where asynchronous ones keep their blocking methods."""
         for names, around in {
             "open": self._open,
             "pipe pipe_file touch": self._write,
@@ -91,34 +91,34 @@ class _Layer:
             return [self._held(path) for path in paths]
         return self._held(paths) + os.sep * str(paths).endswith("/")
 
-    def _tell(self) -> None:
-        self._hold.tell(STORAGE, f"a write to {self._protocol}://")
+    def _report(self) -> None:
+        self._hold.report(STORAGE, f"a write to {self._protocol}://")
 
     def _open(self, name: str, call: CaughtCall) -> Any:
         path, mode = call[0], call["mode"] or "rb"
         if not set(mode) & set("wax+"):
             return self._read(name, call)
-        self._tell()
+        self._report()
         os.makedirs(os.path.dirname(self._held(path)), exist_ok=True)
         return self._locally(name, call)
 
     def _write(self, name: str, call: CaughtCall) -> None:
-        self._tell()
+        self._report()
         contents = call[0] if isinstance(call[0], dict) else {call[0]: b"" if name == "touch" else call[1]}
         for path, content in contents.items():
             self._local.pipe_file(self._held(path), content)
 
     def _put(self, _: str, call: CaughtCall) -> None:
-        self._tell()
+        self._report()
         self._local.copy(call[0], self._all_held(call[1]), recursive=True)
 
     def _remove(self, _: str, call: CaughtCall) -> None:
-        self._tell()
+        self._report()
         with contextlib.suppress(FileNotFoundError):
             self._local.rm(self._all_held(call[0]), recursive=True)
 
     def _copy(self, name: str, call: CaughtCall) -> None:
-        self._tell()
+        self._report()
         source, target = call[0], call[1]
         if not isinstance(source, list) and os.path.exists(self._held(source)):
             os.makedirs(os.path.dirname(self._held(target)), exist_ok=True)

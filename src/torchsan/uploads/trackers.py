@@ -19,7 +19,9 @@ LOCAL_MODES = ("disabled", "offline", "dryrun", "local", "debug", "read-only")
 
 
 def tell_run(hold: Hold, library: str, project: object = None) -> None:
-    hold.tell(SERVICES[library], f"a run in the project {project}" if project and isinstance(project, str) else "a run")
+    hold.report(
+        SERVICES[library], f"a run in the project {project}" if project and isinstance(project, str) else "a run"
+    )
 
 
 def patch_clearml(hold: Hold, clearml: Any) -> None:
@@ -115,7 +117,7 @@ def patch_trackio(hold: Hold, trackio: Any) -> None:
         return call.proceed(**{place: None for place in places if call[place]})
 
     def sync(call: CaughtCall) -> Any:
-        hold.tell("Trackio", "a copy of a project for a Space")
+        hold.report("Trackio", "a copy of a project for a Space")
         return call["new_space_id"] or call["space_id"] or "held/back"
 
     hold.wrap(trackio, "init", init)

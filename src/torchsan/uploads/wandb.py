@@ -37,14 +37,14 @@ def patch(hold: Hold, wandb: Any) -> None:
         return True
 
     def sweep(call: CaughtCall) -> str:
-        hold.tell(WANDB, "a sweep")
+        hold.report(WANDB, "a sweep")
         name = f"held{len(sweeps)}"
         sweeps[name] = call["sweep"]() if callable(call["sweep"]) else call["sweep"]
         return name
 
     def agent(call: CaughtCall) -> None:
         """Run one trial here. A real agent would use up the trials of the real sweep."""
-        hold.tell(WANDB, "the trials of a sweep")
+        hold.report(WANDB, "the trials of a sweep")
         if call["function"]:
             path = "/".join(filter(None, [call["entity"], call["project"], call["sweep_id"]]))
             trial.update(_first_values(sweeps.get(path.rpartition("/")[2]) or wandb.Api().sweep(path).config))
@@ -104,7 +104,7 @@ def patch_api(hold: Hold, module: Any) -> None:
         mutation = re.search(r"^\s*mutation\b[^{]*\{\s*(\w+)", query, re.MULTILINE)
         if READS.match(kind) or (query and not mutation):
             return call.proceed()
-        hold.tell(WANDB, "a request that writes")
+        hold.report(WANDB, "a request that writes")
         response = module.ApiResponse()
         response.graphql_response.data_json = json.dumps({mutation[1]: None} if mutation else {})
         return response

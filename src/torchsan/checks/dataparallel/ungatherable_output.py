@@ -49,7 +49,7 @@ def _obstacles(call: ParallelCall) -> Iterator[tuple[str, Label | None, str]]:
             yield message, _source_of_value(call, position), "return GPU tensors, alone or in tuples, lists and dicts"
     for other in call.replicas[1:]:
         for one, another in zip(tensors_in(first.output), tensors_in(other.output), strict=False):
-            if _but(one.shape, call.dim) != _but(another.shape, call.dim):
+            if _without_dim(one.shape, call.dim) != _without_dim(another.shape, call.dim):
                 message = (
                     f"the replicas return {shape_of(one)} and {shape_of(another)}, which differ "
                     f"outside dimension {call.dim}"
@@ -57,7 +57,7 @@ def _obstacles(call: ParallelCall) -> Iterator[tuple[str, Label | None, str]]:
                 yield message, *_source_of_shapes(call, first, other, one.shape, another.shape)
 
 
-def _but(shape: torch.Size, dim: int) -> list[int]:
+def _without_dim(shape: torch.Size, dim: int) -> list[int]:
     return [size for position, size in enumerate(shape) if position != dim]
 
 
@@ -76,7 +76,11 @@ def _source_of_shapes(
 ) -> tuple[Label | None, str]:
     runs = [rerun(call, replica.arguments) for replica in (first, other)]
     rows = call.rows(first.arguments), call.rows(other.arguments)
-    sizes = {pair for pair in zip(_but(one, call.dim), _but(another, call.dim), strict=False) if pair[0] != pair[1]}
+    sizes = {
+        pair
+        for pair in zip(_without_dim(one, call.dim), _without_dim(another, call.dim), strict=False)
+        if pair[0] != pair[1]
+    }
     if sizes == {rows}:
         return label(runs[0].returned_at, "has the batch in another dimension", whole_statement=True), BATCH_FIRST
     fix = "give it a size that does not depend on the replica's samples; `pad_packed_sequence` takes `total_length`"
@@ -105,7 +109,7 @@ def gathered_shape_fails_later(failure: Fault) -> Finding | None:
         if tensor.dim() and gathered != tensor.shape:
             symptom = label(failure.scene.site, summary(failure.error))
             if (
-                _but(gathered, call.dim) != _but(tensor.shape, call.dim)
+                _without_dim(gathered, call.dim) != _without_dim(tensor.shape, call.dim)
                 and gathered[call.dim] == tensor.shape[call.dim]
             ):
                 found = wrongly_split(call, None, failure.scene)

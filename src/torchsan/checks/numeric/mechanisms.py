@@ -7,7 +7,7 @@ import torch
 
 from torchsan.checks.numeric.words import dtype_of, number
 from torchsan.numeric.measure import Extent
-from torchsan.numeric.nan.sources import Birth, Operation
+from torchsan.numeric.nan.sources import NanSource, Operation
 
 
 class Mechanism(NamedTuple):
@@ -34,11 +34,11 @@ NOTHING_TO_AVERAGE = Mechanism(
 )
 
 
-def in_forward(birth: Birth) -> Mechanism:
-    operation, made = birth.operation, birth.made
+def in_forward(source: NanSource) -> Mechanism:
+    operation, made = source.operation, source.made
     name, tensors = operation.name.strip("_"), _tensors(operation)
     first = tensors[0] if tensors else made
-    if birth.mask is not None or -math.inf in operation.operands:
+    if source.mask is not None or -math.inf in operation.operands:
         return _of_mask(name)
     if any(0 in tensor.shape for tensor in tensors) or ("nll_loss" in name and made.has_nan):
         return NOTHING_TO_AVERAGE
@@ -61,10 +61,10 @@ def in_forward(birth: Birth) -> Mechanism:
     return _overflow(name, made, tensors)
 
 
-def in_backward(birth: Birth) -> Mechanism:
-    name, tensors = birth.operation.name.strip("_"), _tensors(birth.operation)
-    first = tensors[0] if tensors else birth.made
-    if birth.mask is not None:
+def in_backward(source: NanSource) -> Mechanism:
+    name, tensors = source.operation.name.strip("_"), _tensors(source.operation)
+    first = tensors[0] if tensors else source.made
+    if source.mask is not None:
         return _of_mask(name)
     if name in ("sqrt", "rsqrt", "pow") and _may_be_zero(first):
         fix = "add a small number under the root; for a distance use `torch.linalg.vector_norm`, which is safe at 0"
@@ -76,7 +76,7 @@ def in_backward(birth: Birth) -> Mechanism:
         return Mechanism(why, "add a little noise to the matrix, or use only the values (`svdvals`, `eigvalsh`)")
     if name in (*DIVISIONS, *LOGARITHMS, *SPREADS, "atan2", "angle", "linalg_vector_norm"):
         return Mechanism("an infinite derivative at or near 0", KEEP_FROM_ZERO)
-    return _overflow(name, birth.made, _tensors(birth.derivative or birth.operation))
+    return _overflow(name, source.made, _tensors(source.derivative or source.operation))
 
 
 def _of_mask(name: str) -> Mechanism:

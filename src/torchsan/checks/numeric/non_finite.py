@@ -13,7 +13,7 @@ from torchsan.findings import Finding, Label
 from torchsan.findings.rules import numeric as rules
 from torchsan.numeric import updates
 from torchsan.numeric.events import Harm, NonFinite, NonFiniteError
-from torchsan.numeric.nan.sources import Birth, Way
+from torchsan.numeric.nan.sources import NanSource, SourceKind
 from torchsan.probe.loop import optimizers
 
 
@@ -24,72 +24,77 @@ def non_finite_error(error: NonFiniteError) -> Finding:
 
 @on(NonFinite)
 def non_finite(found: NonFinite) -> Finding:
-    birth, symptom = found.birth, label(found.symptom, harm_of(found))
+    source, symptom = found.source, label(found.symptom, harm_of(found))
     if found.explosion is not None:
         return replace(_with_first_overflow(exploding_scale(found.explosion), found), symptom=symptom)
-    if birth is None or birth.way is Way.OUTSIDE:
+    if source is None or source.kind is SourceKind.OUTSIDE:
         return _unexplained(found, symptom)
-    describe = {Way.BACKWARD: _in_backward, Way.DATA: _in_data, Way.UPDATE: _in_update, Way.WEIGHT: _in_weight}
-    finding = describe.get(birth.way, _in_forward)(birth, found)
-    if birth.batch is not None:
-        finding = _with_batch(finding, birth)
-    if birth.masked_by and birth.leaked_by and found.harm in (Harm.GRADIENT, Harm.STALLED):
-        finding = _with_leak(finding, birth)
+    describe = {
+        SourceKind.BACKWARD: _in_backward,
+        SourceKind.DATA: _in_data,
+        SourceKind.UPDATE: _in_update,
+        SourceKind.WEIGHT: _in_weight,
+    }
+    finding = describe.get(source.kind, _in_forward)(source, found)
+    if source.batch is not None:
+        finding = _with_batch(finding, source)
+    if source.masked_by and source.leaked_by and found.harm in (Harm.GRADIENT, Harm.STALLED):
+        finding = _with_leak(finding, source)
     if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         finding.notes.append(f"it began on rank {dist.get_rank()}; averaged gradients carry it to the others")
     finding.charts = charts_of(found.history) if "overflow" in finding.message else []
     return replace(
-        finding, cause=finding.cause or symptom, symptom=symptom, step=found.step, module=birth.operation.module
+        finding, cause=finding.cause or symptom, symptom=symptom, step=found.step, module=source.operation.module
     )
 
 
-def _in_forward(birth: Birth, _: NonFinite) -> Finding:
-    operation, kind = birth.operation, kind_of(birth.made)
-    if birth.way is Way.UNINITIALISED:
+def _in_forward(source: NanSource, _: NonFinite) -> Finding:
+    operation, kind = source.operation, kind_of(source.made)
+    if source.kind is SourceKind.UNINITIALISED:
         cause = label(operation.site, "holds whatever was in that memory")
         message = f"{called(operation)} gives uninitialised memory, and not all of it is written before it is used"
         return Finding(rules.NON_FINITE_VALUE, message, cause, "use `torch.zeros`, or write every element first")
-    if birth.way is Way.WRITTEN:
+    if source.kind is SourceKind.WRITTEN:
         cause, fix = label(operation.site, f"writes {kind}"), "write a finite number, such as `torch.finfo(dtype).min`"
         return Finding(
             rules.NON_FINITE_VALUE, f"the {kind} that {called(operation)} writes reaches training", cause, fix
         )
-    mechanism = mechanisms.in_forward(birth)
+    mechanism = mechanisms.in_forward(source)
     return Finding(
         rules.NON_FINITE_VALUE,
         f"{called(operation)} makes {kind} in the forward pass: {mechanism.why}",
         label(operation.site, f"the first {kind}"),
         mechanism.fix,
-        trail=_mask_of(birth),
+        trail=_mask_of(source),
         notes=[f"its inputs: {inputs_of(operation)}"],
     )
 
 
-def _in_backward(birth: Birth, _: NonFinite) -> Finding:
-    operation, kind, mechanism = birth.operation, kind_of(birth.made), mechanisms.in_backward(birth)
+def _in_backward(source: NanSource, _: NonFinite) -> Finding:
+    operation, kind, mechanism = source.operation, kind_of(source.made), mechanisms.in_backward(source)
     notes = [f"its inputs in the forward pass: {inputs_of(operation)}"]
-    if birth.derivative is not None:
-        notes.append(f"in backward, `{birth.derivative.name}` got: {inputs_of(birth.derivative)}")
+    if source.derivative is not None:
+        notes.append(f"in backward, `{source.derivative.name}` got: {inputs_of(source.derivative)}")
     return Finding(
         rules.NON_FINITE_GRADIENT,
         f"the backward of {called(operation)} makes {kind}: {mechanism.why}",
         label(operation.site, "finite in the forward pass, but its gradient is not"),
         mechanism.fix,
-        trail=_mask_of(birth),
+        trail=_mask_of(source),
         notes=notes,
     )
 
 
-def _in_data(birth: Birth, found: NonFinite) -> Finding:
-    kind, error = kind_of(birth.made), birth.numpy_error
-    entry = label(birth.operation.site, f"{kind} enters torch here")
-    place = f", first at {list(birth.place)}" if birth.place else ""
+def _in_data(source: NanSource, found: NonFinite) -> Finding:
+    kind, error = kind_of(source.made), source.numpy_error
+    entry = label(source.operation.site, f"{kind} enters torch here")
+    place = f", first at {list(source.place)}" if source.place else ""
     finding = Finding(
         rules.BAD_INPUT,
         f"{f'`{found.subject}`' if found.subject else 'the data'} holds {kind} before the model sees it",
         entry,
         "drop or repair such samples, or replace the values with `nan_to_num`, before they reach the model",
-        notes=[f"the tensor: {range_of(birth.made)}{place}"],
+        notes=[f"the tensor: {range_of(source.made)}{place}"],
     )
     if error is None:
         return finding
@@ -102,74 +107,74 @@ def _in_data(birth: Birth, found: NonFinite) -> Finding:
     )
 
 
-def _in_update(birth: Birth, found: NonFinite) -> Finding:
-    optimizer, weight, name = birth.optimizer, birth.tensor, _subject(found)
+def _in_update(source: NanSource, found: NonFinite) -> Finding:
+    optimizer, weight, name = source.optimizer, source.tensor, _subject(found)
     assert optimizer is not None and weight is not None
     eps, state = updates.vanishing_eps(optimizer, weight), updates.spoiled_state(optimizer, weight)
-    why, fix = f"{dtype_of(birth.made)} overflow", "lower the learning rate, or clip the gradients"
+    why, fix = f"{dtype_of(source.made)} overflow", "lower the learning rate, or clip the gradients"
     if eps is not None:
-        why = "its `eps` is 0" if not eps else f"its `eps` of {eps:g} underflows to 0 in {dtype_of(birth.made)}"
+        why = "its `eps` is 0" if not eps else f"its `eps` of {eps:g} underflows to 0 in {dtype_of(source.made)}"
         why += ", so it divides by 0 wherever the second moment is 0"
         fix = "keep the parameter in float32 and compute under autocast" if eps else "give `eps` a positive value"
-    notes = [f"{name}: {range_of(birth.made)}"]
+    notes = [f"{name}: {range_of(source.made)}"]
     notes += [f"its state `{key}`: {range_of(extent)}" for key, extent in updates.state_extents(optimizer, weight)]
-    spoiled = f"`{state[0]}` of {name}" if state and birth.made.is_finite else name
+    spoiled = f"`{state[0]}` of {name}" if state and source.made.is_finite else name
     return Finding(
         rules.NON_FINITE_WEIGHT,
-        f"`{birth.operation.function}.step` makes {spoiled} non-finite from finite gradients: {why}",
-        label(birth.operation.site, "the update at fault"),
+        f"`{source.operation.function}.step` makes {spoiled} non-finite from finite gradients: {why}",
+        label(source.operation.site, "the update at fault"),
         fix,
         trail=labels(label_at(optimizers.history_of(optimizer).created, "the optimizer is made here")),
         notes=notes,
     )
 
 
-def _in_weight(birth: Birth, found: NonFinite) -> Finding:
+def _in_weight(source: NanSource, found: NonFinite) -> Finding:
     return Finding(
         rules.NON_FINITE_WEIGHT,
-        f"{_subject(found)} holds {kind_of(birth.made)} that no gradient put there",
-        label(birth.operation.site, "gives it its values", whole_statement=True),
+        f"{_subject(found)} holds {kind_of(source.made)} that no gradient put there",
+        label(source.operation.site, "gives it its values", whole_statement=True),
         "initialise it with finite values; `torch.empty` and `torch.Tensor(size)` initialise nothing",
-        notes=[f"its values: {range_of(birth.made)}"],
+        notes=[f"its values: {range_of(source.made)}"],
     )
 
 
-def _with_batch(finding: Finding, birth: Birth) -> Finding:
-    assert birth.batch is not None
-    number, row, index = birth.batch.batch, birth.batch.row, birth.batch.index
+def _with_batch(finding: Finding, source: NanSource) -> Finding:
+    assert source.batch is not None
+    number, row, index = source.batch.batch, source.batch.row, source.batch.index
     place = f"batch {number} of the epoch" + ("" if row is None else f", row {row}")
     finding.notes.insert(0, place if index is None else f"{place}: sample {index!r} of the dataset")
-    handed_out = label(birth.batch.handed_out, "the batch arrives here")
+    handed_out = label(source.batch.handed_out, "the batch arrives here")
     return replace(finding, cause=finding.cause or handed_out, trail=finding.trail + labels(handed_out))
 
 
-def _with_leak(finding: Finding, birth: Birth) -> Finding:
+def _with_leak(finding: Finding, source: NanSource) -> Finding:
     """Add to the finding that the script masks the value, but too late for the backward pass."""
-    assert birth.masked_by is not None and birth.leaked_by is not None
-    masked = label(birth.masked_by.site, "hides it from the loss, but not from backward")
-    note = f"what {called(birth.masked_by)} drops still runs in backward, where 0 times {kind_of(birth.made)} is NaN"
+    assert source.masked_by is not None and source.leaked_by is not None
+    masked = label(source.masked_by.site, "hides it from the loss, but not from backward")
+    note = f"what {called(source.masked_by)} drops still runs in backward, where 0 times {kind_of(source.made)} is NaN"
     finding = replace(finding, notes=[note, *finding.notes], trail=finding.trail + labels(masked))
-    if birth.way not in (Way.DATA, Way.WRITTEN):
+    if source.kind not in (SourceKind.DATA, SourceKind.WRITTEN):
         return replace(finding, fix="make the input safe before the operation, as in `f(torch.where(ok, x, 1.0))`")
     return replace(
         finding,
-        message=f"{kind_of(birth.made)} is masked only after {called(birth.leaked_by)} has used it",
-        cause=label(birth.leaked_by.site, "its backward lets it into the gradients") or finding.cause,
+        message=f"{kind_of(source.made)} is masked only after {called(source.leaked_by)} has used it",
+        cause=label(source.leaked_by.site, "its backward lets it into the gradients") or finding.cause,
         trail=labels(finding.cause) + finding.trail,
         fix="select or replace the missing values before anything is computed from them",
     )
 
 
 def _with_first_overflow(explosion: Finding, found: NonFinite) -> Finding:
-    birth = found.birth
-    if birth is not None:
-        operation = birth.operation
+    source = found.source
+    if source is not None:
+        operation = source.operation
         where = f" in {operation.module}" if operation.module else ""
-        what = f"the backward of {called(operation)}" if birth.way is Way.BACKWARD else called(operation)
+        what = f"the backward of {called(operation)}" if source.kind is SourceKind.BACKWARD else called(operation)
         explosion.notes.append(f"in step {found.step}, {what}{where} is the first to overflow")
         if operation.operands:
-            explosion.notes.append(f"its inputs: {inputs_of(birth.derivative or operation)}")
-        explosion.trail += labels(label(operation.site, f"the first {kind_of(birth.made)}"))
+            explosion.notes.append(f"its inputs: {inputs_of(source.derivative or operation)}")
+        explosion.trail += labels(label(operation.site, f"the first {kind_of(source.made)}"))
     return replace(explosion, raises=True)
 
 
@@ -178,7 +183,7 @@ def _unexplained(found: NonFinite, symptom: Label | None) -> Finding:
     return Finding(
         rules.UNEXPLAINED,
         f"{harm_of(found).removesuffix(' here')}, and torchsan cannot see where that began",
-        label(found.birth.operation.site if found.birth else None, "the first use that the tape shows") or symptom,
+        label(found.source.operation.site if found.source else None, "the first use that the tape shows") or symptom,
         "remove what stands in the way of the replay, or try `torch.autograd.detect_anomaly`",
         symptom=symptom,
         notes=[obstacle],
@@ -187,8 +192,8 @@ def _unexplained(found: NonFinite, symptom: Label | None) -> Finding:
     )
 
 
-def _mask_of(birth: Birth) -> list[Label]:
-    return labels(label(birth.mask.operation.site, "the -inf comes from here")) if birth.mask else []
+def _mask_of(source: NanSource) -> list[Label]:
+    return labels(label(source.mask.operation.site, "the -inf comes from here")) if source.mask else []
 
 
 def _subject(found: NonFinite) -> str:

@@ -84,7 +84,7 @@ def _result_expression(case: Case, number: int) -> str:
 
 
 def unpacked(folder: str, capsule: Capsule, adapt: Callable[[Tensor, bool], Tensor]) -> tuple[Case, Tensor, Tensor]:
-    """The call, its expected result and the allowed error. `adapt` gets each argument's memory, and if it may move."""
+    """Return a capsule's call, expected result and allowed error. `adapt` places each argument's memory."""
     from safetensors import SafetensorError
     from safetensors.torch import load
 

@@ -35,7 +35,7 @@ class Packed(NamedTuple):
 def packed(fault: WrongElements, *, is_repeatable: bool) -> Packed:
     """A small call with the same fault, and with as few of the user's values as will do."""
     small = shrunk(fault) if is_repeatable else fault
-    case, maker = _call_of(small), Maker()
+    case, maker = _call_of(small), ValueMaker()
     if not is_repeatable:
         return _for_race(fault, maker)
     if found := _replaced(small, _slots(case), maker, TRIES):
@@ -53,22 +53,22 @@ def packed(fault: WrongElements, *, is_repeatable: bool) -> Packed:
     return Packed(small, _names(kept))
 
 
-def _for_race(fault: WrongElements, maker: "Maker") -> Packed:
-    """The user's values did not repeat the fault either, so any that make a valid call are as good."""
+def _for_race(fault: WrongElements, maker: "ValueMaker") -> Packed:
+    """Pack a fault that does not repeat. The user's values did not repeat it either, so any valid ones will do."""
     case = _call_of(fault)
     for candidate in maker.calls(case, _slots(case), TRIES):
         with contextlib.suppress(Exception):
-            if outcome := referee.tried(with_saved_values(candidate), fault.outcome.number):
-                return Packed(WrongElements(outcome, referee.look_closely(outcome)), [])
+            if outcome := referee.run_afresh(with_saved_values(candidate), fault.outcome.number):
+                return Packed(WrongElements(outcome, referee.full_check(outcome)), [])
     return Packed(fault, _names(_slots(case)))
 
 
-def _replaced(fault: WrongElements, slots: list[Slot], maker: "Maker", tries: int) -> WrongElements | None:
+def _replaced(fault: WrongElements, slots: list[Slot], maker: "ValueMaker", tries: int) -> WrongElements | None:
     found = (if_still_faulty(candidate, fault) for candidate in maker.calls(_call_of(fault), slots, tries))
     return next(filter(None, found), None)
 
 
-def _replaced_in_pieces(fault: WrongElements, slot: Slot, maker: "Maker") -> WrongElements:
+def _replaced_in_pieces(fault: WrongElements, slot: Slot, maker: "ValueMaker") -> WrongElements:
     """Halve the tensor again and again, to keep only the elements that the fault needs."""
     own = _get(_call_of(fault), slot)
     if not isinstance(own, Tensor):
@@ -88,7 +88,7 @@ def _replaced_in_pieces(fault: WrongElements, slot: Slot, maker: "Maker") -> Wro
     return fault
 
 
-class Maker:
+class ValueMaker:
     """Draws values of the user's kind. It takes from theirs only the signs and the order of magnitude."""
 
     def __init__(self) -> None:
@@ -138,7 +138,7 @@ class Maker:
         return values
 
     def _integers(self, own: Tensor, is_to_scale: bool) -> Tensor:
-        """They stay between zero and the user's extremes, as not every kernel checks its indices."""
+        """Draw integers between zero and the user's extremes, as not every kernel checks its indices."""
         low, high = min(int(own.min()), 0), max(int(own.max()), 0)
         top = 2 ** (high.bit_length() - 1) if high > 1 else high + 1  # So that the largest does not show.
         values = (self._fractions(own) * (high + 1 if is_to_scale and high > 1 else top)).long().clamp(max=high)
@@ -159,7 +159,7 @@ def _call_of(fault: WrongElements) -> Case:
 
 
 def _slots(case: Case) -> list[Slot]:
-    """Tensors, and numbers that are computed with. Sizes, options and what a forward op saves are not among them."""
+    """List the arguments that hold data. Sizes, options and what a forward op saves are left out."""
     slots: list[Slot] = []
     for argument in case.op.arguments:
         if argument.name in SAVED.get(case.op.packet, ()):

@@ -42,7 +42,7 @@ def with_saved_values(case: Case) -> Case:
 
 @contextlib.contextmanager
 def _cleared_memory() -> Iterator[None]:
-    """In this mode torch fills new tensors. What a kernel leaves unwritten might hold the user's data."""
+    """Have torch fill new tensors, since what a kernel leaves unwritten might hold the user's data."""
     was_on, only_warns = (
         torch.are_deterministic_algorithms_enabled(),
         torch.is_deterministic_algorithms_warn_only_enabled(),

@@ -20,11 +20,11 @@ CLEAR = 30
 
 
 def repeated(fault: WrongElements) -> WrongElements | None:
-    """The same fault once more. None for one that depends on more than the op's arguments."""
+    """Run the call until its fault shows again. Return None if it depends on more than the op's arguments."""
     deadline = time.monotonic() + SECONDS
     for _ in range(REPEATS):
         with _spared_generator(), contextlib.suppress(RuntimeError):
-            outcome = referee.tried(fault.outcome.case.as_it_was(fault.outcome.wide), fault.outcome.number)
+            outcome = referee.run_afresh(fault.outcome.case.as_it_was(fault.outcome.wide), fault.outcome.number)
             if outcome and (again := referee.fault_in(outcome)):
                 return again
         if time.monotonic() > deadline:
@@ -50,7 +50,7 @@ def if_still_faulty(case: Case, original: WrongElements) -> WrongElements | None
     least = max(1.0, min(original.ruling.share / 2, CLEAR))
     # Most of the candidates are no valid call, and a faulty kernel may raise anything.
     with _spared_generator(), contextlib.suppress(Exception):
-        outcome = referee.tried(with_saved_values(case), original.outcome.number)
+        outcome = referee.run_afresh(with_saved_values(case), original.outcome.number)
         if outcome and (fault := referee.fault_in(outcome)) and fault.ruling.share > least:
             return fault
     return None
@@ -66,7 +66,7 @@ def _spared_generator() -> Iterator[None]:
 
 
 def _smaller(case: Case) -> Iterator[Case]:
-    """Dimensions of one length most likely belong together, so all of them are cut at once."""
+    """Yield smaller calls. Dimensions of one length most likely belong together, so they are cut at once."""
     if case.op.trusts_shapes:
         return
     tensors = [tensor for value in case.values.values() for tensor in tensors_of(value)]

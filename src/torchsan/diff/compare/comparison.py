@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from torchsan.diff.compare import differences, overview, wrong_results
-from torchsan.diff.compare.first_difference import DATA, GIVEN, Parting
+from torchsan.diff.compare.first_difference import DATA, GIVEN, Difference
 from torchsan.diff.compare.scans import Scan, scan
 from torchsan.diff.compare.sides import Side, is_same_setup, mismatch, pairs
 from torchsan.findings import Finding, Outcome, Problem, Verdict
@@ -20,30 +20,30 @@ class Comparison:
         self._scans = _scans(a, b)
         results = [scan.result for scan in self._scans if scan.result and scan.result.place.op not in blamed]
         self._result = min(results, key=lambda result: (result.step, result.position), default=None)
-        self._parting = self._first_parting(self._scans)
-        self._certain = self._first_parting(self._scans, may_be_drift=False)
+        self._difference = self._earliest_difference(self._scans)
+        self._certain = self._earliest_difference(self._scans, may_be_drift=False)
         self._repeated: list[Side] = []
-        self._from_itself: tuple[Parting, Side] | None = None
+        self._from_itself: tuple[Difference, Side] | None = None
         if is_same_setup(a, b):
             self._repeated = [a, b]
             self._from_itself = (self._certain, a) if self._certain else None
 
     def wanted_repeat(self) -> tuple[Side, int] | None:
-        """A side, and for how many steps to run it again, to learn whether the program differs from itself."""
+        """Return a side to run again, and for how many steps, to learn whether the program differs from itself."""
         if self._from_itself or self._b in self._repeated:
             return None
         if self._a in self._repeated:
             return (self._b, self._certain.step + 1) if self._certain else None
-        if self._parting:
-            return self._a, self._parting.step + 1
+        if self._difference:
+            return self._a, self._difference.step + 1
         unseeded = [moment.step for one in self._a.processes for moment, seed in one.summary.seedings if seed is None]
         return (self._a, max(unseeded) + 1) if unseeded else None
 
     def add_repeat(self, side: Side, repeat: Side) -> None:
         self._repeated.append(side)
-        parting = self._first_parting(_scans(side, repeat, is_repeat=True))
-        if parting and (parting.is_certain or differences.unseeded_source(parting)):
-            self._from_itself = parting, side
+        difference = self._earliest_difference(_scans(side, repeat, is_repeat=True))
+        if difference and (difference.is_certain or differences.unseeded_source(difference)):
+            self._from_itself = difference, side
 
     def verdict(self) -> Verdict:
         a, b = self._a, self._b
@@ -68,13 +68,13 @@ class Comparison:
         )
 
     def _differences(self) -> Iterator[Finding]:
-        a, b, parting = self._a, self._b, self._parting
+        a, b, difference = self._a, self._b, self._difference
         if self._result:
             yield differences.different_result(a, b, self._result)
         if self._from_itself:
             yield differences.nondeterministic(*self._from_itself)
-        elif parting and not self._repeated and differences.unseeded_source(parting):
-            yield differences.nondeterministic(parting, None)
+        elif difference and not self._repeated and differences.unseeded_source(difference):
+            yield differences.nondeterministic(difference, None)
         elif self._certain and not self._wrongs:  # A faulty kernel may do harm before it errs.
             yield differences.different_program(a, b, self._certain, is_repeatable=b in self._repeated)
         for process in a.trainers.values():
@@ -82,19 +82,21 @@ class Comparison:
                 yield differences.seeded_by_us(process, process.summary.seeded_by_us)
                 break
 
-    def _first_parting(self, scans: list[Scan], *, may_be_drift: bool = True) -> Parting | None:
-        """The first parting on any rank, unless a faulty op came before. One that may be drift counts only in data."""
-        partings = (parting for scan in scans for parting in scan.partings)
-        counted = (parting for parting in partings if parting.is_certain or (may_be_drift and parting.kind in DATA))
-        parting = min(counted, key=lambda found: found.order, default=None)
+    def _earliest_difference(self, scans: list[Scan], *, may_be_drift: bool = True) -> Difference | None:
+        """Return the first difference on any rank, unless a wrong op came before. Drift counts only in data."""
+        every = (difference for scan in scans for difference in scan.differences)
+        counted = (
+            difference for difference in every if difference.is_certain or (may_be_drift and difference.kind in DATA)
+        )
+        difference = min(counted, key=lambda found: found.order, default=None)
         faults = [(wrong.miss.moment.step, wrong.place.phase) for wrong in self._wrongs]
         faults += [(self._result.step, self._result.place.phase)] if self._result else []
-        for step, phase in faults if parting else ():
-            assert parting
-            is_later_in_step = parting.kind in GIVEN and phase not in (Phase.INIT, Phase.DATA)
-            if step < parting.step or (step == parting.step and not is_later_in_step):
+        for step, phase in faults if difference else ():
+            assert difference
+            is_later_in_step = difference.kind in GIVEN and phase not in (Phase.INIT, Phase.DATA)
+            if step < difference.step or (step == difference.step and not is_later_in_step):
                 return None
-        return parting
+        return difference
 
 
 def _scans(a: Side, b: Side, *, is_repeat: bool = False) -> list[Scan]:

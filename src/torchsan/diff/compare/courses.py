@@ -6,7 +6,7 @@ This rests on the summaries, which the size cap does not end.
 import statistics
 from collections.abc import Iterator
 
-from torchsan.diff.compare.first_difference import Parting
+from torchsan.diff.compare.first_difference import Difference
 from torchsan.recordings import MarkKind, Moment, Phase, Place
 from torchsan.recordings.reading import Process
 
@@ -22,7 +22,7 @@ CLOSE_CALL = 1000
 """A test of the loss may go either way unless the loss changes in a step by this many times the sides' gap."""
 
 
-def non_finite_partings(a: Process, b: Process) -> Iterator[Parting]:
+def non_finite_differences(a: Process, b: Process) -> Iterator[Difference]:
     if hides_scaling(a) or hides_scaling(b):
         return
     for ours, theirs in (a, b), (b, a):
@@ -37,7 +37,7 @@ def non_finite_partings(a: Process, b: Process) -> Iterator[Parting]:
                 is_certain = (twin is None or moment.step == 0) and what != "results"
                 origin = _first_non_finite(ours, theirs, moment) or noticed
                 where = noticed, origin, moment.position
-                yield Parting(moment.step, KINDS[what], "", *where, is_certain, ours, theirs, non_finite=what)
+                yield Difference(moment.step, KINDS[what], "", *where, is_certain, ours, theirs, non_finite=what)
 
 
 def non_finite_from(process: Process) -> int | None:
@@ -65,7 +65,9 @@ def _first_non_finite(ours: Process, theirs: Process, moment: Moment) -> Place |
     return next((place for place in found[0] if (place.op, place.source) not in shared), None)
 
 
-def length_partings(a: Process, b: Process, last_step: int, *, may_drift: bool, is_coarse: bool) -> Iterator[Parting]:
+def length_differences(
+    a: Process, b: Process, last_step: int, *, may_drift: bool, is_coarse: bool
+) -> Iterator[Difference]:
     short, long = sorted((a, b), key=lambda process: (process.summary.steps, process.summary.model_calls))
     ours, theirs = a.summary, b.summary
     if short.summary.was_stopped or _is_cut(short, last_step):
@@ -86,7 +88,7 @@ def length_partings(a: Process, b: Process, last_step: int, *, may_drift: bool, 
         is_open = (is_coarse and bool(_places(long, MarkKind.RESULT))) or _lines(a) != _lines(b) != set()
     others = (place for place in long.summary.places if place.phase is Phase.OPTIMIZER)
     place = next(iter(_places(long, kind)), None) or next(others, Place("", Phase.OPTIMIZER))
-    yield Parting(step, kind, "", place, place, 0, not is_open, a, b, counts=counts)
+    yield Difference(step, kind, "", place, place, 0, not is_open, a, b, counts=counts)
 
 
 def may_branch(a: Process, b: Process, step: int, *, is_coarse: bool) -> bool:
@@ -101,7 +103,7 @@ def may_branch(a: Process, b: Process, step: int, *, is_coarse: bool) -> bool:
 
 
 def doubts(a: Process, b: Process, last_step: int) -> Iterator[str]:
-    """What the summaries leave open."""
+    """Yield the reasons why the two summaries do not show that the sides agree."""
     ours, theirs = a.summary, b.summary
     if _is_cut(a, last_step) or _is_cut(b, last_step):
         yield "a process was killed before it could finish its recording"

@@ -1,6 +1,6 @@
 """The findings for differences that float64 does not settle."""
 
-from torchsan.diff.compare.first_difference import DifferentResult, Parting
+from torchsan.diff.compare.first_difference import Difference, DifferentResult
 from torchsan.diff.compare.sides import Side, label
 from torchsan.findings import Divergence, Finding, Label, Rule
 from torchsan.findings.rules import divergence
@@ -19,18 +19,18 @@ DIFFER = {
 }
 
 
-def how_they_differ(parting: Parting, name: str = "one side") -> str:
-    """Words that follow "the two sides". `name` is that of the side that the parting's process is on."""
-    if parting.non_finite:
-        return f"do not stay finite alike: {name} gets NaN or Inf in its {parting.non_finite}"
-    return f"do not run equally long: {parting.counts}" if parting.counts else DIFFER[parting.kind]
+def how_they_differ(difference: Difference, name: str = "one side") -> str:
+    """Describe a difference, to follow "the two sides". `name` is the side that its process is on."""
+    if difference.non_finite:
+        return f"do not stay finite alike: {name} gets NaN or Inf in its {difference.non_finite}"
+    return f"do not run equally long: {difference.counts}" if difference.counts else DIFFER[difference.kind]
 
 
-def _first_line(parting: Parting) -> Label | None:
-    if parting.non_finite:
-        return label(parting.origin, "the first line whose values are not finite")
+def _first_line(difference: Difference) -> Label | None:
+    if difference.non_finite:
+        return label(difference.origin, "the first line whose values are not finite")
     return label(
-        parting.origin, "runs more often on one side" if parting.counts else "the first line whose values differ"
+        difference.origin, "runs more often on one side" if difference.counts else "the first line whose values differ"
     )
 
 
@@ -54,43 +54,43 @@ def different_result(a: Side, b: Side, found: DifferentResult) -> Finding:
     )
 
 
-def different_program(a: Side, b: Side, parting: Parting, *, is_repeatable: bool) -> Finding:
+def different_program(a: Side, b: Side, difference: Difference, *, is_repeatable: bool) -> Finding:
     repeats = "each side repeats itself" if is_repeatable else "record one side twice to see whether it repeats itself"
-    side = a if parting.process in a.processes else b
-    return _parted(
+    side = a if difference.process in a.processes else b
+    return _difference_finding(
         divergence.DIFFERENT_PROGRAM,
-        f"sides {a} and {b} {how_they_differ(parting, f'side {side.name}')}",
+        f"sides {a} and {b} {how_they_differ(difference, f'side {side.name}')}",
         "look for what this line, or code before it, does differently under the two settings",
-        parting,
-        _first_line(parting),
+        difference,
+        _first_line(difference),
         f"every op up to there is right for its inputs; {repeats}",
     )
 
 
-def nondeterministic(parting: Parting, side: Side | None) -> Finding:
+def nondeterministic(difference: Difference, side: Side | None) -> Finding:
     """Report that the program differs from itself: in two runs of `side`, or else by an unseeded generator."""
     runs = f"two runs of side {side}" if side else "the two sides"
     cause, fix = (
-        _first_line(parting),
+        _first_line(difference),
         "make what this line reads repeat: seed it, sort it, or fix the order of the threads that write it",
     )
-    if seeding := unseeded_source(parting):
-        source = parting.process.place(seeding.moment.place)
+    if seeding := unseeded_source(difference):
+        source = difference.process.place(seeding.moment.place)
         lack, fix = _how_to_seed(source.op, seeding)
         cause = label(source, f"`{source.op}` {lack}")
-    message = f"the program differs from itself: {runs} {how_they_differ(parting, 'one')}"
+    message = f"the program differs from itself: {runs} {how_they_differ(difference, 'one')}"
     note = "until that is mended, the loss curves say nothing about the settings; each op was still refereed"
-    return _parted(divergence.NONDETERMINISTIC, message, fix, parting, cause, note)
+    return _difference_finding(divergence.NONDETERMINISTIC, message, fix, difference, cause, note)
 
 
-def unseeded_source(parting: Parting) -> Seeding | None:
-    """The latest line before the parting that gave no seed, or another one in each run."""
-    ours, other = parting.process, parting.other
+def unseeded_source(difference: Difference) -> Seeding | None:
+    """The latest line before the difference that gave no seed, or another one in each run."""
+    ours, other = difference.process, difference.other
     theirs = {other.place(moment.place).source: seed for moment, seed in other.summary.seedings}
     for seeding in reversed(ours.summary.seedings):
         moment, seed = seeding
         is_loose = seed is None or theirs.get(ours.place(moment.place).source, seed) != seed
-        if is_loose and moment[:2] <= (parting.step, parting.position):
+        if is_loose and moment[:2] <= (difference.step, difference.position):
             return seeding
     return None
 
@@ -112,12 +112,16 @@ def seeded_by_us(process: Process, moment: Moment) -> Finding:
     return _finding(divergence.UNSEEDED, message, fix, place, moment.step, process, label(place, "the first draw"), [])
 
 
-def _parted(rule: Rule, message: str, fix: str, parting: Parting, cause: Label | None, note: str) -> Finding:
-    finding = _finding(rule, message, fix, parting.origin, parting.step, parting.process, cause, [note])
-    if (noticed := parting.noticed).file and not (cause and (cause.file, cause.line) == (noticed.file, noticed.line)):
-        finding.symptom = label(noticed, f"here they differ {parting.what}".strip())
-    elif parting.what:
-        finding.notes.insert(0, f"they differ {parting.what}")
+def _difference_finding(
+    rule: Rule, message: str, fix: str, difference: Difference, cause: Label | None, note: str
+) -> Finding:
+    finding = _finding(rule, message, fix, difference.origin, difference.step, difference.process, cause, [note])
+    if (noticed := difference.noticed).file and not (
+        cause and (cause.file, cause.line) == (noticed.file, noticed.line)
+    ):
+        finding.symptom = label(noticed, f"here they differ {difference.what}".strip())
+    elif difference.what:
+        finding.notes.insert(0, f"they differ {difference.what}")
     return finding
 
 

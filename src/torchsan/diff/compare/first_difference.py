@@ -1,4 +1,4 @@
-"""Find where the fingerprints of one step part for a reason other than rounding.
+"""Find where the fingerprints of one step first differ for a reason other than rounding.
 
 Honest runs drift apart, so a difference proves something only while both sides still have the same weights.
 """
@@ -23,7 +23,7 @@ SLACK = 1e-5
 """How far two honest float64 results of one op may lie apart, relative to their norm."""
 
 
-class Parting(NamedTuple):
+class Difference(NamedTuple):
     step: int
     kind: MarkKind
     what: str
@@ -37,9 +37,9 @@ class Parting(NamedTuple):
     process: Process
     other: Process
     non_finite: str = ""
-    """What is non-finite in `process` and not in `other`, if that is how they part."""
+    """What is non-finite in `process` and not in `other`, if that is the difference."""
     counts: str = ""
-    """The two counts of steps or calls, in words, if that is how they part."""
+    """The two counts of steps or calls, in words, if that is the difference."""
 
     @property
     def order(self) -> tuple[int, bool, int]:
@@ -85,7 +85,7 @@ def are_identical(one: StepPrints, other: StepPrints, kind: MarkKind) -> bool:
 
 def in_marks(
     a: Process, b: Process, one: StepPrints, other: StepPrints, kinds: tuple[MarkKind, ...], *, is_certain: bool
-) -> Parting | None:
+) -> Difference | None:
     is_coarse = one.is_coarse or other.is_coarse
     for kind in kinds:
         if kind is MarkKind.GRADIENTS and (is_coarse or one.is_skipped or other.is_skipped):
@@ -107,18 +107,18 @@ def in_marks(
                 is_comparable = not (is_coarse or ours.shadows or theirs.shadows)
                 what = "in a tensor of a few values" if is_comparable and ours.digest != theirs.digest else None
             if what:
-                return parting_at(a, b, one, other, ours, theirs, what, is_certain=is_certain)
+                return difference_at(a, b, one, other, ours, theirs, what, is_certain=is_certain)
     return None
 
 
-def parting_at(
+def difference_at(
     a: Process, b: Process, one: StepPrints, other: StepPrints, ours: Mark, theirs: Mark, what: str, *, is_certain: bool
-) -> Parting:
-    """Make the parting for two marks that differ, with the first line whose values do."""
+) -> Difference:
+    """Make the difference for two marks that differ, with the first line whose values do."""
     kind, noticed = ours.kind, a.place(ours.place)
     runs = _runs(a, one.calls[: ours.position], kind), _runs(b, other.calls[: theirs.position], kind)
     origin = _first_difference(*runs, is_coarse=one.is_coarse or other.is_coarse) or noticed
-    return Parting(one.step, kind, what, noticed, origin, ours.position, is_certain, a, b)
+    return Difference(one.step, kind, what, noticed, origin, ours.position, is_certain, a, b)
 
 
 def _forward_values(process: Process, prints: StepPrints) -> list[float | None]:
@@ -131,7 +131,7 @@ Runs = dict[tuple[str, int, Phase, int], tuple[Place, CallPrint]]
 
 
 def _runs(process: Process, calls: list[CallPrint], kind: MarkKind) -> Runs:
-    """The last call of each visit to a line. Settings change which ops a line calls, but not what it arrives at."""
+    """Return the last call of each visit to a line. Settings change which ops a line calls, but not its result."""
     placed = [(process.place(call.place), call) for call in calls]
     placed = [(place, call) for place, call in placed if place.op not in COPIES]
     if kind in GIVEN:
@@ -159,7 +159,7 @@ def _first_difference(ours: Runs, theirs: Runs, *, is_coarse: bool) -> Place | N
     return None
 
 
-def slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Parting | None:
+def slight_difference(a: Process, b: Process, one: StepPrints, other: StepPrints) -> Difference | None:
     """Find where two runs under one setting began to differ, unless that was by rounding, as with atomics."""
     if not marks_of(one, MarkKind.WEIGHTS):
         return None
@@ -168,5 +168,5 @@ def slight_parting(a: Process, b: Process, one: StepPrints, other: StepPrints) -
             if not _lie_apart(ours, theirs) and a.place(ours.place) == b.place(theirs.place):
                 break
             place = a.place(ours.place)
-            return Parting(one.step, MarkKind.WEIGHTS, "slightly", place, place, position, True, a, b)
+            return Difference(one.step, MarkKind.WEIGHTS, "slightly", place, place, position, True, a, b)
     return None

@@ -25,7 +25,7 @@ def ratio(part: float, whole: float) -> float:
 
 
 def is_multiple(one: Mark, other: Mark) -> bool:
-    """Whether one is the other times a factor far from 1, or a negative one. Rounding does not do that."""
+    """Whether one mark is the other times a factor far from 1, or a negative one. Rounding does not do that."""
     product = sum(ours * theirs for ours, theirs in zip(one.shadows, other.shadows, strict=False))
     cosine = ratio(product, math.hypot(*one.shadows) * math.hypot(*other.shadows))
     return cosine < -0.9 or (cosine > 0.9 and max(one.norm, other.norm) > 1.4 * min(one.norm, other.norm))

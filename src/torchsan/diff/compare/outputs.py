@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 from torchsan.diff.compare import gaps
-from torchsan.diff.compare.first_difference import COARSE_LOSS, TOLERANCES, Parting, parting_at
+from torchsan.diff.compare.first_difference import COARSE_LOSS, TOLERANCES, Difference, difference_at
 from torchsan.recordings import Mark, MarkKind, Phase, StepPrints
 from torchsan.recordings.reading import Process
 from torchsan.recordings.records import COPIES, MOST_OUTPUTS_OF_A_LINE
@@ -15,9 +15,9 @@ Visit = tuple[MarkKind, str, int, int]
 
 
 def compare_outputs(
-    a: Process, b: Process, one: StepPrints, other: StepPrints, *, is_level: bool
-) -> tuple[Parting | None, bool]:
-    """Return where the outputs part, and whether all outputs have a match."""
+    a: Process, b: Process, one: StepPrints, other: StepPrints, *, has_same_weights: bool
+) -> tuple[Difference | None, bool]:
+    """Return where the outputs first differ, and whether all outputs have a match."""
     ours, theirs = _by_visit(a, one), _by_visit(b, other)
     is_coarse = one.is_coarse or other.is_coarse
     tolerance = COARSE_LOSS if is_coarse else TOLERANCES[MarkKind.LOSS]
@@ -32,8 +32,11 @@ def compare_outputs(
                 is_certain = is_multiple and mine.size == twin.size > 1
             else:
                 is_certain = mine.size != twin.size or gaps.share(mine, twin) > SUDDEN * worst_share
-            is_certain, is_telling = is_certain and is_level and not is_cut, is_level or (is_multiple and have_matched)
-            if not (what and is_telling):
+            is_certain, is_relevant = (
+                is_certain and has_same_weights and not is_cut,
+                has_same_weights or (is_multiple and have_matched),
+            )
+            if not (what and is_relevant):
                 worst_share = max(worst_share, gaps.share(mine, twin))
                 worst_distance = max(worst_distance, gaps.distance(mine, twin))
         else:
@@ -44,16 +47,16 @@ def compare_outputs(
             is_rescaled = is_other and is_multiple and mine.size > 1
             if mine.size == twin.size and gaps.distance(mine, twin) <= 3 * worst_distance and not is_rescaled:
                 what = None
-            is_proof = is_level or (is_multiple and worst_distance > 0 and have_matched)
+            is_proof = has_same_weights or (is_multiple and worst_distance > 0 and have_matched)
             is_certain = is_other and is_proof and not (is_cut and (worst_distance or mine.size != twin.size))
-            is_telling = is_level or (is_other and is_multiple)
-        if what and is_telling:
-            return parting_at(a, b, one, other, mine, twin, what, is_certain=is_certain and not has_flipped), False
+            is_relevant = has_same_weights or (is_other and is_multiple)
+        if what and is_relevant:
+            return difference_at(a, b, one, other, mine, twin, what, is_certain=is_certain and not has_flipped), False
         have_matched &= not what
         has_flipped |= mine.kind is MarkKind.RESULT and _may_be_other_choice(mine, twin)
         is_cut |= visit[-1] == MOST_OUTPUTS_OF_A_LINE
-    if not one.step and (parting := _in_last_values(a, b, one, other, tolerance)):
-        return parting, False
+    if not one.step and (difference := _in_last_values(a, b, one, other, tolerance)):
+        return difference, False
     # A line that is visited more often on one side is for the count of calls to explain.
     return None, have_matched and bool(ours) and {visit[:-1] for visit in ours} == {visit[:-1] for visit in theirs}
 
@@ -76,7 +79,7 @@ def _by_visit(process: Process, prints: StepPrints) -> dict[Visit, Mark]:
     return found
 
 
-def _in_last_values(a: Process, b: Process, one: StepPrints, other: StepPrints, tolerance: float) -> Parting | None:
+def _in_last_values(a: Process, b: Process, one: StepPrints, other: StepPrints, tolerance: float) -> Difference | None:
     """Compare the last values computed, which may leave torch unseen, as through an extension."""
     ends = [
         next(
@@ -90,4 +93,4 @@ def _in_last_values(a: Process, b: Process, one: StepPrints, other: StepPrints, 
     share = gaps.ratio(max(norms) - min(norms), max(*norms, gaps.SMALLEST_NORM))
     if share <= max(tolerance, 0.1) or a.summary.is_compiled or b.summary.is_compiled:
         return None
-    return Parting(one.step, MarkKind.RESULT, gaps.in_words(share), place, place, len(one.calls), False, a, b)
+    return Difference(one.step, MarkKind.RESULT, gaps.in_words(share), place, place, len(one.calls), False, a, b)

@@ -49,7 +49,7 @@ def _doubts(a: Side, b: Side, scans: list[Scan]) -> Iterator[str]:
             yield f"a process of side {side.name} has no counterpart"
     busy = [scan for scan in scans if any(one.summary.steps or one.summary.model_calls for one in (scan.a, scan.b))]
     # A launcher that built a tensor or two needs no evidence of its own.
-    for scan in busy or [scan for scan in scans if scan.has_same_outputs or scan.partings] or scans:
+    for scan in busy or [scan for scan in scans if scan.has_same_outputs or scan.differences] or scans:
         rank = "" if scan.a.summary.rank is None else f"on rank {scan.a.summary.rank}, "
         yield from (rank + doubt for doubt in _doubts_in(scan))
     if not scans:
@@ -57,14 +57,14 @@ def _doubts(a: Side, b: Side, scans: list[Scan]) -> Iterator[str]:
 
 
 def _doubts_in(scan: Scan) -> Iterator[str]:
-    for parting in scan.partings:
-        yield f"in step {parting.step:,} they {how_they_differ(parting)}, which rounding may or may not explain"
+    for difference in scan.differences:
+        yield f"in step {difference.step:,} they {how_they_differ(difference)}, which rounding may or may not explain"
     yield from scan.doubts
     if scan.has_own_draws:
         yield "they could not be given the same random draws"
     is_capped = courses.is_capped(scan.a, scan.b)
     if courses.is_old(scan.a) or courses.is_old(scan.b):
-        if is_capped or not (scan.is_level and scan.a.summary.steps):
+        if is_capped or not (scan.has_same_weights and scan.a.summary.steps):
             yield "an earlier torchsan made a recording, and left out updates and outputs; record it again"
     elif scan.a.summary.steps:
         if not scan.has_same_update:

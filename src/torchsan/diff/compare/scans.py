@@ -1,29 +1,29 @@
-"""Read two processes' fingerprints side by side, for where they part and for evidence that they do not."""
+"""Read two processes' fingerprints side by side, for their differences and for evidence that they agree."""
 
 from dataclasses import dataclass, field
 
 from torchsan.diff.compare import courses, first_difference
-from torchsan.diff.compare.first_difference import DATA, GIVEN, DifferentResult, Parting
+from torchsan.diff.compare.first_difference import DATA, GIVEN, Difference, DifferentResult
 from torchsan.diff.compare.outputs import compare_outputs
 from torchsan.diff.compare.updates import Updates
 from torchsan.recordings import MarkKind, StepPrints
 from torchsan.recordings.reading import Process
 
-WHILE_LEVEL = (*GIVEN, MarkKind.LOSS, MarkKind.GRADIENTS, MarkKind.WEIGHTS)
+WHILE_WEIGHTS_EQUAL = (*GIVEN, MarkKind.LOSS, MarkKind.GRADIENTS, MarkKind.WEIGHTS)
 
 
 @dataclass
 class Scan:
     a: Process
     b: Process
-    partings: list[Parting] = field(default_factory=list)
+    differences: list[Difference] = field(default_factory=list)
     result: DifferentResult | None = None
     doubts: list[str] = field(default_factory=list)
-    """What stands in the way of saying that they agree, besides the partings."""
+    """What stands in the way of saying that they agree, besides the differences."""
     has_same_update: bool = False
     has_same_outputs: bool = False
     has_own_draws: bool = False
-    is_level: bool = True
+    has_same_weights: bool = True
     """Whether the weights have stayed identical."""
     is_coarse: bool = False
     last_step: int = 0
@@ -44,20 +44,24 @@ def scan(a: Process, b: Process, *, is_same_build: bool, is_repeat: bool, have_e
                 break
             found.has_own_draws = True  # Builds of torch differ in how they draw.
         if found.has_own_draws or hides_scaling:
-            if one.step == 0 and (parting := first_difference.in_marks(a, b, one, other, GIVEN, is_certain=True)):
-                found.partings.append(parting)
-        elif not any(parting.is_certain or parting.kind in DATA for parting in found.partings):
+            if one.step == 0 and (difference := first_difference.in_marks(a, b, one, other, GIVEN, is_certain=True)):
+                found.differences.append(difference)
+        elif not any(difference.is_certain or difference.kind in DATA for difference in found.differences):
             _compare_step(found, updates, one, other)
-        if found.is_level and not _stay_level(a, one, other):
-            found.is_level = False
-            is_open = is_repeat and not (found.has_own_draws or any(parting.is_certain for parting in found.partings))
-            if is_open and (parting := first_difference.slight_parting(a, b, one, other)):
-                found.partings.append(parting)
+        if found.has_same_weights and not _weights_stay_equal(a, one, other):
+            found.has_same_weights = False
+            is_open = is_repeat and not (
+                found.has_own_draws or any(difference.is_certain for difference in found.differences)
+            )
+            if is_open and (difference := first_difference.slight_difference(a, b, one, other)):
+                found.differences.append(difference)
     found.has_same_update = updates.have_matched
-    found.partings += courses.non_finite_partings(a, b)
+    found.differences += courses.non_finite_differences(a, b)
     if have_ended_well:
-        may_drift = not found.is_level or courses.is_capped(a, b)
-        found.partings += courses.length_partings(a, b, found.last_step, may_drift=may_drift, is_coarse=found.is_coarse)
+        may_drift = not found.has_same_weights or courses.is_capped(a, b)
+        found.differences += courses.length_differences(
+            a, b, found.last_step, may_drift=may_drift, is_coarse=found.is_coarse
+        )
     found.doubts += courses.doubts(a, b, found.last_step)
     if updates.doubt and not updates.have_matched:
         found.doubts.append(updates.doubt)
@@ -65,16 +69,18 @@ def scan(a: Process, b: Process, *, is_same_build: bool, is_repeat: bool, have_e
 
 
 def _compare_step(found: Scan, updates: Updates, one: StepPrints, other: StepPrints) -> None:
-    a, b, is_level = found.a, found.b, found.is_level
-    parting = first_difference.in_marks(a, b, one, other, WHILE_LEVEL if is_level else DATA, is_certain=is_level)
-    parting = parting or updates.compare(one, other, is_level=is_level)
-    if not parting and one.step == a.summary.steps == b.summary.steps:  # All of inference, or what follows training.
-        parting, found.has_same_outputs = compare_outputs(a, b, one, other, is_level=is_level)
-    if parting and (parting.is_certain or parting.kind in DATA or not found.partings):
-        found.partings.append(parting)
+    a, b, has_same_weights = found.a, found.b, found.has_same_weights
+    difference = first_difference.in_marks(
+        a, b, one, other, WHILE_WEIGHTS_EQUAL if has_same_weights else DATA, is_certain=has_same_weights
+    )
+    difference = difference or updates.compare(one, other, has_same_weights=has_same_weights)
+    if not difference and one.step == a.summary.steps == b.summary.steps:  # All of inference, or what follows training.
+        difference, found.has_same_outputs = compare_outputs(a, b, one, other, has_same_weights=has_same_weights)
+    if difference and (difference.is_certain or difference.kind in DATA or not found.differences):
+        found.differences.append(difference)
 
 
-def _stay_level(a: Process, one: StepPrints, other: StepPrints) -> bool:
+def _weights_stay_equal(a: Process, one: StepPrints, other: StepPrints) -> bool:
     has_no_update = one.step >= a.summary.steps and not first_difference.marks_of(other, MarkKind.WEIGHTS)
     return (
         has_no_update

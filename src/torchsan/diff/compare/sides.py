@@ -28,7 +28,7 @@ class Side:
 
     @property
     def trainers(self) -> dict[tuple[int | None, str, int], Process]:
-        """All but DataLoader workers, by rank, name and order of starting."""
+        """The processes other than DataLoader workers, by rank, name and order of starting."""
         found, seen = {}, Counter[tuple[int | None, str]]()
         for process in self.processes:
             if not process.summary.is_worker:

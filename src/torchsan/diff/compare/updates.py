@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from torchsan.diff.compare import courses, gaps
-from torchsan.diff.compare.first_difference import Parting, parting_at
+from torchsan.diff.compare.first_difference import Difference, difference_at
 from torchsan.recordings import Mark, MarkKind, Part, StepPrints, Update
 from torchsan.recordings.reading import Process
 
@@ -38,7 +38,7 @@ class Updates:
         self._histories: dict[tuple[int, ...], list[History]] = {}
         self._largest_gap = self._largest_gradient = 0.0
 
-    def compare(self, one: StepPrints, other: StepPrints, *, is_level: bool) -> Parting | None:
+    def compare(self, one: StepPrints, other: StepPrints, *, has_same_weights: bool) -> Difference | None:
         """Compare the updates of one step. The steps must come in order."""
         if self._is_over or not (one.update or other.update):
             return None
@@ -50,7 +50,7 @@ class Updates:
             return None
         if one.update.searches or other.update.searches:
             self.doubt = "the optimizer searches within each step, where rounding may take it elsewhere"
-        found = self._in_gradients(one.update, other.update, is_coarse, is_first=is_first or is_level)
+        found = self._in_gradients(one.update, other.update, is_coarse, is_first=is_first or has_same_weights)
         kind = MarkKind.GRADIENTS if found else MarkKind.WEIGHTS
         if not (found or self._is_over):
             found = self._in_changes(one.update, other.update, is_coarse)
@@ -60,9 +60,11 @@ class Updates:
             return None
         self._is_over = True
         ours, theirs, what, is_certain = found
-        if not (is_first or is_level) and courses.may_branch(self._a, self._b, one.step, is_coarse=is_coarse):
+        if not (is_first or has_same_weights) and courses.may_branch(self._a, self._b, one.step, is_coarse=is_coarse):
             is_certain = False  # A scheduler may have reacted to a loss.
-        return parting_at(self._a, self._b, one, other, ours._replace(kind=kind), theirs, what, is_certain=is_certain)
+        return difference_at(
+            self._a, self._b, one, other, ours._replace(kind=kind), theirs, what, is_certain=is_certain
+        )
 
     def _in_gradients(
         self, one: Update, other: Update, is_coarse: bool, *, is_first: bool

@@ -15,7 +15,7 @@ GROSS = 100
 
 
 @dataclass(frozen=True)
-class Wrong:
+class WrongCall:
     side: Side
     other: Side
     process: Process
@@ -40,24 +40,24 @@ class Wrong:
         return miss.moment.step == ours.moment.step and is_same_element and miss.share * CLEARLY_WORSE > ours.share
 
 
-def all_wrong(a: Side, b: Side) -> list[Wrong]:
+def all_wrong(a: Side, b: Side) -> list[WrongCall]:
     """The wrong calls of both sides, the earliest first."""
     return sorted([*_misses(a, b), *_misses(b, a)], key=lambda wrong: wrong.miss.moment[:2])
 
 
-def _misses(side: Side, other: Side) -> Iterator[Wrong]:
-    return (Wrong(side, other, process, miss) for process in side.processes for miss in process.summary.misses)
+def _misses(side: Side, other: Side) -> Iterator[WrongCall]:
+    return (WrongCall(side, other, process, miss) for process in side.processes for miss in process.summary.misses)
 
 
-def findings(wrongs: list[Wrong]) -> list[Finding]:
+def findings(wrongs: list[WrongCall]) -> list[Finding]:
     """Make one finding for each faulty kernel, however many lines and ranks call it."""
-    by_kernel: dict[tuple[str, str], list[Wrong]] = {}
+    by_kernel: dict[tuple[str, str], list[WrongCall]] = {}
     for wrong in wrongs:
         by_kernel.setdefault((wrong.side.name, wrong.place.op), []).append(wrong)
     return [_finding(group) for group in by_kernel.values()]
 
 
-def _finding(group: list[Wrong]) -> Finding:
+def _finding(group: list[WrongCall]) -> Finding:
     first = group[0]
     side, miss, place = first.side, first.miss, first.place
     capsules = [(path, wrong.miss.own_values) for wrong in group if (path := wrong.process.capsule(wrong.miss.capsule))]
@@ -82,7 +82,7 @@ def _finding(group: list[Wrong]) -> Finding:
     )
 
 
-def _notes(group: list[Wrong], capsule: str | None) -> Iterator[str]:
+def _notes(group: list[WrongCall], capsule: str | None) -> Iterator[str]:
     first = group[0]
     miss, op, other = first.miss, first.place.op, first.other
     yield f"in the {first.place.phase} phase, {evidence(miss)}"

@@ -1,4 +1,4 @@
-"""A few numbers that stand for widened tensors, whichever dtype and device they had."""
+"""Reduce tensors to a few numbers that can be compared whichever dtype and device they had."""
 
 import ctypes
 import functools
@@ -28,7 +28,7 @@ JOINED = 1 << 15
 
 
 def _condensed(tensor: Tensor, *, whole: bool = True) -> bytes:
-    """Equal for equal bits. Adding up a large tensor's rows as integers is much faster than hashing it."""
+    """Return bytes that are equal for equal bits. Summing a large tensor's rows is much faster than hashing it."""
     flat = flattened(tensor) if whole else tensor[(0,) * (tensor.dim() - 1)][:COLUMNS]
     if flat.stride(0) != 1 or flat.is_conj() or flat.is_neg():
         flat = flat.clone(memory_format=torch.contiguous_format)
@@ -46,7 +46,7 @@ def _number(parts: list[bytes]) -> int:
 
 
 def rough_digest(*tensors: Tensor) -> int:
-    """Of values rounded to 8 bits, so that other rounding seldom changes it."""
+    """Return a digest of the values rounded to 8 bits, so that other rounding seldom changes it."""
     return _number([_condensed(_in_one([*_joined(tensors)]).add(0.0).to(torch.bfloat16))])
 
 
@@ -96,18 +96,18 @@ def mark_of_data(kind: MarkKind, place: int, position: int, tensors: list[Tensor
 
 
 def readable(tensors: Iterable[Tensor]) -> list[Tensor]:
-    """Those whose values can be marked. Of a sharded tensor, this rank's part."""
+    """Keep the tensors whose values can be read. Of a sharded tensor, take this rank's part."""
     parts = (next(iter(contents_of(tensor)), tensor) for tensor in tensors if not is_lazy(tensor))
     return [] if is_inside_transform() else [part for part in parts if is_plain_tensor(part) and _has_memory(part)]
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """FSDP frees the memory behind parameters that keep their shape."""
+    """Whether the tensor's memory exists. FSDP frees that of parameters, which keep their shape."""
     return tensor.untyped_storage().nbytes() > 0
 
 
 def _joined(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
-    """Their values as a few long rows of float64."""
+    """Yield the tensors' values as a few long rows of float64."""
     waiting, count = [], 0
     for tensor in tensors:
         wide = widened(tensor)
@@ -134,6 +134,6 @@ def _shadows(flat: Tensor, count: int) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _directions(length: int, skipped: int, count: int) -> Tensor:
-    """Like noise of unit variance, but from a formula, so that every torch has the same."""
+    """Return pseudo-random rows of unit variance. They come from a formula, so every torch has the same."""
     steps = torch.arange(1, length * count + 1, dtype=torch.float64) + skipped * count + 1000
     return (steps * steps % 65521).sin().mul(math.sqrt(2)).view(count, length)

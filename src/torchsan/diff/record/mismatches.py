@@ -30,24 +30,24 @@ LARGEST_SHARE = 1e30
 
 
 @dataclass
-class Known:
+class KnownMiss:
     miss: Miss
-    glanced: float
+    quick_share: float
 
 
 class Misses:
     def __init__(self, journal: Journal, settings: list[str]) -> None:
         self.has_threads = False
         self._journal, self._settings = journal, settings
-        self._known: dict[tuple[str, int], Known] = {}
+        self._known: dict[tuple[str, int], KnownMiss] = {}
 
-    def examine(self, outcome: ResultPair, glanced: float, moment: Moment) -> float:
-        """Returns the error, as a multiple of what rounding explains."""
+    def examine(self, outcome: ResultPair, quick_share: float, moment: Moment) -> float:
+        """Check a suspect result, and record it if wrong. Return its error, as a multiple of what rounding explains."""
         key = outcome.case.op.packet, moment.place
-        if (known := self._known.get(key)) and not glanced > known.glanced * MUCH_WORSE:
-            known.miss.repeats += glanced > known.glanced / MUCH_WORSE
+        if (known := self._known.get(key)) and not quick_share > known.quick_share * MUCH_WORSE:
+            known.miss.repeats += quick_share > known.quick_share / MUCH_WORSE
             return 0.0
-        ruling = referee.look_closely(outcome)
+        ruling = referee.full_check(outcome)
         if ruling.share <= 1:
             return ruling.share
         fault = WrongElements(outcome, ruling)
@@ -58,7 +58,7 @@ class Misses:
             fault = _innermost(again) or fault
         if miss := self._record(fault, moment):
             miss.is_repeatable = again is not None
-            self._known[key] = Known(miss, math.inf if math.isnan(glanced) else glanced)
+            self._known[key] = KnownMiss(miss, math.inf if math.isnan(quick_share) else quick_share)
             self._add_capsule(miss, fault)
             self._journal.save()
         return min(ruling.share, LARGEST_SHARE)
@@ -84,10 +84,10 @@ class Misses:
             )
             miss.why_no_capsule = "the op is random"
             summary.misses.append(miss)
-            self._known[key] = Known(miss, math.inf)
+            self._known[key] = KnownMiss(miss, math.inf)
 
     def _has_room_for(self, op: str) -> bool:
-        """An op's first miss is always kept, so that one inaccurate kernel cannot crowd out a wrong one."""
+        """Whether to record a miss. An op's first always is, so one inaccurate kernel cannot hide a wrong one."""
         summary = self._journal.summary
         return len(summary.misses) < MOST_MISSES or all(summary.places[m.moment.place].op != op for m in summary.misses)
 
@@ -166,7 +166,7 @@ def _shown(element: Tensor) -> str:
 
 
 def _innermost(fault: WrongElements) -> WrongElements | None:
-    """Many kernels only call other ops, as `embedding` calls `index_select`. A wrong one is to blame."""
+    """Find a wrong op inside the faulty one. Many kernels only call others, as `embedding` calls `index_select`."""
     case, found = fault.outcome.case.as_it_was(fault.outcome.wide), list[WrongElements]()
     if case.op.has_number_for_tensor(case.values):
         return None  # Such a call is dispatched from the top, and would come back to us.

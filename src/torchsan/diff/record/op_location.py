@@ -26,11 +26,11 @@ class Thread(threading.local):
 
     @functools.cached_property
     def is_main(self) -> bool:
-        """A GPU's backward pass runs on a thread of its own, for which the main thread waits."""
+        """Whether this is the main thread, or the thread of a GPU's backward pass, for which the main one waits."""
         return threading.current_thread() is threading.main_thread() or running_node_number() is not None
 
 
-class Whereabouts:
+class OpLocator:
     def __init__(self) -> None:
         self.step = 0
         self.stage = Phase.INIT
@@ -44,7 +44,7 @@ class Whereabouts:
         return progress.thread.is_loading or get_worker_info() is not None
 
     def is_forward(self, case: Case) -> bool:
-        """For an op outside any module."""
+        """Whether an op outside any module is part of a forward pass."""
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in case.tensors())
         return is_tracked and running_node_number() is None and not self.is_loading
 
@@ -70,7 +70,7 @@ class Whereabouts:
         return Phase.FORWARD, site
 
     def _note_new_nodes(self, site: Site | None) -> None:
-        """Autograd numbers its nodes as it makes them. Those of views go to the line of the next op that computes."""
+        """Give autograd's newest nodes this site. Those of views so get the line of the next op that computes."""
         following = next_node_number()
         for number in range(max(self.thread.next_node, following - NODES_KEPT), following):
             self._node_sites[number % NODES_KEPT] = site
@@ -82,7 +82,7 @@ def user_site() -> Site | None:
 
 
 def _innermost_site() -> Site | None:
-    """In a backward pass, only that of a hook or of a custom function."""
+    """Return the user's innermost site. In a backward pass, only a hook or a custom function counts."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not ENGINE_CODE:
         if owner_of(code.co_filename) is Owner.USER:

@@ -15,7 +15,7 @@ from torchsan.compat.interception import Unobserved, hide_from_compiler, is_plai
 from torchsan.compat.internals import TensorBase
 from torchsan.diff.record.fingerprints import MANY_SHADOWS, mark, readable, rough_digest
 from torchsan.diff.record.guard import Guard
-from torchsan.diff.record.op_location import Whereabouts, user_site
+from torchsan.diff.record.op_location import OpLocator, user_site
 from torchsan.diff.record.writer import Journal
 from torchsan.diff.reference.op_call import Case, tensors_of, widened
 from torchsan.probe.loop import progress
@@ -26,7 +26,7 @@ from torchsan.recordings.records import COPIES, MOST_OUTPUTS_OF_A_LINE
 
 READERS = ("item", "tolist", "numpy", "__bool__", "__int__", "__float__", "__repr__", "__reduce_ex__")
 MOST_TENSORS = 8
-"""Of what a model returns."""
+"""How many of the tensors that a model returns are marked."""
 MOST_NUMBERS = 256
 SOURCE = 1
 LIMITS = {
@@ -37,21 +37,21 @@ LIMITS = {
 
 
 class Outputs:
-    """A value is computed if it stems from a model, a product or a random draw, as a timing or a counter does not.
+    """Marks the computed values: those that stem from a model, a product or a random draw, unlike a timing.
 
-    Its recipe is a digest of the ops and numbers that led to it from there. Two values with one recipe can differ
-    only by what they stem from, or by rounding.
+    A value's recipe is a digest of the ops and numbers that led to it from there. Two values with one recipe can
+    differ only by what they stem from, or by rounding.
     """
 
-    def __init__(self, journal: Journal, where: Whereabouts, guard: Guard) -> None:
+    def __init__(self, journal: Journal, where: OpLocator, guard: Guard) -> None:
         self._journal, self._where, self._guard = journal, where, guard
         self._recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._counts, self._counted = Counter[int](), journal.marks
         self._latest: dict[int, int] = {}
-        """By place: where among the step's marks its last one is."""
+        """For each place, the position of its latest mark among the step's."""
         self._last_returned: list[int] = []
         self._numbers = deque[float](maxlen=MOST_NUMBERS)
-        """Computed ones that the script has taken out, and may bring back in."""
+        """Computed numbers that the script has taken out, and may bring back in."""
 
     def install(self, patches: Patches) -> None:
         for name in READERS:
@@ -75,7 +75,7 @@ class Outputs:
             self._recipes[TensorBase.untyped_storage(result)] = recipe
 
     def note_returned(self, returned: Any) -> None:
-        """For a model that has just been called."""
+        """Mark what a model has just returned."""
         with self._guard, Unobserved():
             marks = []
             for tensor in readable(tensors_in(returned)[:MOST_TENSORS]):
@@ -114,7 +114,7 @@ class Outputs:
                 self._mark(MarkKind.RESULT, tensor, _digest(recipe, tensor.storage_offset()))
 
     def _check(self, what: str, tensor: Tensor) -> None:
-        """Minus infinity is how scores are masked."""
+        """Note a non-finite value in the tensor. Minus infinity does not count, as it is how scores are masked."""
         if tensor.is_floating_point() and tensor.numel():
             self._journal.check_finite(what, widened(tensor).max().clamp(min=0).item(), self._where.step)
 
@@ -150,7 +150,7 @@ def _digest(*parts: Any) -> int:
 
 
 def _joined(earlier: Mark, later: Mark, count: int) -> Mark:
-    """One mark for both. The signs vary, so that the shadows of like values do not add up."""
+    """Merge two marks into one. The signs vary, so that the shadows of like values do not add up."""
     sign = 1 if hashlib.sha256(str(count).encode()).digest()[0] % 2 else -1
     return earlier._replace(
         size=earlier.size + later.size,
@@ -161,7 +161,7 @@ def _joined(earlier: Mark, later: Mark, count: int) -> Mark:
 
 
 def _without_masks(tensor: Tensor) -> Tensor:
-    """A mask is often the lowest number of its dtype, which settings change."""
+    """Zero the masked elements. A mask is often the lowest number of its dtype, which settings change."""
     if not tensor.is_floating_point():
         return tensor
     wide = widened(tensor)

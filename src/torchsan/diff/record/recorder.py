@@ -11,7 +11,7 @@ from torchsan.config.sides import SideSettings
 from torchsan.diff.record.fingerprints import digest_of_inputs, fingerprint, readable
 from torchsan.diff.record.guard import Guard
 from torchsan.diff.record.mismatches import Misses
-from torchsan.diff.record.op_location import Whereabouts
+from torchsan.diff.record.op_location import OpLocator
 from torchsan.diff.record.outputs import Outputs
 from torchsan.diff.record.shared_random import Draws, converted, draws_unseen, is_standard, standardised
 from torchsan.diff.record.updates import Updates
@@ -25,7 +25,7 @@ from torchsan.recordings import CallPrint, MarkKind, Phase
 
 FULLY_DIGESTED_STEPS = 2
 MOST_DIGESTED = 1 << 22
-"""Elements in each later step."""
+"""How many input elements are digested in each later step."""
 REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 """What torch raises for a dtype or an op that has no float64 kernel on the CPU, and for bad arguments."""
 
@@ -33,7 +33,7 @@ REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 class OpRecorder:
     def __init__(self, journal: Journal, draws: Draws, settings: list[str]) -> None:
         self.journal = journal
-        self.where = Whereabouts()
+        self.where = OpLocator()
         self._draws = draws
         self._misses = Misses(journal, settings)
         self.guard = Guard()
@@ -49,7 +49,7 @@ class OpRecorder:
         self.where.stage = Phase.FORWARD
 
     def end_step(self, place: int | None = None, *, is_skipped: bool = False) -> None:
-        """Without the place of an optimizer's `step`, it was skipped or written by hand."""
+        """Close the step's record. `place` is the optimizer's `step`, or None if it was skipped or written by hand."""
         journal, step, update = self.journal, self.where.step, None
         with self.guard, Unobserved():
             for weight in readable(self.updates.weights):
@@ -132,7 +132,7 @@ class OpRecorder:
         for outcome in outcomes:
             summary.has_used_gpu = summary.has_used_gpu or is_on_real_gpu(outcome.result)
             journal.is_coarse |= outcome.rounding > COARSE
-            if not (share := referee.glance(outcome)) <= 1:
+            if not (share := referee.quick_check(outcome)) <= 1:
                 share = self._misses.examine(outcome, share, journal.moment(self.where.step, place))
             if share > summary.worst.get(op.packet, 0.0):
                 summary.worst[op.packet] = share
@@ -142,7 +142,7 @@ class OpRecorder:
             journal.calls.append(fingerprint(place, references, digest_of_inputs(wide) if wants_digest else None))
 
     def _outcomes(self, case: Case, wide: Case, returned: Any) -> list[referee.ResultPair] | None:
-        """None if float64 cannot judge the call."""
+        """Pair each result with its float64 one. Return None if float64 cannot judge the call."""
         if case.op.is_random and draws_unseen(case):
             self.journal.has_own_draws = True
         elif referee.has_single_answer(case):
@@ -151,7 +151,7 @@ class OpRecorder:
         return None
 
     def _can_afford_digest(self, wide: Case, place: int) -> bool:
-        """Digests would add half to the cost of a large model, whose inputs are seldom identical for long."""
+        """Whether to digest this call's inputs. Doing it always would add half to a large model's cost."""
         if self.where.step < FULLY_DIGESTED_STEPS or self.journal.summary.places[place].phase is Phase.DATA:
             return True
         if self._digested < MOST_DIGESTED:

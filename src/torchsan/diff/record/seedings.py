@@ -30,7 +30,7 @@ class Seedings:
             patches.wrap(torch, name, functools.partial(self._seed, "torch", name))
 
     def watch(self, module: ModuleType) -> None:
-        """The functions of `random` and of `numpy.random` are methods of a hidden generator."""
+        """Wrap the functions of `random` or `numpy.random`, which are methods of a hidden generator."""
         hidden = type(module.random.__self__)
         for name in module.__all__:
             if name in SEEDERS or name == "default_rng":
@@ -63,7 +63,7 @@ class Seedings:
 
 
 def _seed_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
-    """A number that stands for it."""
+    """Return a number that stands for the seed among the arguments, or None if there is none."""
     seed = next(iter((*args, *kwargs.values())), None)
     if isinstance(seed, numbers.Real | str | bytes):
         return zlib.crc32(repr(seed).encode())

@@ -44,7 +44,7 @@ def _set_switches(settings: SideSettings) -> None:
 
 
 class Models(threading.local):
-    """A model is a module that is called from outside any other."""
+    """Applies a side's settings to each model: a module that is called from outside any other."""
 
     def __init__(self, settings: SideSettings) -> None:
         self._settings = settings
@@ -79,9 +79,7 @@ class Models(threading.local):
             return run(model, *args, **kwargs)
         with torch.autocast(weight.device.type, torch.bfloat16):
             output = run(model, *args, **kwargs)
-        return _converted(
-            output, {torch.bfloat16: weight.dtype}
-        )  # The code around the model expects what it got before.
+        return _converted(output, {torch.bfloat16: weight.dtype})  # The code around the model expects its usual dtype.
 
 
 class Widening(TorchFunctionMode):

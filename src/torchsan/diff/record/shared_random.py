@@ -91,7 +91,7 @@ def _standard_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def _attend_with_visible_dropout(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    """CUDA's fused kernels draw their masks inside. With dropout the CPU, too, takes the unfused path."""
+    """Take the unfused path for dropout, as the CPU does. CUDA's fused kernels draw masks unseen."""
     if not (args[DROPOUT_POSITION] if len(args) > DROPOUT_POSITION else kwargs.get("dropout_p")):
         return original(*args, **kwargs)
     with sdpa_kernel(SDPBackend.MATH):

@@ -44,7 +44,7 @@ PHASES = {
     MarkKind.WEIGHTS: Phase.OPTIMIZER,
 }
 MOST_TENSORS = 4
-"""Of a batch, or of a model's arguments."""
+"""How many tensors of a batch, or of a model's arguments, are marked."""
 LEAST_SCALE = 2**-8
 """A GradScaler that still skips steps at this scale will not find one that works."""
 
@@ -192,7 +192,7 @@ class Milestones:
             self._journal.summary.was_stopped = step.count == self._limit
 
     def _is_first(self, kind: MarkKind) -> bool:
-        """Later ones in a step may follow from the first, as when a model feeds on its own output."""
+        """Whether this is the step's first mark of its kind. Later ones may only follow from the first."""
         is_first, self._marked[kind] = self._marked.get(kind) != self._where.step, self._where.step
         return is_first
 
@@ -221,6 +221,6 @@ def _loss_in(values: Any) -> float | None:
 
 
 def _left_by_scaler(optimizer: Optimizer, name: str) -> float | None:
-    """A GradScaler leaves it to a fused optimizer to unscale the gradients, and to skip."""
+    """Read `grad_scale` or `found_inf`, which a GradScaler sets on a fused optimizer to unscale and skip by."""
     value = getattr(optimizer, name, None)
     return float(TensorBase.item(value)) if isinstance(value, Tensor) else None

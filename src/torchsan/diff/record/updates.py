@@ -28,11 +28,11 @@ class Before(NamedTuple):
 
 
 class Updates:
-    """Its methods are to be called unobserved."""
+    """Records each step's change of the weights. Call its methods inside `Unobserved`."""
 
     def __init__(self) -> None:
         self._norms = WeakIdKeyDictionary()
-        """By weight: as its last update left it."""
+        """Each weight's norm, as its last update left it."""
         self.forget()
 
     def forget(self) -> None:
@@ -44,7 +44,7 @@ class Updates:
     def begin(
         self, weights: list[Tensor], step: int, scale: float = 1.0, gradients: Sequence[Tensor | None] = ()
     ) -> None:
-        """Call it once the gradients are there, by default in `.grad`. They are `scale` times too large."""
+        """Copy the weights, and their gradients divided by `scale`, before an update. The default is `.grad`."""
         self.forget()
         self.weights = weights
         if step >= MARKED_STEPS:
@@ -56,11 +56,11 @@ class Updates:
                 self._before.append(Before(both[0], value, gradient if scale == 1 else widened(gradient) / scale))
 
     def note_search(self) -> None:
-        """The optimizer has asked for gradients again, as L-BFGS does."""
+        """Note that the optimizer has asked for gradients again, as L-BFGS does."""
         self._searches = True
 
     def note_call(self, case: Case, returned: Any) -> None:
-        """For each op of the update."""
+        """Note what one op of the update writes, and whether it mixes elements."""
         op = case.op
         for name in op.written:
             for tensor in readable(tensors_of(case.values.get(name))):
@@ -119,7 +119,7 @@ def _norm(tensor: Tensor) -> float:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """On the CPU, so that a GPU needs no room for it."""
+    """Copy the tensor to the CPU, so that a GPU needs no room for it."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     return copy.copy_(tensor)
 

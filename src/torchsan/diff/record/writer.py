@@ -1,4 +1,4 @@
-"""This process's part of a recording."""
+"""Write this process's part of a recording."""
 
 import math
 import multiprocessing
@@ -30,7 +30,7 @@ class Journal:
         self.begin()
 
     def begin(self) -> None:
-        """Also in a forked child, which keeps a journal of its own."""
+        """Start an empty recording. A forked child calls this too, and so keeps one of its own."""
         self.summary = Summary("", str(torch.__version__), os.uname().machine, time.time())
         self.summary.non_finite, self.summary.first_read, self.summary.is_cut = {}, None, True
         self.calls: list[CallPrint] = []
@@ -82,7 +82,7 @@ class Journal:
             losses.append((step, loss))
 
     def check_finite(self, what: str, value: float, step: int, phase: Phase = Phase.FORWARD) -> None:
-        """Kept in the summary, so that it outlasts the size cap."""
+        """Note the first non-finite value of each kind in the summary, which outlasts the size cap."""
         found = self.summary.non_finite
         if not math.isfinite(value) and found is not None and what not in found:
             found[what] = self.moment(step, self.place(what, phase, user_site()))

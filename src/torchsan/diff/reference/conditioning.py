@@ -1,4 +1,4 @@
-"""What a rounding of the inputs would do to a result: tried out in float64, for results that look wrong."""
+"""Estimate in float64 what a rounding of the inputs would do to a result that looks wrong."""
 
 import contextlib
 import math
@@ -87,7 +87,7 @@ def _between_pixels(wide: Case, expected: Tensor) -> Tensor:
 
 
 def distance(one: Tensor, other: Tensor) -> Tensor:
-    """Zero where both are the same infinity or both NaN, and infinite where only one is either."""
+    """Return each element's gap: 0 for the same infinity or two NaNs, and infinite where only one is non-finite."""
     if not is_inexact(one.dtype):
         return (one != other).double()
     is_same = (one == other) | (one.isnan() & other.isnan())
@@ -125,7 +125,7 @@ def _is_double_number(value: Any) -> bool:
 
 
 def _with_rounded_numbers(wide: Case, rounding: float) -> Case:
-    """In float32, `x > 0.1` is false for an `x` of 0.1. In float64 it is true."""
+    """Round the call's scalars as its kernel does: for an `x` of 0.1, `x > 0.1` holds only in float64."""
     dtypes = (torch.bfloat16, torch.float16)
     dtype = next((dtype for dtype in dtypes if torch.finfo(dtype).eps == rounding), torch.float32)
 

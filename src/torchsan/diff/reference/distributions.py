@@ -1,4 +1,4 @@
-"""Float64 cannot say what a random op should have drawn, but it can say what is beyond belief."""
+"""Test a random op's draws against their distribution, since float64 cannot say what should have been drawn."""
 
 import math
 from typing import NamedTuple
@@ -28,7 +28,7 @@ class Implausibility(NamedTuple):
 
 
 def implausibility(case: Case, drawn: Tensor) -> Implausibility | None:
-    """For the draws that initialisation and dropout use."""
+    """Measure how far the draws' mean and deviation are off, for the ops of initialisation and dropout."""
     moments, count = _moments(case), drawn.numel()
     if moments is None or count < FEWEST or drawn.is_complex() or not moments.deviation > 1e-3 * abs(moments.mean):
         return None

@@ -78,7 +78,7 @@ def _batch_norm_backward(call: Values) -> Results:
     return _gradients(normalise, [call["input"], call["weight"], call["weight"]], [call["grad_output"]])
 
 
-TWINS: dict[str, Callable[[Values], Results]] = {
+FLOAT64_KERNELS: dict[str, Callable[[Values], Results]] = {
     "mkldnn_rnn_layer": _lstm,
     "mkldnn_rnn_layer_backward": _lstm_backward,
     "cudnn_batch_norm": _batch_norm,

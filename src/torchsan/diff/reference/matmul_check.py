@@ -14,7 +14,7 @@ LEAST_WORK = 1 << 22
 
 
 def norm_if_right(case: Case, wide: Case, result: Tensor) -> float | None:
-    """None unless it is such a product, and no row's weighted errors add up to the tolerance of a single element."""
+    """Return the result's norm if it is a large product that passes the test, and otherwise None."""
     values = wide.values
     if case.op.name not in ("aten::mm", "aten::addmm") or "alpha" in values or "beta" in values:
         return None
@@ -37,6 +37,6 @@ def norm_if_right(case: Case, wide: Case, result: Tensor) -> float | None:
 
 @functools.lru_cache(maxsize=64)
 def _weights(length: int) -> Tensor:
-    """Of either sign and at least 1, so that no error is scaled down, and errors do not cancel but by chance."""
+    """Return weights of either sign and at least 1, so that errors neither shrink nor cancel but by chance."""
     noise = (torch.arange(length, dtype=torch.float64).add(1000).square() % 65521).sin()
     return noise / 2 + noise.sign()

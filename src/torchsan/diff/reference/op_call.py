@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchsan.compat.interception import is_on_real_gpu
 from torchsan.compat.internals import TensorBase
-from torchsan.diff.reference.float64_kernels import TWINS
+from torchsan.diff.reference.float64_kernels import FLOAT64_KERNELS
 from torchsan.diff.reference.ops import Op
 from torchsan.probe.tensors.origins import PLAIN_TYPES
 from torchsan.probe.values import NO_TENSORS
@@ -54,12 +54,12 @@ def widened(tensor: Tensor, *, copy: bool = False) -> Tensor:
 
 
 def on_cpu(tensor: Tensor) -> Tensor:
-    """A virtual GPU's memory is there already."""
+    """Return the tensor on the CPU. A virtual GPU's memory is there already."""
     return tensor.to(CPU) if is_on_real_gpu(tensor) else tensor
 
 
 def flattened(tensor: Tensor) -> Tensor:
-    """In the order of memory, which takes no copy unless there are gaps."""
+    """Flatten the tensor in the order of its memory, which takes no copy unless there are gaps."""
     if tensor.is_contiguous():
         return tensor.view(-1)
     return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).reshape(-1)
@@ -85,7 +85,7 @@ class Case(NamedTuple):
     values: Values
 
     def tensors(self) -> list[Tensor]:
-        """Those that the op reads."""
+        """Return the tensors that the op reads."""
         unread = self.op.unread
         return [tensor for name, value in self.values.items() if name not in unread for tensor in tensors_of(value)]
 
@@ -104,7 +104,7 @@ class Case(NamedTuple):
         return found
 
     def evaluate(self) -> list[Tensor | None]:
-        """Leaves the arguments as they are."""
+        """Run the call and return its results, leaving the arguments as they are."""
         case = self.with_fresh_targets(Tensor.clone)
         return case.results(self.op.run(case.values))
 
@@ -126,8 +126,8 @@ class Case(NamedTuple):
         return Case(self.op, values)
 
     def reference(self) -> list[Tensor | None]:
-        """For a widened case. None stands for a result that has no counterpart."""
-        if twin := TWINS.get(self.op.packet):
+        """Compute the results of a widened call. None stands for a result that has no counterpart."""
+        if twin := FLOAT64_KERNELS.get(self.op.packet):
             return twin(self.values)
         if table := self.large_table:  # Selecting bits spares a float64 copy of a whole data set in every step.
             source = self.values[table]
@@ -144,7 +144,7 @@ class Case(NamedTuple):
         return self.op.names[0] if source.numel() > LARGE_TABLE and source.element_size() in BITS else None
 
     def widened(self) -> "Case":
-        """To be taken before the op runs, because it may write to its arguments."""
+        """Return the call in float64 on the CPU. Take it before the op runs, which may write to its arguments."""
         values, table, is_changed = {}, self.large_table, bool(self.op.written)
         for name, value in self.values.items():
             if type(value) in NO_TENSORS:

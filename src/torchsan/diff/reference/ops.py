@@ -35,11 +35,11 @@ class Op(Operator):
     adds_to_first = _one_of(r"add|r?sub|addcmul|addcdiv|lerp")
     """Accurate relative to the result and the first operand, which may cancel."""
     sums_first = _one_of(r"sum|convolution_backward")
-    """Its last result is a sum of the first operand's elements, which may cancel."""
+    """The op's last result is a sum of the first operand's elements, which may cancel."""
     sums_in_tree = _one_of(
         r"sum|nansum|mean|(mse|l1|smooth_l1|huber|soft_margin)_loss|binary_cross_entropy(_with_logits)?"
     )
-    """Its kernels add pairwise, so that the error of a long sum grows slowly."""
+    """The op's kernels add pairwise, so that the error of a long sum grows slowly."""
     is_matmul = _one_of(r"(add|badd)?b?mm|_addmm_activation|(add)?mv|.*_attention.*|_transformer_encoder.*")
     is_convolution = _one_of(r".*conv(olution|_tbc|[23]d).*|.*_rnn.*")
     works_near_one = _one_of(r".*(loss|entropy|log_softmax|logsumexp|logcumsumexp|log_sigmoid|rnn|lstm|gru|glu).*")
@@ -47,11 +47,11 @@ class Op(Operator):
         r"copy|fill|zero|uniform|normal|bernoulli|random|exponential|cauchy|geometric|log_normal"
     )
     squares = _one_of(r".*(norm|var|std|dist).*")
-    """Its terms may overflow or underflow where its result would not."""
+    """The op's terms may overflow or underflow where its result would not."""
     standardises = _one_of(r"(native|cudnn|_native)_(batch|layer|group)_norm(_legit)?")
-    """It returns a mean and a reciprocal deviation, after its output."""
+    """The op returns a mean and a reciprocal deviation, after its output."""
     factorises = _one_of(r"_?linalg_(?!vector_norm|cross).*|cholesky.*|triangular_solve|ormqr")
-    """It is accurate relative to the whole matrix, and not to each element."""
+    """The op is accurate relative to the whole matrix, and not to each element."""
     selects = _one_of(r"index|index_select|embedding|gather|take")
     scatters = _one_of(r"(_unsafe_|_)?index_put(_impl)?|index_copy|scatter|put")
     returns_scratch = _one_of(
@@ -66,7 +66,7 @@ class Op(Operator):
     trusts_shapes = _one_of(
         r".*(embedding_bag|rnn|lstm|gru|attention|ctc|unpool|segment|grid_sampler|transformer|fused).*"
     )
-    """Its kernel may crash if the arguments do not fit together."""
+    """The op's kernel may crash if the arguments do not fit together."""
 
     @functools.cached_property
     def stem(self) -> str:
@@ -94,12 +94,12 @@ class Op(Operator):
 
     @functools.cached_property
     def draws(self) -> bool:
-        """Attention and recurrent layers are tagged as random, too, for the dropout that they may have."""
+        """Whether the op is a random draw. Attention and RNNs are not, though their dropout gets them tagged so."""
         return "generator" in self.names or (self.is_random and not (self.is_matmul or self.is_convolution))
 
     @functools.cached_property
     def is_elementwise(self) -> bool:
-        """Each element has a tolerance of its own. For other ops, the largest element sets the scale of all."""
+        """Whether each element has its own tolerance. For other ops, the largest element sets the scale of all."""
         return self.is_accurate or self.adds_to_first
 
     @functools.cached_property
@@ -107,22 +107,22 @@ class Op(Operator):
         return torch.Tag.pointwise in self._op.tags or self.is_elementwise
 
     def run(self, values: dict[str, Any]) -> Any:
-        """From the top of the dispatcher, with each argument given by name."""
+        """Call the op from the top of the dispatcher, with each argument given by name."""
         return entry_of_overload(self._op)(**values)
 
     def call(self, values: dict[str, Any]) -> Any:
-        """As `run`, in a form that `torch.compile` can trace."""
+        """Call the op as `run` does, in a form that `torch.compile` can trace."""
         return self._op(**values)
 
     def has_number_for_tensor(self, values: dict[str, Any]) -> bool:
-        """As `x + 1` has."""
+        """Whether a Python number is given in a tensor's place, as in `x + 1`."""
         tensors = (argument.name for argument in self.arguments if str(argument.type) == "Tensor")
         return any(type(values.get(name)) in (int, float, bool, complex) for name in tensors)
 
 
 @functools.cache
 def computes(name: str) -> bool:
-    """Views compute nothing, and factories and composite operators are seen through those that they call."""
+    """Whether the op computes values itself. Views do not, and factories and composite ops call others that do."""
     namespace, _, overload = name.partition("::")
     packet = overload.partition(".")[0]
     if (

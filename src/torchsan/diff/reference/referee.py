@@ -1,6 +1,6 @@
 """Decide whether a result differs from the float64 one by more than rounding explains.
 
-A glance passes nearly every result. Only the rest pay for a closer look, which evaluates the op several times more.
+A quick check passes nearly every result. Only the rest pay for the full check, which runs the op several times more.
 All arithmetic here is in float64, because the narrower kernels are the ones in doubt.
 """
 
@@ -38,7 +38,7 @@ class Ruling(NamedTuple):
     share: float
     """The worst error, as a multiple of what rounding explains."""
     allowed: Tensor
-    """For each element."""
+    """The allowed error of each element."""
 
 
 class WrongElements(NamedTuple):
@@ -47,9 +47,9 @@ class WrongElements(NamedTuple):
 
 
 def fault_in(outcome: ResultPair) -> WrongElements | None:
-    if glance(outcome) <= 1:
+    if quick_check(outcome) <= 1:
         return None
-    ruling = look_closely(outcome)
+    ruling = full_check(outcome)
     return WrongElements(outcome, ruling) if ruling.share > 1 else None
 
 
@@ -67,7 +67,7 @@ def has_single_answer(case: Case) -> bool:
 def outcomes(
     case: Case, wide: Case, results: list[Tensor | None], references: list[Tensor | None]
 ) -> Iterator[ResultPair]:
-    """Those that can be judged. The rest are scratch space, or indices among which there may be ties."""
+    """Pair results with their references. Scratch space is skipped, as are indices among which there may be ties."""
     op = case.op
     only_first = len(results) > 1 and (
         op.returns_scratch or (_reads_only_integers(wide) and "foreach" not in op.packet)
@@ -86,16 +86,16 @@ def _reads_only_integers(case: Case) -> bool:
     return not any(is_inexact(tensor.dtype) for tensor in case.tensors())
 
 
-def tried(case: Case, number: int) -> ResultPair | None:
-    """One result of the call, run afresh. The reference comes first: the CPU's kernels check their arguments."""
+def run_afresh(case: Case, number: int) -> ResultPair | None:
+    """Run the call afresh, and pair one result. The reference goes first: the CPU's kernels check their arguments."""
     wide = case.widened()
     references, case = wide.reference(), case.with_fresh_targets()
     found = outcomes(case, wide, case.results(case.op.run(case.values)), references)
     return next((outcome for outcome in found if outcome.number == number), None)
 
 
-def glance(outcome: ResultPair) -> float:
-    """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs a closer look."""
+def quick_check(outcome: ResultPair) -> float:
+    """The error as a multiple of what dtypes and shapes explain. Above 1, or NaN, it needs the full check."""
     case, wide, _, result, expected, rounding = outcome
     op, is_single = case.op, result.dtype is torch.float32
     if is_single and op.is_elementwise and _have_same_bits(on_cpu(result), expected.float()):
@@ -116,7 +116,7 @@ def glance(outcome: ResultPair) -> float:
     return error / scale
 
 
-def look_closely(outcome: ResultPair) -> Ruling:
+def full_check(outcome: ResultPair) -> Ruling:
     case, wide, number, result, expected, rounding = outcome
     error = distance(widened(result), expected)
     is_free = _left_open(outcome)

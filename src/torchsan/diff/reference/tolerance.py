@@ -18,7 +18,7 @@ COARSE = 1e-4
 REDUCED_PRODUCTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}
 MOST_GROWTH = 32768
 WINOGRAD = 400
-"""Epsilons. Fast convolutions lose digits: NNPACK's errs by about 100."""
+"""The epsilons that a fast convolution may lose: NNPACK's errs by about 100."""
 
 
 def rounding_of(case: Case, result: Tensor) -> float:
@@ -44,12 +44,12 @@ def few_roundings(rounding: float, *, elementwise: bool) -> float:
 
 @functools.cache
 def negligible(dtype: torch.dtype, op: Op) -> float:
-    """Below this, values or their squares are lost to underflow, or flushed to zero."""
+    """Return the size below which values or their squares are lost to underflow, or flushed to zero."""
     return max(torch.finfo(dtype).tiny, 1e-16 if op.squares else 1e-30) if is_inexact(dtype) else 0.0
 
 
 def _summation_error(case: Case, result: Tensor, rounding: float) -> float:
-    """Adding n like terms one by one errs by up to about n / 8 epsilons, and some honest kernels add that way."""
+    """Bound the error of a sum. Adding n terms one by one, as some kernels do, errs by about n / 8 epsilons."""
     if case.op.is_pointwise:
         return 0.0
     tensors = case.tensors()

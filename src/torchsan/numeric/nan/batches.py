@@ -15,7 +15,7 @@ from torch.utils.data import get_worker_info
 from torchsan.compat.internals import BATCH_FETCHERS, WORKER_LOOP, TensorBase
 from torchsan.numeric import inputs
 from torchsan.numeric.measure import bad_places, extent_of, non_finite
-from torchsan.numeric.nan.sources import BatchRow, Birth, Operation, Way
+from torchsan.numeric.nan.sources import BatchRow, NanSource, Operation, SourceKind
 from torchsan.numeric.tape.calls import Tape, Tapes
 from torchsan.numeric.tape.recorder import active_recorder
 from torchsan.probe import bus, core
@@ -25,36 +25,36 @@ from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
 
 MOST_SEARCHES = 16
-"""For each field of a batch. Where NaN stands for missing data, every batch has some."""
+"""The limit for each field of a batch. Where NaN stands for missing data, every batch has some."""
 Signature = tuple[object, ...]
-Search = Callable[[Tape, Tensor], Birth | None]
+Search = Callable[[Tape, Tensor], NanSource | None]
 
 
-def birth_of_batch(tensor: Tensor) -> Birth | None:
-    """By its looks, because a batch is copied on its way from a worker."""
+def source_of_batch(tensor: Tensor) -> NanSource | None:
+    """Find a batch's source by its shape and bad elements. A worker's batch is copied, so it has no identity."""
     signature = _signature(tensor)
-    return next((birth for other, birth in reversed(core.of_episode(Batches).recent) if other == signature), None)
+    return next((source for other, source in reversed(core.of_episode(Batches).recent) if other == signature), None)
 
 
 def _signature(tensor: Tensor) -> Signature:
     return tuple(tensor.shape), tensor.dtype, bad_places(tensor)
 
 
-class _Parcel:
-    """Arrives in the main process as the batch itself."""
+class _BatchWithSources:
+    """Carries a batch and its NaN sources from a worker. It unpickles as the batch itself."""
 
-    def __init__(self, batch: Any, births: list[tuple[Signature, Birth]]) -> None:
-        self._batch, self._births = batch, io.BytesIO()
-        pickler = pickle.Pickler(self._births)
+    def __init__(self, batch: Any, sources: list[tuple[Signature, NanSource]]) -> None:
+        self._batch, self._sources = batch, io.BytesIO()
+        pickler = pickle.Pickler(self._sources)
         pickler.dispatch_table = {CodeType: lambda code: (marshal.loads, (marshal.dumps(code),))}
-        pickler.dump(births)
+        pickler.dump(sources)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpack, (self._batch, self._births.getvalue())
+        return _unpack, (self._batch, self._sources.getvalue())
 
 
-def _unpack(batch: Any, births: bytes) -> Any:
-    core.of_episode(Batches).recent.extend(pickle.loads(births))
+def _unpack(batch: Any, sources: bytes) -> Any:
+    core.of_episode(Batches).recent.extend(pickle.loads(sources))
     return batch
 
 
@@ -63,14 +63,14 @@ class Batches:
     """Set by the watch."""
 
     def __init__(self) -> None:
-        self.recent: deque[tuple[Signature, Birth]] = deque(maxlen=256)
+        self.recent: deque[tuple[Signature, NanSource]] = deque(maxlen=256)
         self._tapes = core.of_episode(Tapes)
         self._searches: Counter[int] = Counter()
 
     def fetch(self, original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         if self._tapes.obstacle:
             return original(fetcher, indices)
-        inputs.start_afresh()
+        inputs.clear_recent_errors()
         number = fetcher._torchsan_count = getattr(fetcher, "_torchsan_count", -1) + 1
         tape = Tape()
         if (recorder := active_recorder()) is None:
@@ -85,32 +85,32 @@ class Batches:
         if frame is None or frame.f_code.co_name != WORKER_LOOP:
             worker = None
         try:
-            births = unwatched(
+            sources = unwatched(
                 self._trace, tape, batch, number * worker.num_workers + worker.id if worker else number, indices
             )
-            if births and worker:
-                return _Parcel(batch, births)
-            self.recent.extend(births)
+            if sources and worker:
+                return _BatchWithSources(batch, sources)
+            self.recent.extend(sources)
         except Exception as error:
             bus.publish(bus.ListenerFailed(error))
         return batch
 
-    def _trace(self, tape: Tape, batch: Any, number: int, indices: Any) -> list[tuple[Signature, Birth]]:
-        births = []
+    def _trace(self, tape: Tape, batch: Any, number: int, indices: Any) -> list[tuple[Signature, NanSource]]:
+        sources = []
         on_host = [tensor for tensor in tensors_in(batch) if TensorBase.is_cpu.__get__(tensor)]
         for tensor in non_finite(on_host):
             field = next(position for position, each in enumerate(on_host) if each is tensor)
             self._searches[field] += 1
-            birth = self.search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
-            if birth is None:
-                birth = Birth(Way.DATA, Operation("", "", None), extent_of(tensor))
-                birth.numpy_error = inputs.numpy_error_behind(tensor, birth.made)
+            source = self.search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
+            if source is None:
+                source = NanSource(SourceKind.DATA, Operation("", "", None), extent_of(tensor))
+                source.numpy_error = inputs.numpy_error_behind(tensor, source.made)
             place = bad_places(tensor)[0]
             is_batched = isinstance(indices, list) and tensor.shape[:1] == (len(indices),)
             index = indices[place[0]] if is_batched else indices
             row = BatchRow(number, place[0] if is_batched else None, index if isinstance(index, int | str) else None)
-            births.append((_signature(tensor), replace(birth, batch=row, tensor=None, mask=None)))
-        return births
+            sources.append((_signature(tensor), replace(source, batch=row, tensor=None, mask=None)))
+        return sources
 
 
 def install(patches: Patches) -> None:

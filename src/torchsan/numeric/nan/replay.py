@@ -1,4 +1,4 @@
-"""Run a tape again on stand-ins for its tensors, under the inspector. No line of the script's own loop runs."""
+"""Run a tape again on stand-ins for its tensors, under the replay mode. No line of the script's own loop runs."""
 
 import contextlib
 import io
@@ -14,8 +14,8 @@ from torchsan.compat.internals import MODULE_CALL_CODE, MODULE_TABLES, TensorBas
 from torchsan.compat.modes import only_default_device
 from torchsan.numeric.measure import bad_places, extent_of, non_finite
 from torchsan.numeric.models import Models
-from torchsan.numeric.nan.replay_mode import CannotReplay, Inspector, earliest
-from torchsan.numeric.nan.sources import Birth, Operation, Way
+from torchsan.numeric.nan.replay_mode import CannotReplay, ReplayMode, earliest
+from torchsan.numeric.nan.sources import NanSource, Operation, SourceKind
 from torchsan.numeric.tape import call_state
 from torchsan.numeric.tape.calls import SEQUENCES, Tape, TapedCall, Value, values_in
 from torchsan.numeric.tape.module_calls import StockModule
@@ -28,21 +28,21 @@ from torchsan.virtual.machine.thread_state import placed
 
 class Replay:
     def __init__(self, models: Models, *, poisons_empty: bool = False) -> None:
-        self.inspector = Inspector(self._locate, poisons_empty=poisons_empty)
+        self.mode = ReplayMode(self._locate, poisons_empty=poisons_empty)
         self.obstacle: str | None = None
         """Why the first call that could not be replayed failed."""
         self._models = models
         self._call: TapedCall | None = None
         self._results: dict[int, Tensor] = {}
         self._kept: dict[int, Tensor] = {}
-        """By the id of the Value."""
+        """The tapes' kept inputs, by the id of their `Value`."""
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
-        """By the id of the real tensor, which is kept with it."""
+        """Each real tensor with its stand-in, by the real one's id."""
         self._memories: dict[int, Tensor] = {}
         self._twins: dict[int, tuple[nn.Module, nn.Module]] = {}
 
     def run(self, tape: Tape, needed: Sequence[Value] = ()) -> None:
-        """The results that are `needed` stay, even if the script's own are gone."""
+        """Replay the tape. The results that are `needed` are kept, even if the script's own are gone."""
         self._kept |= tape.kept
         for reference, copy in tape.copies.values():
             if copy is not None and (storage := reference()) is not None:
@@ -67,29 +67,29 @@ class Replay:
             if (real := value()) is not None and real.grad_fn is not None and id(value) in self._results:
                 self._stand_ins[id(real)] = real, self._results[id(value)]
 
-    def birth_of(self, value: Value) -> Birth | None:
-        """Of what is non-finite in the tensor as the tape left it."""
+    def source_of(self, value: Value) -> NanSource | None:
+        """Return the source of what is non-finite in the tensor, as the tape left it."""
         tensor = self.resolve(value)
         if value.is_result and extent_of(tensor).is_finite:
             # A stock module updates the stand-in for its buffer, even for one that was made on this tape.
-            return self.inspector.birth_of(self._stand_ins[id(value())][1]) if id(value()) in self._stand_ins else None
-        return self.inspector.birth_of(tensor)
+            return self.mode.source_of(self._stand_ins[id(value())][1]) if id(value()) in self._stand_ins else None
+        return self.mode.source_of(tensor)
 
-    def birth_in_backward(self, outputs: Sequence[Value], seeds: Any, spoiled: Sequence[Tensor]) -> Birth | None:
-        """Of what reaches the gradients, those of the spoiled parameters if any."""
+    def source_in_backward(self, outputs: Sequence[Value], seeds: Any, spoiled: Sequence[Tensor]) -> NanSource | None:
+        """Replay the backward pass, and return the source of what spoils the gradients (of `spoiled`, if any)."""
         roots = [self.resolve(value) for value in outputs]
         leaves = _leaves_behind(roots)
-        self.inspector.latest = None
+        self.mode.latest = None
         try:
-            with self.inspector:
+            with self.mode:
                 gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
         except Exception as error:
             self._note(error)
-            return self.inspector.latest
+            return self.mode.latest
         wanted = {id(self._stand_ins[id(real)][1]) for real in spoiled if id(real) in self._stand_ins}
         pairs = [(leaf, gradient) for leaf, gradient in zip(leaves, gradients, strict=True) if gradient is not None]
         bad = non_finite([gradient for leaf, gradient in pairs if id(leaf) in wanted or not wanted])
-        return earliest(filter(None, map(self.inspector.birth_of, bad)))
+        return earliest(filter(None, map(self.mode.source_of, bad)))
 
     def resolve(self, named: Any) -> Any:
         if isinstance(named, Value):
@@ -112,7 +112,7 @@ class Replay:
         with contextlib.ExitStack() as stack:
             if call.scope and call.scope.device is not None:
                 stack.enter_context(torch.cuda.device(call.scope.device))
-            for context in torch.set_grad_enabled(call.has_grad), call_state.under(call.autocast), self.inspector:
+            for context in torch.set_grad_enabled(call.has_grad), call_state.under(call.autocast), self.mode:
                 stack.enter_context(context)
             result = placed(call.placement, function, *args, **kwargs) if call.placement else function(*args, **kwargs)
         return args[0] if result is None and args else result
@@ -125,15 +125,15 @@ class Replay:
                 self._bind(each, part)
 
     def _fall_back_on_real_results(self, call: TapedCall, error: Exception) -> None:
-        """The rest of the tape can go on from a result that is still alive."""
+        """Let the replay go on past a failed call, from those of its real results that are still alive."""
         self._note(error)
         for value in values_in(call.results):
             with contextlib.suppress(CannotReplay):
                 if (real := value()) is not None and not (made := extent_of(real)).is_finite:
-                    birth = Birth(
-                        Way.OUTSIDE, self._locate(call.name, None), made, place=bad_places(real)[0], tensor=real
+                    source = NanSource(
+                        SourceKind.OUTSIDE, self._locate(call.name, None), made, place=bad_places(real)[0], tensor=real
                     )
-                    self.inspector.blame(self._stand_in(real), birth)
+                    self.mode.blame(self._stand_in(real), source)
 
     def _note(self, error: Exception) -> None:
         reason = (
@@ -144,7 +144,7 @@ class Replay:
         self.obstacle = self.obstacle or reason
 
     def _stand_in(self, real: Tensor) -> Tensor:
-        """It shares the real tensor's memory unless the tape wrote to that, and nothing else."""
+        """Return a tensor that shares only its memory with the real one, or a copy of that if the tape wrote to it."""
         if id(real) not in self._stand_ins:
             storage = storage_of(real)
             if real.layout is torch.strided and (storage is None or (real.numel() and not storage.nbytes())):
@@ -154,7 +154,7 @@ class Replay:
                 memory, stand_in = None, TensorBase.data.__get__(real)
             else:
                 stand_in = memory.as_strided(real.shape, real.stride(), real.storage_offset()).detach()
-            self.inspector.stands_for(stand_in, real, is_copy=memory is not None)
+            self.mode.stands_for(stand_in, real, is_copy=memory is not None)
             self._stand_ins[id(real)] = real, stand_in.requires_grad_() if real.requires_grad else stand_in
         return self._stand_ins[id(real)][1]
 
@@ -180,10 +180,10 @@ class Replay:
         return twin
 
     def _locate(self, operator: str, frame: FrameType | None) -> Operation:
-        """The innermost stock module, or line of the user's Function, that the replayed call has reached."""
+        """Describe an operator by the innermost stock module, or line of the user's Function, that the replay is in."""
         call, module, site = self._call, None, None
         for each in outward(frame):
-            if each.f_code in (Replay._run_call.__code__, Replay.birth_in_backward.__code__):
+            if each.f_code in (Replay._run_call.__code__, Replay.source_in_backward.__code__):
                 break
             if module is None and each.f_code is MODULE_CALL_CODE:
                 module = self._twins.get(id(each.f_locals["self"]), (None, None))[1]

@@ -1,4 +1,4 @@
-"""A dispatch mode for the replay. It follows each non-finite value from its birth, and keeps real memory unwritten."""
+"""The replay's dispatch mode: follow each non-finite value from its source, and keep real memory unwritten."""
 
 import bisect
 import math
@@ -14,26 +14,26 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchsan.compat.internals import number_of_node, schema_of_overload, tree_leaves, tree_map
 from torchsan.compat.modes import TorchDispatchMode, next_node_number, running_node
 from torchsan.numeric.measure import Extent, bad_places, extent_of
-from torchsan.numeric.nan.sources import Birth, Operation, Way
+from torchsan.numeric.nan.sources import NanSource, Operation, SourceKind
 from torchsan.probe.tensors.origins import storage_of, storages_of
 
 OVERWRITE_SELF = ("copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_")
-Tainted = list[tuple[Extent, Birth]]
+Tainted = list[tuple[Extent, NanSource]]
 
 
 class CannotReplay(Exception):
     pass
 
 
-class Inspector(TorchDispatchMode):
+class ReplayMode(TorchDispatchMode):
     def __init__(self, locate: Callable[[str, Any], Operation], *, poisons_empty: bool) -> None:
-        """`locate` takes an operator's name and frame."""
+        """`locate` describes an operator, given its name and frame. `poisons_empty` fills new memory with NaN."""
         super().__init__()
-        self.latest: Birth | None = None
+        self.latest: NanSource | None = None
         self.has_seen_empty = False
         self._locate = locate
         self._empty_value = math.nan if poisons_empty else 0.0
-        self._births = WeakIdKeyDictionary()
+        self._sources = WeakIdKeyDictionary()
         self._own = WeakIdKeyDictionary()
         self._real: dict[int, Tensor] = {}
         self._node_numbers: list[int] = []
@@ -45,14 +45,14 @@ class Inspector(TorchDispatchMode):
         if is_copy:
             self._own[storage] = True
 
-    def birth_of(self, tensor: Tensor) -> Birth | None:
+    def source_of(self, tensor: Tensor) -> NanSource | None:
         storage = _memory(tensor)
-        birth: Birth | None = None if storage is None else self._births.get(storage)
-        return birth
+        source: NanSource | None = None if storage is None else self._sources.get(storage)
+        return source
 
-    def blame(self, tensor: Tensor, birth: Birth) -> None:
+    def blame(self, tensor: Tensor, source: NanSource) -> None:
         if (storage := _memory(tensor)) is not None:
-            self._births[storage] = birth
+            self._sources[storage] = source
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator.overloadpacket.__name__, kwargs or {}
@@ -72,7 +72,7 @@ class Inspector(TorchDispatchMode):
         node, forward = running_node(), operation
         if node is not None:
             forward = self._forward_of(node, operation)
-        tainted = [(e, self._source(tensor, e, forward)) for tensor, e in inputs if not e.is_finite]
+        tainted = [(e, self._source_of_input(tensor, e, forward)) for tensor, e in inputs if not e.is_finite]
 
         redirected = self._redirect_writes(schema, given, statistics)
         values = list(given.values())
@@ -95,33 +95,37 @@ class Inspector(TorchDispatchMode):
             self._forward.append(operation)
         for tensor, made in extents:
             if not made.is_finite:
-                self.latest = _heir(tainted, made) or _newborn(forward, operation, made, tainted, numbers)
+                self.latest = _inherited_source(tainted, made) or _new_source(
+                    forward, operation, made, tainted, numbers
+                )
                 self.blame(tensor, self.latest)
                 if node is not None and self.latest.derivative is None:
                     self.latest.derivative, self.latest.leaked_by = operation, forward
         if node is None and outputs and outputs[0].is_floating_point() and extents[0][1].is_finite:
-            for _, birth in tainted:
-                birth.masked_by = birth.masked_by or operation
+            for _, source in tainted:
+                source.masked_by = source.masked_by or operation
         return result
 
-    def _source(self, tensor: Tensor, extent: Extent, reader: Operation) -> Birth:
-        if (birth := self.birth_of(tensor)) is None:
+    def _source_of_input(self, tensor: Tensor, extent: Extent, reader: Operation) -> NanSource:
+        if (source := self.source_of(tensor)) is None:
             real = self._real.get(id(_memory(tensor)))
             is_outside = real is not None or _memory(tensor) not in self._own
-            birth = Birth(Way.OUTSIDE if is_outside else Way.WRITTEN, reader, extent, place=bad_places(tensor)[0])
-            birth.tensor = tensor if real is None else real
-            self.blame(tensor, birth)
-        return birth
+            source = NanSource(
+                SourceKind.OUTSIDE if is_outside else SourceKind.WRITTEN, reader, extent, place=bad_places(tensor)[0]
+            )
+            source.tensor = tensor if real is None else real
+            self.blame(tensor, source)
+        return source
 
     def _forward_of(self, node: Any, inner: Operation) -> Operation:
-        """A node is numbered just before its operator runs, but one for a write into a view just after."""
+        """Find a node's forward operation. A node is numbered before its operator runs, or for a view's write after."""
         position = bisect.bisect_right(self._node_numbers, number_of_node(node)) - ("CopySlices" in node.name())
         return self._forward[min(position, len(self._forward) - 1)] if self._forward else inner
 
     def _redirect_writes(
         self, schema: Any, given: dict[str, Any], statistics: list[str]
     ) -> list[tuple[Tensor, Tensor]]:
-        """Changes `given`, and returns each spared tensor with the one that is written in its place."""
+        """Replace the real tensors that the operator would write to. Return each with its replacement."""
         redirected = []
 
         def spare(make: Callable[[Tensor], Tensor], tensor: Any) -> Any:
@@ -142,36 +146,38 @@ class Inspector(TorchDispatchMode):
             self.has_seen_empty = True
             result.fill_(self._empty_value)
             if math.isnan(self._empty_value):
-                self.blame(result, Birth(Way.UNINITIALISED, operation, extent_of(result)))
+                self.blame(result, NanSource(SourceKind.UNINITIALISED, operation, extent_of(result)))
         return result
 
 
 TAKES_INTEGERS = ("div", "div_", "pow", "pow_", "mul", "mul_", "remainder", "fmod")
 
 
-def earliest(births: Iterable[Birth]) -> Birth | None:
-    """Uninitialised memory comes last, because most of it is overwritten."""
-    return min(births, key=lambda birth: (birth.way is Way.UNINITIALISED, birth.order), default=None)
+def earliest(sources: Iterable[NanSource]) -> NanSource | None:
+    """Return the earliest source. Uninitialised memory comes last, because most of it is overwritten."""
+    return min(sources, key=lambda source: (source.kind is SourceKind.UNINITIALISED, source.order), default=None)
 
 
-def _heir(tainted: Tainted, made: Extent) -> Birth | None:
-    """The birth that a non-finite result goes back to. A mask is innocent until an operator turns it into NaN."""
-    carriers = [birth for extent, birth in tainted if extent.has_nan and made.has_nan]
-    infinite = [birth for extent, birth in tainted if extent.infinities]
-    accidents = [birth for birth in infinite if not birth.is_mask]
+def _inherited_source(tainted: Tainted, made: Extent) -> NanSource | None:
+    """Return the input's source that a non-finite result goes back to. A mask is not one if it has turned into NaN."""
+    carriers = [source for extent, source in tainted if extent.has_nan and made.has_nan]
+    infinite = [source for extent, source in tainted if extent.infinities]
+    accidents = [source for source in infinite if not source.is_mask]
     return earliest(carriers or accidents or ([] if made.has_nan else infinite))
 
 
-def _newborn(forward: Operation, operation: Operation, made: Extent, tainted: Tainted, numbers: list[float]) -> Birth:
-    mask = earliest(birth for _, birth in tainted)
+def _new_source(
+    forward: Operation, operation: Operation, made: Extent, tainted: Tainted, numbers: list[float]
+) -> NanSource:
+    mask = earliest(source for _, source in tainted)
     if operation is not forward:
-        return Birth(Way.BACKWARD, forward, made, derivative=operation, mask=mask)
+        return NanSource(SourceKind.BACKWARD, forward, made, derivative=operation, mask=mask)
     is_written = any(map(math.isnan if made.has_nan else math.isinf, numbers))
-    return Birth(Way.WRITTEN if is_written else Way.FORWARD, operation, made, mask=mask)
+    return NanSource(SourceKind.WRITTEN if is_written else SourceKind.FORWARD, operation, made, mask=mask)
 
 
 def _statistics_to_update(name: str, given: dict[str, Any]) -> list[str]:
-    """Batch normalisation writes them although its schema does not say so, and in training never reads them."""
+    """Name the running statistics that a norm in training only writes. Its schema does not say so."""
     is_training = given.get("training", given.get("train", given.get("update", "_no_" not in name)))
     return [key for key in given if key.startswith("running_")] if is_training and "norm" in name else []
 

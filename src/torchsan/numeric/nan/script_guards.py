@@ -1,4 +1,4 @@
-"""What the script does about a NaN that it has seen. Read from its source, and only once there is one."""
+"""Read from the script's source what it does about a NaN that it has seen. This runs only once there is one."""
 
 import ast
 import re
@@ -23,7 +23,7 @@ def handles_nan(stack: Iterable[Site]) -> bool:
 
 
 def stopping_test_at(site: Site | None) -> ast.AST | None:
-    """The test that the instruction is part of, or that has led to it."""
+    """Return the stopping test for NaN that the instruction is part of, or that has led to it."""
     nodes = source.nodes_around(site) if site else ()
     return next(
         (node.test for node in nodes if isinstance(node, ast.If | ast.Assert) and _is_stopping_test(node)), None
@@ -51,6 +51,6 @@ def _has_test(tree: ast.AST) -> bool:
 
 
 def _function_around(site: Site) -> ast.AST:
-    """For the top level, the outermost statement."""
+    """Return the function around the site, or at the top level the outermost statement."""
     nodes = source.nodes_around(site)
     return source.enclosing(site, ast.FunctionDef) or (nodes[-1] if nodes else ast.Pass())

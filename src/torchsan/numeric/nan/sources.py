@@ -1,4 +1,4 @@
-"""Where a NaN or an infinity came into being."""
+"""The record of where and how a NaN or an infinity first arose."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -12,18 +12,18 @@ from torchsan.numeric.measure import Extent
 from torchsan.probe.code.frames import Site
 
 
-class Way(Enum):
+class SourceKind(Enum):
     FORWARD = auto()
     BACKWARD = auto()
     WRITTEN = auto()
     """The script spelled out `inf` or `nan`."""
     UNINITIALISED = auto()
     OUTSIDE = auto()
-    """Before the tape that was replayed. A search turns this into another way."""
+    """The value is older than the tape that was replayed. A search turns this into another kind."""
     DATA = auto()
     UPDATE = auto()
     WEIGHT = auto()
-    """A parameter was created, loaded or edited so."""
+    """A parameter was non-finite when it was created, loaded or edited."""
 
 
 @dataclass(frozen=True)
@@ -43,19 +43,19 @@ class BatchRow:
     batch: int
     row: int | None
     index: object
-    """In the dataset, if known."""
+    """The sample's index in the dataset, if known."""
     handed_out: Site | None = None
 
 
 @dataclass(eq=False)
-class Birth:
-    way: Way
+class NanSource:
+    kind: SourceKind
     operation: Operation
-    """For a backward operator, its forward one."""
+    """The operation that made the value. For a backward operator, this is its forward one."""
     made: Extent
     derivative: Operation | None = None
     """The backward operator that made it, or that first let a forward value into the gradients."""
-    mask: "Birth | None" = None
+    mask: "NanSource | None" = None
     """The deliberate infinity that this operation turned into NaN."""
     masked_by: Operation | None = None
     """What took it out of the forward pass again."""
@@ -65,7 +65,7 @@ class Birth:
     batch: BatchRow | None = None
     numpy_error: NumpyError | None = None
     tensor: Tensor | None = None
-    """The script's own, for what came from outside."""
+    """The script's own tensor, if the value came from outside the tape."""
     memory: int | None = None
     """The id of that tensor's storage, which a forked worker shares with its parent."""
     optimizer: torch.optim.Optimizer | None = None
@@ -73,5 +73,5 @@ class Birth:
 
     @property
     def is_mask(self) -> bool:
-        is_given = self.way in (Way.WRITTEN, Way.OUTSIDE)
+        is_given = self.kind in (SourceKind.WRITTEN, SourceKind.OUTSIDE)
         return is_given and not self.made.has_nan and self.made.infinities == (-torch.inf,)

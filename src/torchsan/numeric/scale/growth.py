@@ -1,4 +1,4 @@
-"""A short history of scales, and what it says about an explosion."""
+"""Keep a short history of losses and norms, and tell from it whether they explode."""
 
 import math
 from collections import deque
@@ -14,14 +14,14 @@ from torchsan.probe.code.frames import Site
 
 STEPS_KEPT = 32
 LAYER_GAIN, LAYER_PEAK = 300, 100
-"""Above both, growth over layers is an explosion."""
+"""Above both limits, growth over layers is an explosion."""
 SUSPECT_LAYER_GAIN = 30
-"""From here on it is to blame if the loss explodes later."""
+"""From this gain on, the layers are to blame if the loss explodes later."""
 LOSS_GAIN, WEIGHT_GAIN = 1e3, 2
 """A loss that stays this far above its first, while the weights grow too, is exploding."""
 SLOW_LOSS_GAIN = 1e8
 SUSPECT_LOSS_GAIN = 10
-"""From here on, the weights are measured in every step."""
+"""From this gain of the loss on, the weights are measured in every step."""
 
 
 class Scales(NamedTuple):
@@ -46,14 +46,14 @@ class LayerGrowth:
 
 @dataclass
 class History:
-    """Of one `backward` line."""
+    """The first and the recent scales of the passes from one `backward` line."""
 
     first: Scales
     recent: deque[Scales] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))
 
     @property
     def baseline(self) -> float:
-        """A loss that starts near 0, such as a critic's, says nothing about its usual size."""
+        """The first loss, or 1 if that is more. A loss near 0, such as a critic's, says nothing of its usual size."""
         return max(self.first.loss, 1.0)
 
     @property
@@ -65,7 +65,7 @@ class History:
         return not loss < self.baseline * SUSPECT_LOSS_GAIN
 
     def is_exploding(self) -> bool:
-        """One bad batch is a spike, and a value function's loss may climb for hours."""
+        """Whether loss and weights keep growing fast. A single spike does not count, nor does a slow climb."""
         losses = [scales.loss for scales in self.recent if math.isfinite(scales.loss)]
         if len(losses) < 3 or min(losses[-2:]) < self.baseline * LOSS_GAIN or self.weight_gain < WEIGHT_GAIN:
             return False
@@ -74,7 +74,7 @@ class History:
         return min(losses[-2:]) >= min(losses[0] * LOSS_GAIN, self.baseline * SLOW_LOSS_GAIN)
 
     def led_to_overflow(self) -> bool:
-        """Less evidence is enough once something has overflowed."""
+        """Whether growth explains an overflow that has happened. This takes less evidence than `is_exploding`."""
         losses = [scales.loss for scales in self.recent if math.isfinite(scales.loss)]
         has_loss_grown = max(losses, default=0) >= self.baseline * LOSS_GAIN / 10 and self.weight_gain >= WEIGHT_GAIN
         is_early = self.recent[0] is self.first
@@ -83,13 +83,13 @@ class History:
 
 @dataclass
 class Explosion:
-    """Over layers if `layers` is given, else over steps."""
+    """The scale has exploded: over layers if `layers` is given, else over steps."""
 
     layers: LayerGrowth | None
     history: History | None
     optimizer: Optimizer | None
     update: Site | None
-    """A hand-written one."""
+    """The line of a hand-written update."""
     symptom: Site | None
     input_scale: float | None = None
 

@@ -1,4 +1,4 @@
-"""The scale of each layer's output, on a few sampled steps, and whether it explodes with depth."""
+"""Measure each layer's output in sampled steps, to tell whether its scale explodes with depth."""
 
 import math
 import weakref
@@ -23,7 +23,7 @@ COLLAPSE = 8
 LEAST_WITHOUT_LARGEST_JUMP = 10
 UNIT_TOLERANCE = 0.05
 STOCK_NORMS = tuple(kind for kind in vars(nn).values() if isinstance(kind, type) and "norm" in kind.__module__)
-"""From torch's modules `batchnorm`, `instancenorm` and `normalization`."""
+"""The classes in torch's modules `batchnorm`, `instancenorm` and `normalization`."""
 
 
 class Layer(NamedTuple):
@@ -49,7 +49,7 @@ class Stretch:
 
 
 def steady_gain(start: float, scales: Iterable[float]) -> float:
-    """1 unless several jumps add up. A single one is an input in other units, an outlier, or a new term in a loss."""
+    """Return the growth, or 1 unless several jumps add up. One jump is a change of units, or an outlier."""
     high, largest_jump = start, 1.0
     for scale in filter(math.isfinite, scales):
         high, largest_jump = max(high, scale), max(largest_jump, scale / high)
@@ -59,7 +59,7 @@ def steady_gain(start: float, scales: Iterable[float]) -> float:
 class Sample(NamedTuple):
     module: "weakref.ref[nn.Module]"
     normalises: bool | None
-    """None for a layer of the user's with no weights, which does if its output has unit size."""
+    """Whether the layer normalises. None for a weightless one of the user's: it does if its output has unit size."""
     norms: list[Tensor]
     counts: list[int]
 
@@ -99,7 +99,7 @@ def _is_matrix(shape: torch.Size) -> bool:
 
 
 def steepest_stretch(samples: Iterable[Sample], norms: Iterable[float]) -> Stretch | None:
-    """`norms` are the values of the samples' own, in order."""
+    """Return the run of layers that grows most. `norms` holds the values of the samples' norms, in order."""
     stretches: list[Stretch] = []
     stretch, values = None, iter(norms)
     for sample in samples:

@@ -1,4 +1,4 @@
-"""Keep the history of scales, and tell of an explosion."""
+"""Keep the history of scales, and publish an explosion."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from torchsan.numeric import measure, weight_edits
 from torchsan.numeric.models import Models
-from torchsan.numeric.nan.sources import Birth, Way
+from torchsan.numeric.nan.sources import NanSource, SourceKind
 from torchsan.numeric.scale import growth
 from torchsan.numeric.scale.growth import Explosion, History, LayerGrowth, Scales
 from torchsan.numeric.scale.layers import LayerScales, Sample, steepest_stretch
@@ -32,7 +32,7 @@ class ScaleWatch:
         self._sampled_step = -1
         self._input_scale: float | None = None
         self._suspect: LayerGrowth | None = None
-        self._told: Explosion | None = None
+        self._published: Explosion | None = None
 
     def note_pass(
         self,
@@ -44,7 +44,7 @@ class ScaleWatch:
         *,
         is_sampled: bool,
     ) -> None:
-        """`weight` gives the norm of the weights, at the cost of a wait."""
+        """Add a backward pass to its line's history. `weight` gives the weights' norm, at the cost of a wait."""
         history = self._histories.get(site)
         is_weighed = is_sampled or history is None or history.is_suspect(loss)
         scales = Scales(step, loss, gradient, weight() if is_weighed else None)
@@ -54,16 +54,16 @@ class ScaleWatch:
             self.history = history
             history.recent.append(scales)
             if is_weighed and history.is_exploding():
-                self._tell(self._explosion(site))
+                self._publish_once(self._explosion(site))
 
     def weight_norm(self) -> float | None:
-        """A weight that is not finite has not grown: it is a mask, or has been spoiled."""
+        """Return the norm of all weights, or None if one is non-finite: that is a mask or damage, not growth."""
         weights = self._weights()
         norms = measure.norms(weights)
         return None if measure.non_finite(weights, norms) else math.hypot(*norms)
 
     def on_new_optimizer(self) -> None:
-        """Another trial or stage may well have losses of another size."""
+        """Forget the histories: another trial or stage may well have losses of another size."""
         self._histories.clear()
 
     def hand_in_layers(self, site: Site | None, step: int) -> None:
@@ -86,35 +86,42 @@ class ScaleWatch:
         grown = LayerGrowth(stretch, names, edit, step, is_non_negative)
         self._suspect = grown if edit or grown.is_explosion else None
         if grown.is_explosion:
-            self._tell(self._explosion(site))
+            self._publish_once(self._explosion(site))
 
-    def explosion_behind(self, birth: Birth | None, symptom: Site | None) -> Explosion | None:
-        if birth is not None and birth.way not in (Way.FORWARD, Way.BACKWARD, Way.UPDATE, Way.WEIGHT):
+    def explosion_behind(self, source: NanSource | None, symptom: Site | None) -> Explosion | None:
+        if source is not None and source.kind not in (
+            SourceKind.FORWARD,
+            SourceKind.BACKWARD,
+            SourceKind.UPDATE,
+            SourceKind.WEIGHT,
+        ):
             return None
         has_grown = self._suspect is not None or (self.history is not None and self.history.led_to_overflow())
-        if self._told or (has_grown and (birth is None or _is_overflow(birth))):
+        if self._published or (has_grown and (source is None or _is_overflow(source))):
             return self._explosion(symptom)
         return None
 
     def _explosion(self, symptom: Site | None) -> Explosion:
         optimizer = (
-            self._told.optimizer if self._told else max(self._updates.recent(), key=_largest_weight, default=None)
+            self._published.optimizer
+            if self._published
+            else max(self._updates.recent(), key=_largest_weight, default=None)
         )
         edit = next(filter(None, map(weight_edits.edit_of, self._weights())), None)
         return Explosion(self._suspect, self.history, optimizer, edit and edit.site, symptom, self._input_scale)
 
-    def _tell(self, explosion: Explosion) -> None:
-        if self._told is None:
-            self._told = explosion
+    def _publish_once(self, explosion: Explosion) -> None:
+        if self._published is None:
+            self._published = explosion
             bus.publish(explosion)
 
 
 def _largest_weight(optimizer: Optimizer) -> float:
-    """Of several optimizers, the one whose weights have come furthest is to blame."""
+    """Return the largest norm of the optimizer's weights. Of several, the one with the largest is blamed."""
     return max((norm if norm == norm else math.inf for norm in measure.norms(parameters_of(optimizer))), default=0)
 
 
-def _is_overflow(birth: Birth) -> bool:
-    operands = (birth.derivative or birth.operation).operands
+def _is_overflow(source: NanSource) -> bool:
+    operands = (source.derivative or source.operation).operands
     sizes = [operand.magnitude for operand in operands if isinstance(operand, measure.Extent)]
     return not sizes or max(sizes) > LARGE

@@ -1,4 +1,4 @@
-"""The calls of one training step, kept so that they can be replayed. Their results are named, not kept."""
+"""The tape: one training step's calls, kept for a replay. It refers to their results only weakly."""
 
 import weakref
 from collections.abc import Iterator
@@ -16,14 +16,14 @@ SEQUENCES = (tuple, list)
 
 
 class Value(weakref.ref[Tensor]):
-    """A tensor from outside the tape. It has no fields: CPython can crash if one holds the referent."""
+    """A weak reference to a tensor on the tape. It has no fields: CPython can crash if one holds the referent."""
 
     __slots__ = ()
     is_result = False
 
 
 class Result(Value):
-    """Of a call on the tape."""
+    """A `Value` that a call on the tape returned, and not one from outside."""
 
     __slots__ = ()
     is_result = True
@@ -57,7 +57,7 @@ class Tape:
         self.calls: list[TapedCall] = []
         self.values: dict[int, Value] = {}
         self.kept: dict[int, Tensor] = {}
-        """By the id of the Value, for as many as there is room."""
+        """Inputs from outside, kept alive as far as there is room, by the id of their `Value`."""
         self.copies: dict[int, tuple[Any, Tensor | None]] = {}
         """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
         self.has_graph = self.is_released = False
@@ -72,7 +72,7 @@ class Tape:
         """The argument, with a Value for each tensor."""
         if isinstance(argument, Tensor):
             value = self.values.get(id(argument))
-            return value if value is not None and value() is argument else self._take_in(argument)
+            return value if value is not None and value() is argument else self._add_input(argument)
         if type(argument) in SEQUENCES:
             return type(argument)([self.name(each) for each in argument])
         if isinstance(argument, tuple) and hasattr(argument, "_fields"):  # Such as a PackedSequence.
@@ -80,7 +80,7 @@ class Tape:
         return argument
 
     def name_results(self, result: Any) -> Any:
-        """None where it holds no tensor."""
+        """Return a `Result` for each tensor that a call returned, or None if there is no tensor."""
         if isinstance(result, Tensor):
             value = self.values[id(result)] = Result(result)
             return value
@@ -122,7 +122,7 @@ class Tape:
         for key, (storage, copy) in self.copies.items():
             self.copies[key] = storage, None if copy is None or copy.is_cuda else copy
 
-    def _take_in(self, tensor: Tensor) -> Value:
+    def _add_input(self, tensor: Tensor) -> Value:
         value = self.values[id(tensor)] = Value(tensor)
         # A parameter lives as long as it matters. A batch may not.
         if type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.requires_grad and tensor.is_leaf):
@@ -170,6 +170,6 @@ def values_in(named: Any) -> Iterator[Value]:
 
 
 def copy_of_memory(tensor: Tensor) -> Tensor:
-    """All of its storage, which views may share."""
+    """Copy the tensor's whole storage, which views may share."""
     count = storage_of(tensor).nbytes() // tensor.itemsize
     return tensor.detach().as_strided((count,), (1,), 0).clone()

@@ -1,4 +1,4 @@
-"""Modules, autograd Functions and TorchScript. What runs only torch's own code is one call on the tape."""
+"""Tape the calls of modules, autograd Functions and TorchScript. What runs only torch's code is a single call."""
 
 import weakref
 from collections.abc import Callable
@@ -76,7 +76,7 @@ def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any
         output = unwatched(original, kind, *args, **kwargs)
         unwatched(recorder.record, kind.apply, kind.__name__, args, kwargs, output, randomness)
         return output
-    # It is handed code or state, as a checkpoint is, and must not run again. Its calls stand for it.
+    # A Function that is handed code or state, as a checkpoint is, must not run again. Its own calls are taped instead.
     outer, recorder.is_checkpointing = recorder.is_checkpointing, torch.is_grad_enabled()
     try:
         output = original(kind, *args, **kwargs)
@@ -96,7 +96,7 @@ def _call_script(original: Callable[..., Any], script: Any, /, *args: Any, **kwa
 
 
 def _record_passed_through(recorder: TapeRecorder, args: Any, output: Any) -> None:
-    """Autograd makes a new view of each input that a Function returns."""
+    """Tape the views that autograd makes of the inputs that a Function returns."""
     inputs = {(id(storage_of(leaf)), leaf.shape): leaf for leaf in args if type(leaf) is Tensor and not leaf.is_nested}
     for leaf in tree_leaves(output):
         is_plain = type(leaf) is Tensor and not leaf.is_nested and storage_of(leaf) is not None
@@ -105,7 +105,7 @@ def _record_passed_through(recorder: TapeRecorder, args: Any, output: Any) -> No
 
 
 class ModuleCalls:
-    """Fills the probe's slot around the calls of modules."""
+    """Surrounds each module's call, to tape it and to sample its output's scale."""
 
     def __init__(self, main: TapeRecorder, models: Models, note_layer: Callable[..., None]) -> None:
         self._main, self._tapes, self._models, self._note_layer = main, main.tapes, models, note_layer

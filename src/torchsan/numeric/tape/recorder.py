@@ -32,10 +32,10 @@ class Listener(Protocol):
 
 
 class TapeRecorder:
-    """Fills the function mode's slot. One for each thread."""
+    """Writes the function mode's calls to the tape. Each thread has its own."""
 
     def __init__(self, tapes: Tapes, listener: Listener, site: Site | None = None, device: int | None = None) -> None:
-        """A replica's thread has a GPU of its own, and may have no frame of the user's."""
+        """`site` and `device` are for a replica's thread, which has its own GPU and may have no frame of the user's."""
         self.tapes = tapes
         self.listener = listener
         self.device = device
@@ -56,7 +56,7 @@ class TapeRecorder:
         randomness: Randomness | None = None,
         depth: int = 2,
     ) -> None:
-        """The first `depth` frames are known not to be the user's."""
+        """Append a call to the tape. The first `depth` frames are known not to be the user's."""
         if not isinstance(result, HOLDERS):
             return
         try:
@@ -87,7 +87,7 @@ class TapeRecorder:
         stop_taping(core.of_episode(Tapes), "torchsan's tape failed")
         bus.publish(bus.ListenerFailed(error))
 
-    def call_with_care(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
+    def call_special(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
         target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
         is_wanted, randomness, taped_kwargs = True, None, kwargs
         try:
@@ -116,7 +116,7 @@ class TapeRecorder:
         return result
 
     def _before_write(self, targets: Any, traits: Traits, operands: Any) -> bool:
-        """Whether the call belongs on the tape. A library's initialisation of its weights does not."""
+        """Save what a write would destroy. Return whether to tape it: a library's initialisation is left out."""
         tape = self.tapes.current
         if traits.name == "grad":
             tape.may_change_gradients |= operands[0] is not None

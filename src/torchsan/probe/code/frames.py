@@ -1,4 +1,4 @@
-"""Which frames are the user's, and where in them execution stands."""
+"""Tell the user's frames from those of libraries, torch and torchsan, and find the user's current line."""
 
 import functools
 import itertools
@@ -32,13 +32,13 @@ USER, LIBRARY = Owner.USER, Owner.LIBRARY  # Looking up a member of an enum is s
 
 
 class Site(NamedTuple):
-    """One instruction. Its line and columns are worked out only when someone asks."""
+    """The place of one bytecode instruction. Its line and columns are worked out only on demand."""
 
     code: CodeType
     instruction: int
 
     def __hash__(self) -> int:
-        """A code object's own hash reads all its bytecode, and that of each function inside it."""
+        """Hash cheaply: a code object's own hash reads all its bytecode, and that of each function inside it."""
         return self[0].co_firstlineno << 16 ^ self[1]
 
     @property
@@ -65,7 +65,7 @@ def _folders(*paths: str) -> tuple[str, ...]:
 
 _OURS = _folders(str(Path(__file__).parents[2]))
 _MODE_DISPATCH = os.path.abspath(torch.overrides.__file__)
-"""On the stack only because our NaN watch is a function mode."""
+"""This file of torch's is on the stack only because of our function mode."""
 _TORCH = _folders(os.path.dirname(torch.__file__))
 _INSTALLED = _folders(*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("scripts"))
 _STANDARD = _folders(sysconfig.get_path("stdlib"))
@@ -81,7 +81,7 @@ def install(patches: Patches) -> None:
 
 @functools.cache
 def _absolute(filename: str) -> str:
-    """Cached on first sight, before the script can change directory."""
+    """Return the absolute path. It is cached on first sight, before the script can change directory."""
     return filename if filename.startswith("<") else os.path.abspath(filename)
 
 
@@ -106,7 +106,7 @@ def owner_of(filename: str) -> Owner:
 
 
 def _is_listed(path: str, installed_in: str) -> bool:
-    """Whether the setting `user-code` names it. A listed folder does not include an environment inside it."""
+    """Whether the setting `user-code` names the file. A listed folder does not include an environment inside it."""
     given = core.current.options.user_code
     folders = [*_folders(*filter(os.path.isabs, given))]
     folders += [os.path.join(installed_in, *name.split("."), "") for name in given if not os.path.isabs(name)]
@@ -129,7 +129,7 @@ def caller() -> FrameType | None:
 
 
 def user_caller() -> Site | None:
-    """The call that got us here, if the user's own code made it."""
+    """Return the site of the call into torchsan, if the user's own code made it."""
     frame = caller()
     if frame is None or owner_of(frame.f_code.co_filename) is not Owner.USER:
         return None
@@ -148,7 +148,7 @@ def user_stack() -> Stack:
 
 
 def site_of(frame: FrameType | None, otherwise: Site | None = None) -> Site | None:
-    """The innermost of the user's frames, else of a library's. This runs for every call."""
+    """Return the site of the innermost user's frame, else of a library's. This runs for every call."""
     library = None
     while frame is not None:
         owner = owner_of((code := frame.f_code).co_filename)
@@ -170,7 +170,7 @@ def live_frames() -> list[FrameType]:
 
 
 def best_sites(sites: Iterable[Site]) -> Stack:
-    """The user's, or for a program that is itself an installed package, those of libraries."""
+    """Keep the user's sites, or those of libraries if the program is itself an installed package."""
     by_owner: dict[Owner, list[Site]] = {Owner.USER: [], Owner.LIBRARY: []}
     for place in sites:
         by_owner.get(owner_of(place.code.co_filename), []).append(place)
@@ -178,7 +178,7 @@ def best_sites(sites: Iterable[Site]) -> Stack:
 
 
 def hide_own_frames(error: BaseException) -> None:
-    """The script's traceback should read as it does without torchsan."""
+    """Remove torchsan's frames from the traceback, so that it reads as it does without torchsan."""
     entries, entry = [], error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code

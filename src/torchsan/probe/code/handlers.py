@@ -1,4 +1,4 @@
-"""Whether the script is ready for an error. If so, `--keep-going` must still raise it."""
+"""Tell whether the script would catch an error and go on. If so, `--keep-going` must still raise it."""
 
 import ast
 import contextlib
@@ -50,7 +50,7 @@ def _caught_by(node: ast.AST, error: BaseException) -> list[ast.expr | None]:
 
 
 def _gives_up(block: list[ast.stmt], text: str) -> bool:
-    """It logs the error, say, or recovers only from another one, and then raises or exits."""
+    """Whether an `except` block ends by raising or exiting for the error with this text."""
     for position, statement in enumerate(block):
         if isinstance(statement, ast.If) and (holds := _holds(statement.test, text)) is not None:
             return _gives_up([*(statement.body if holds else statement.orelse), *block[position + 1 :]], text)
@@ -63,7 +63,7 @@ def _gives_up(block: list[ast.stmt], text: str) -> bool:
 
 
 def _holds(test: ast.expr, text: str) -> bool | None:
-    """For a test such as `"out of memory" in str(error)`."""
+    """Evaluate a test such as `"out of memory" in str(error)`. Return None for any other kind of test."""
     match test:
         case ast.Compare(left=ast.Constant(value=str(part)), ops=[ast.In() | ast.NotIn() as operator]):
             return (part.lower() in text.lower()) == isinstance(operator, ast.In)

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class Scene:
     def __init__(self, frames: list[tuple[FrameType, int]]) -> None:
-        """Takes each frame with its instruction, innermost first."""
+        """Take each frame with its instruction, innermost first."""
         self.frames = [(frame, Site(frame.f_code, at)) for frame, at in frames if _owner(frame) is not Owner.TORCHSAN]
 
     @classmethod
@@ -71,7 +71,7 @@ class Scene:
         return self.path_of(self.modules[0]) if self.modules else None
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        """What the user's innermost statement reads, by the user's own names."""
+        """Yield the name and value of each thing that the user's innermost statement reads."""
         if self.site and (frame := self.frame_running(self.site.code)):
             yield from _read_at(self.site, frame)
 
@@ -90,7 +90,7 @@ class Scene:
 
 
 def _read_at(site: Site, frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """Nearest to the instruction first."""
+    """Yield the names and values that the site's statement reads, nearest to the instruction first."""
     for node in source.nodes_around(site):
         yield from source.values_in(node, frame)
         if isinstance(node, ast.stmt) or hasattr(node, "generators"):

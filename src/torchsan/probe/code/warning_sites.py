@@ -1,4 +1,4 @@
-"""A warning names its caller's line. Where that is one of our wrappers, name the line that it would without us."""
+"""Make a warning that would name a line in one of our wrappers name the line that it would without torchsan."""
 
 import sys
 import warnings

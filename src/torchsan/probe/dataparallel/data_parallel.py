@@ -43,7 +43,7 @@ class _Latest:
 
 
 def latest_call() -> ParallelCall | None:
-    """The last to succeed. Its outputs can still make the script fail."""
+    """Return the last DataParallel call that succeeded. Its outputs can still make the script fail."""
     return core.of_episode(_Latest).call
 
 

@@ -32,7 +32,7 @@ class WriteLost:
 
 @dataclass
 class LostWriteRead:
-    """The script reads such an attribute from the module, outside its forward pass."""
+    """The script reads, outside a forward pass, an attribute whose update was lost in a replica."""
 
     module: nn.Module
     name: str
@@ -79,7 +79,7 @@ class LostWrites:
 
 
 class _Tripwire:
-    """Behaves as no descriptor at all, and tells of each read."""
+    """A descriptor that reports each read of an attribute, and otherwise changes nothing."""
 
     def __init__(self, name: str, fallback: Any, listener: LostWrites) -> None:
         self._name, self._fallback, self._listener = name, fallback, listener

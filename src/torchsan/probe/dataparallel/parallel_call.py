@@ -75,7 +75,7 @@ class ParallelCall:
         return next((tensor.size(self.dim) for tensor in arguments.tensors() if tensor.dim() > self.dim), None)
 
     def named_arguments(self) -> Iterator[tuple[str, Any]]:
-        """By the caller's own names, where the call is the user's."""
+        """Yield each argument with a name for it: the caller's own, where the call is the user's."""
         args, kwargs = self.arguments
         call = source.call_at(self.site) if self.site else None
         written = call.args if call and len(call.args) == len(args) else []

@@ -129,7 +129,7 @@ def _throwaway(value: Any, copies: Copies) -> Any:
 
 
 def _is_users_record(value: Any) -> bool:
-    """Tell whether the user's class has built an object whose state is all in its `__dict__`."""
+    """Whether the value is of a class of the user's, and has all its state in its `__dict__`."""
     kind: Any = type(value)
     code = getattr(kind.__init__, "__code__", None)
     is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__") and not hasattr(kind, "__del__")

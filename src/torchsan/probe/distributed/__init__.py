@@ -1,4 +1,4 @@
-"""What a rank does with the others. It goes into the rank's log, and the supervisor compares the logs."""
+"""Write what this rank does with the others into its log. The supervisor compares the ranks' logs."""
 
 import torch.distributed as dist
 

@@ -39,7 +39,7 @@ class _Unawaited:
     def __init__(self) -> None:
         self.calls: weakref.WeakKeyDictionary[dist.Work, tuple[Rank, int]] = weakref.WeakKeyDictionary()
         self.latest: Any = None
-        """Kept alive until the caller has it, so that both are one Python object."""
+        """The latest work handle, kept alive so that the caller gets this same Python object."""
 
 
 def install(patches: Patches, registrations: Registrations) -> None:
@@ -47,11 +47,11 @@ def install(patches: Patches, registrations: Registrations) -> None:
         operator = Operator(name)
         if operator.namespace == "c10d" and operator.packet in OPERATORS:
             # This key is always on, so it needs no mode, no thread state and no virtual GPU.
-            registrations.add(name, BACKEND_SELECT, functools.partial(_tap, operator))
+            registrations.add(name, BACKEND_SELECT, functools.partial(_log_and_run, operator))
     patches.wrap(dist.Work, "wait", _wait)
 
 
-def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+def _log_and_run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     me, arguments = rank.current(), {schema.name: value for schema, value in operator.named(args, kwargs)}
     process_group = dist.ProcessGroup.unbox(arguments["process_group"])
     group = me.group_id(process_group.group_name) if me else None
@@ -78,7 +78,7 @@ def _tap(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _role() -> str:
-    """Whose collective this is, by the frames between it and the user's code."""
+    """Name the part of torch that makes this collective, by the frames between it and the user's code."""
     if isinstance(threading.current_thread(), threading._DummyThread) and not is_in_backward():
         return "callback"  # On another rank the same call may run at once, inside `backward`.
     roles = []

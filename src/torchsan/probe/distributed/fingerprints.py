@@ -17,13 +17,13 @@ Tensors = Sequence[torch.Tensor | None]
 
 
 def fingerprints(tensors: Tensors, *, is_ordered: bool = False) -> list[str]:
-    """Empty for a tensor whose bits cannot be read. This waits for a real GPU."""
+    """Return a digest of each tensor, or "" where its bits cannot be read. This waits for a real GPU."""
     vectors, order = _start(tensors, is_ordered)
     return _digests(len(tensors), order, read_now(vectors))
 
 
 def hand_in_fingerprints(tensors: Tensors, receiver: Callable[[list[str]], object]) -> None:
-    """As `fingerprints`, but those from a real GPU come with the next reading, and so cost no wait of their own."""
+    """Give the receiver each tensor's digest. A real GPU's come with the next reading, to save a wait."""
     vectors, order = _start(tensors, is_ordered=False)
     count = len(tensors)
     if any(map(TensorBase.is_cuda.__get__, vectors)):

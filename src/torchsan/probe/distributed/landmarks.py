@@ -1,4 +1,4 @@
-"""Note the places on a rank's way that tell, after a fault, which branch it took: batches, model calls, backward."""
+"""Log a rank's batches, model calls and backward passes. After a fault they show which branch it took."""
 
 import torch
 
@@ -18,31 +18,31 @@ class Landmarks:
     def on_call(self, call: ModelCall) -> None:
         if call.is_users:
             has_grad = torch.is_grad_enabled()
-            stack = _pass("forward" if has_grad else "forward without gradients")
+            stack = _note_landmark("forward" if has_grad else "forward without gradients")
             if has_grad and core.of_episode(Progress).model is call.module:
                 self.forward = stack
 
     @bus.on(ModelFailed)
     def on_failure(self, failed: ModelFailed) -> None:
         if failed.call.is_users:
-            _pass("error")
+            _note_landmark("error")
 
     @bus.on(Backward)
     def on_backward(self, _: Backward) -> None:
-        self.backward = _pass("backward")
+        self.backward = _note_landmark("backward")
 
     @bus.on(Batch)
     def on_batch(self, batch: Batch) -> None:
         if (me := rank.current()) is not None:
             me.batch_position = batch.position
-            _pass("batch")
+            _note_landmark("batch")
 
     @bus.on(NoBatch)
     def on_no_batch(self, event: NoBatch) -> None:
-        _pass("end of data" if event.is_end else "error")
+        _note_landmark("end of data" if event.is_end else "error")
 
 
-def _pass(kind: str) -> Stack:
+def _note_landmark(kind: str) -> Stack:
     if (me := rank.current()) is None:
         return ()
     me.pass_landmark(kind, stack := user_stack())

@@ -1,4 +1,4 @@
-"""Joining a job, creating groups, and leaving."""
+"""Observe a process as it joins a job, creates groups, and leaves."""
 
 import functools
 import inspect
@@ -60,7 +60,7 @@ def _new_group(on_join: Callable[[], None], original: Callable[..., Any], /, *ar
 
 
 def _join(store: Any, number: int, world: int) -> Rank:
-    """The ranks agree on a name for the job through their store, which torchrun keeps across restarts."""
+    """Start this rank's log. The ranks agree on the job's name in their store, which torchrun keeps across restarts."""
     generation = store.add(f"torchsan/joins/{world}/{number}", 1)
     job = store.compare_set(f"torchsan/job/{world}/{generation}", "", os.urandom(8).hex()).decode()
     log = RankWriter(core.current.options.run)

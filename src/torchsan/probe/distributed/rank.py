@@ -1,4 +1,4 @@
-"""This process as a rank: its log, and the way that it has come since its last collective."""
+"""This process as a rank: its log, and the landmarks that it has passed since its last collective."""
 
 import ast
 import functools
@@ -24,7 +24,7 @@ class Rank:
         self.number, self.world, self.store = number, world, store
         self.lock = threading.RLock()
         self.group_locks: list[threading.RLock] = []
-        """So that two threads' calls stand in the log in the order in which they are made."""
+        """One lock for each group, so that two threads' calls are logged in the order in which they are made."""
         self.batch_position = 0
         self.has_helper_threads = False
         self._log = log
@@ -64,7 +64,7 @@ class Rank:
         self._landmarks.append((kind, stack))
 
     def issue(self, group: int, operation: str, terms: str, *, is_blocking: bool, **more: Any) -> int:
-        """Returns the call's number, by which a later wait names it."""
+        """Log a collective, send or recv. Return its number, by which a later wait names it."""
         counters, key = _loop_variables()
         with self.lock:
             stack, progress = self.stack_id(user_stack()), [self.batch_position, *counters]
@@ -98,7 +98,7 @@ class Membership:
 
 
 def current() -> Rank | None:
-    """None outside `init_process_group` and `destroy_process_group`, and in a forked child."""
+    """Return this process's rank: None outside a process group, and in a forked child."""
     return core.current.state[Membership].rank
 
 
@@ -121,7 +121,7 @@ def _loop_variables() -> tuple[list[int], str]:
 
 @functools.lru_cache(maxsize=4096)
 def _masked_key(key: str, secrets: KnownValues) -> str:
-    """Ranks are compared by their keys, so a masked one ends in its outline."""
+    """Mask the secrets in a loop's key. Ranks are compared by their keys, so a masked one ends in its outline."""
     if (masked := secrets.mask(key)) == key:
         return key[:MOST_KEY_CHARACTERS]
     return f"{masked[:MOST_KEY_CHARACTERS]}#{outline(key).replace(' ', '')}"

@@ -1,4 +1,4 @@
-"""Fingerprints of what the ranks should agree on. They go through the log, so no collective is added."""
+"""Log fingerprints of the weights, gradients and batches that ranks should agree on. No collective is added."""
 
 import functools
 import weakref
@@ -84,7 +84,7 @@ class Replicas:
         self._shares_activations = self._chose_to_differ = False
 
     def _new_name(self, stack: Stack, kind: str) -> str:
-        """The same on every rank, even if some rank has models of its own."""
+        """Return a name for a model or optimizer that is the same on every rank, even if some have more models."""
         place = rank.current(), kind, stack[0].line if stack else 0
         self._names[place] += 1
         return f"{kind}:{place[2]}:{self._names[place]}"
@@ -191,7 +191,7 @@ class Replicas:
         )
 
     def _replicated(self, model: Wrapped, parameters: list[torch.Tensor]) -> list[torch.Tensor]:
-        """What lies outside the wrapped module is a shard if the script exchanges activations, else a replica too."""
+        """Keep the replicated parameters. Those outside the wrapper are shards if ranks exchange activations."""
         module = model.module()
         inside = set(map(id, module.parameters())) if module is not None else set()
         elsewhere = {key for other in self.wrapped.values() if other is not model for key in other.synchronised}
@@ -200,14 +200,14 @@ class Replicas:
 
 
 def _outside_of(model: Wrapped | None, stack: Stack) -> Stack:
-    """The call of the model's method, not the line within it that calls a layer."""
+    """Cut the stack back to the call of the model's method, dropping the lines within the model."""
     methods = model.methods if model else set()
     inside = [position for position, site in enumerate(stack[:-1]) if site.code in methods]
     return stack[inside[-1] + 1 :] if inside else stack
 
 
 def _plain(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Not DTensors and their like, which are sharded or hide their data."""
+    """Leave out DTensors and their like, which are sharded or hide their data."""
     return [tensor for tensor in tensors if type(tensor) in PLAIN_TYPES]
 
 

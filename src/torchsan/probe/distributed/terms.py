@@ -33,7 +33,7 @@ OPERATORS: dict[str, tuple[str, tuple[str, ...]]] = {
 
 
 def terms_of(packet: str, arguments: dict[str, Any]) -> str:
-    """Such as "float32[4, 8], SUM, root 0"."""
+    """Describe what the ranks must agree on in a call, as in "float32[4, 8], SUM, root 0"."""
     name, sized = OPERATORS[packet]
     described = list(map(_describe, tensors_among(arguments[argument] for argument in sized)))
     parts = described[:1] if len(set(described)) == 1 else described

@@ -22,7 +22,7 @@ class Fault:
 
     @property
     def is_beyond_recovery(self) -> bool:
-        """After a device-side assert every CUDA call fails, so it counts even if the script catches it."""
+        """Whether the error counts even if it is caught: after a device-side assert every CUDA call fails."""
         return DEVICE_ASSERT in str(self.error)
 
 
@@ -43,7 +43,7 @@ def report_fault(fault: Fault) -> bool:
 class MixedDevices(Fault):
     operation: str
     operands: list[torch.Tensor]
-    """Those that had to agree."""
+    """The operands that had to be on one device."""
 
 
 @dataclass(eq=False)
@@ -63,7 +63,7 @@ class WrongGenerator(Fault):
     expected: str
     found: str
     created: Stack
-    """Empty if a library made it."""
+    """Where the generator was created. Empty if a library made it."""
     default_device_set: Stack
 
 
@@ -143,7 +143,7 @@ class DeviceAssert(Fault):
     """What the operand's elements are to the operation: "index", "label", "probability" and so on."""
     tensor: torch.Tensor
     position: tuple[int, ...]
-    """Of the first element that is out of range."""
+    """The index of the first element that is out of range."""
     count: int
     least: float
     most: float
@@ -155,7 +155,7 @@ class DeviceAssert(Fault):
 
 @dataclass(eq=False)
 class AnonymousAssert(Fault):
-    """From a real GPU, which tells neither the operation nor the value."""
+    """A device-side assert on a real GPU, which names neither the operation nor the value."""
 
 
 @dataclass(eq=False)

@@ -21,7 +21,7 @@ class Batch:
 
     batch: Any
     position: int
-    """In its epoch, from 1."""
+    """The batch's number in its epoch, from 1."""
 
 
 @dataclass(slots=True)

@@ -1,4 +1,4 @@
-"""What the probe and the virtual GPUs see, errors apart."""
+"""Events about the program that are neither errors nor part of the training loop."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,7 +63,7 @@ class NonLeafGradientRead:
 
 @dataclass
 class ModuleReturn:
-    """Only for calls during which a GPU's values were written into CPU memory."""
+    """A module has returned, and during its call a GPU's values were written into CPU memory."""
 
     module: nn.Module
     inputs: list[torch.Tensor]
@@ -85,7 +85,7 @@ class CompileSkipped:
 
 @dataclass
 class StoodIn:
-    """For a library that needs a real GPU."""
+    """torchsan has put a stand-in in the place of a library that needs a real GPU."""
 
     name: str
     instead: str

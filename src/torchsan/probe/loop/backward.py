@@ -26,7 +26,7 @@ from torchsan.probe.patches import Patches
 
 NOT_A_SCALAR = "grad can be implicitly created only for scalar outputs"
 MOST_PASSES_IN_STEP = 64
-"""The schedule moves on by then, even if no optimizer steps."""
+"""After this many backward passes the schedule moves on, even if no optimizer steps."""
 
 
 def install(patches: Patches) -> None:

@@ -29,12 +29,12 @@ class Tape(Protocol):
     """The slot for the one observer that must surround calls, and so cannot make do with events."""
 
     def record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None: ...
-    def call_with_care(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any: ...
+    def call_special(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any: ...
     def on_error(self, error: Exception, arguments: object) -> None: ...
 
 
 class FunctionMode(TorchFunctionMode):
-    """One for each thread."""
+    """Passes each call into torch to the tape, and publishes calls of losses. Each thread has its own."""
 
     def __init__(self, tape: Tape | None = None) -> None:
         self.tape: Any = tape
@@ -50,7 +50,7 @@ class FunctionMode(TorchFunctionMode):
         if tape is None or not traits.is_taped:
             result = function(*args, **kwargs)
         elif not traits.is_plain:
-            result = tape.call_with_care(function, traits, args, kwargs)
+            result = tape.call_special(function, traits, args, kwargs)
         else:
             try:
                 result = function(*args, **kwargs)
@@ -64,7 +64,7 @@ class FunctionMode(TorchFunctionMode):
 
 
 class MainMode:
-    """The mode of the thread that begins an episode."""
+    """Owns the function mode of the thread that begins an episode."""
 
     def __init__(self) -> None:
         self.mode = FunctionMode()
@@ -114,7 +114,7 @@ def resume(mode: FunctionMode) -> None:
 
 
 def install(patches: Patches) -> None:
-    """Call it after those that listen to `Exit` and need the tape then."""
+    """Start the mode. Call this after attaching the listeners that need the tape at `Exit`."""
     bus.attach(MainMode)
     patches.wrap(torch.Tensor, "backward", unwatched)
     for name in "unscale_", "update":

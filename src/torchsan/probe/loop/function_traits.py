@@ -19,7 +19,7 @@ READS = {"item", "__bool__", "__float__", "__format__", "__repr__"}
 TESTS = {"isnan", "isinf", "isfinite"}
 WRITING_OPERATORS = {f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod")}
 LOSS_ENDINGS = ("loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
-"""Of the names of torch's own losses."""
+"""How the names of torch's own losses end."""
 CHANGE_NO_VALUE = {"requires_grad_", "detach_"}
 
 
@@ -27,13 +27,13 @@ class Traits(NamedTuple):
     name: str
     is_taped: bool = True
     is_plain: bool = False
-    """Taped, and none of the following."""
+    """The function is taped, and needs none of the special treatment below."""
     writes: bool = False
-    """Into its first argument."""
+    """The function writes into its first argument."""
     is_method: bool = False
     is_random: bool = False
     is_entry: bool = False
-    """It brings in data from outside torch."""
+    """The function brings in data from outside torch."""
     is_read: bool = False
     is_test: bool = False
     is_loss: bool = False
@@ -70,7 +70,7 @@ def _of_property(name: str, access: str) -> Traits:
 
 
 def _draws(function: Any, name: str) -> bool:
-    """One that is written in Python may draw if it names an operator that does."""
+    """Whether the function may draw random numbers. A Python function may if it names an operator that does."""
     called = function.__code__.co_names if isinstance(function, FunctionType) else ()
     return any(map(_is_random_operator, (name, *called)))
 

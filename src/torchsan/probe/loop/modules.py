@@ -1,4 +1,4 @@
-"""What is assigned to modules, and what is loaded into them."""
+"""Observe assignments to modules' attributes, and loads of their state."""
 
 import sys
 import weakref

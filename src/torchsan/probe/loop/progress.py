@@ -34,7 +34,7 @@ thread = _Thread()
 
 
 class Progress:
-    """One episode's."""
+    """One episode's phase and model, and its schedule of sampled steps."""
 
     def __init__(self) -> None:
         self.phase = Phase.DATA
@@ -48,7 +48,7 @@ class Progress:
 
     @property
     def model(self) -> nn.Module | None:
-        """The latest with parameters that was called with gradients enabled."""
+        """The latest module with parameters that was called with gradients enabled."""
         return self._model()
 
     @model.setter

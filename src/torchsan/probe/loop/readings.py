@@ -16,20 +16,19 @@ Receiver = Callable[[list[float]], object]
 
 
 class Readings:
-    """One episode's. What is handed in is read before the next update, or when an observer cannot wait."""
+    """Collects device values, and reads them before the next update or when an observer cannot wait."""
 
     def __init__(self) -> None:
         self._pending: list[tuple[Sequence[Tensor], Receiver]] = []
 
     def hand_in(self, vectors: Sequence[Tensor], receiver: Receiver) -> None:
-        """The receiver will get the elements of all these floating-point vectors, in order."""
+        """Queue floating-point vectors for the next reading, which gives the receiver their elements in order."""
         self._pending.append((vectors, receiver))
 
     @bus.on(BeforeUpdate)
     def read(self, _: object = None) -> None:
-        if self._pending and not (
-            dispatch_mode_count() or bus.is_muted()
-        ):  # The script's mode would see our operators.
+        """Read what is pending, unless a dispatch mode of the script's would see our operators."""
+        if self._pending and not (dispatch_mode_count() or bus.is_muted()):
             pending, self._pending = self._pending, []
             with no_torch_function():
                 values = iter(read_now([vector for vectors, _ in pending for vector in vectors]))
