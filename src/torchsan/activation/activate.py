@@ -62,6 +62,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
     children.install(patches, uncaught)
     finding_log.install()
     bus.attach(Readings)
+    probe.after_fork.append(lambda: probe.episode.state[Readings].discard())
     if checks:
         check_runner.install(patches, checks)
         coverage.install()

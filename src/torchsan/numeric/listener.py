@@ -43,6 +43,10 @@ class NumericListener:
         self._script.after_backward()
         weight_edits.forget()
 
+    def after_fork(self) -> None:
+        self._watch.after_fork()
+        self._script.after_backward()
+
     @bus.on(BackwardEnded)
     def after_backward(self, ended: BackwardEnded) -> None:
         self._safely(self._watch.after_backward, ended.backward.outputs, ended.backward.seeds)

@@ -79,6 +79,7 @@ class Watch:
         self.loss_scale: Tensor | None = None
         self.backward_count = 0
         self._backward_count_at_update = self._skips = 0
+        self._backward_count_at_fork: int | None = None
         self._were_gradients_cleared = False
         self._about_to_spoil: NonFinite | None = None
         self._readings = core.of_episode(Readings)
@@ -162,6 +163,11 @@ class Watch:
             if unread.is_sampled and self.suspicion is None:
                 self.look_at_weights(unread.site)
 
+    def after_fork(self) -> None:
+        """Leave the parent's passes to the parent. A child, such as a DataLoader's worker, cannot read its GPU."""
+        self._unread = self._unread_bytes = 0
+        self._backward_count_at_fork = self.backward_count
+
     def forget(self) -> None:
         """Drop every reference to the script's tensors."""
         self.judge_unread()
@@ -211,6 +217,8 @@ class Watch:
             self.publish_first(self._found(self.suspect(Harm.WEIGHT, [], site), self.search.of_weight(weight)))
 
     def at_exit(self) -> None:
+        if self._backward_count_at_fork == self.backward_count:  # A forked child that has not trained.
+            return
         self._read_layers(None, self.step)
         if (suspicion := self.suspicion) is not None and self._skips >= min(SKIPS_AT_EXIT, self.backward_count) > 1:
             # A short run may end before GradScaler has found its scale. Then the unscaled gradients are finite.

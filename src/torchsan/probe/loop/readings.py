@@ -25,6 +25,10 @@ class Readings:
         """Queue floating-point vectors for the next reading, which gives the receiver their elements in order."""
         self._pending.append((vectors, receiver))
 
+    def discard(self) -> None:
+        """Drop what is pending. A forked child does: it cannot read its parent's GPU, and the parent will."""
+        self._pending = []
+
     @bus.on(BeforeUpdate)
     def read(self, _: object = None) -> None:
         """Read what is pending, unless a dispatch mode of the script's would see our operators."""
