@@ -27,6 +27,17 @@ def tensors_among(arguments: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
+def leaves_of(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors that a backward pass from these outputs gives gradients to."""
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    seen: dict[Any, None] = {}
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen[node] = None
+            waiting += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if node.name().endswith("AccumulateGrad")]
+
+
 def same_values(one: Any, other: Any) -> bool:
     """Whether two nested values are equal. A moved or cast copy of a tensor counts as equal."""
     ones, others = tree_leaves(one), tree_leaves(other)

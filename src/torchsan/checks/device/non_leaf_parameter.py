@@ -12,6 +12,7 @@ from torchsan.findings.rules.device import NON_LEAF_PARAMETER
 from torchsan.probe.events.faults import ParametersRejected
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit, NonLeafGradientRead, TensorAssigned
+from torchsan.probe.loop.optimizers import parameters_of
 from torchsan.probe.tensors.origins import How, origin_of
 
 
@@ -56,7 +57,7 @@ class NonLeafParameters:
     def _if_untrained(self, name: str, held: weakref.ref[torch.Tensor]) -> Finding | None:
         tensor = held()
         leaf = None if tensor is None else leaf_behind_copy(tensor)
-        trained = (p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"])
+        trained = parameters_of(*self._optimizers)
         if tensor is None or leaf is None or leaf.grad is None or any(p is leaf or p is tensor for p in trained):
             return None
         return _finding(tensor, f"`{name}` is missing from `parameters()` and is never trained", None)

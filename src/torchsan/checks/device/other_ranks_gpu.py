@@ -8,6 +8,7 @@ from torchsan.findings.rules.device import LOADED_ONTO_OTHER_GPU
 from torchsan.probe.code.frames import Site
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Collective, Exit, LoadedOntoGpu
+from torchsan.probe.loop.optimizers import parameters_of
 
 
 class OtherRanksGpu:
@@ -29,8 +30,7 @@ class OtherRanksGpu:
     def went_on(self, event: Step | Exit) -> Finding | None:
         """Report a load onto another GPU, now that a step or a collective has shown which are the rank's own."""
         if self._loads and isinstance(event, Step):
-            groups = event.optimizer.param_groups
-            self._own.update(p.get_device() for group in groups for p in group["params"] if p.is_cuda)
+            self._own.update(p.get_device() for p in parameters_of(event.optimizer) if p.is_cuda)
         while self._loads and self._own:
             (index, site), is_received = self._loads.popitem()
             if index not in self._own:

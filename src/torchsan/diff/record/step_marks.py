@@ -15,7 +15,6 @@ from torchsan.compat.internals import TensorBase, loss_scale_of
 from torchsan.diff.record.fingerprints import mark, mark_of_data, readable
 from torchsan.diff.record.op_location import user_site
 from torchsan.diff.record.recorder import OpRecorder
-from torchsan.diff.record.updates import leaves_of
 from torchsan.diff.reference.op_call import widened
 from torchsan.probe import bus
 from torchsan.probe.events.loop import (
@@ -32,7 +31,7 @@ from torchsan.probe.events.loop import (
     StepCalled,
 )
 from torchsan.probe.loop.optimizers import parameters_of
-from torchsan.probe.values import tensors_in
+from torchsan.probe.values import leaves_of, tensors_in
 from torchsan.recordings import MarkKind, Phase
 
 PHASES = {

@@ -5,7 +5,7 @@ gradient, and such elements count for nothing.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -87,17 +87,6 @@ class Updates:
         for one in before:
             self._norms[one.weight] = _norm(one.weight)
         return now / then - 1 if then and math.isfinite(now / then) else 0.0
-
-
-def leaves_of(outputs: Iterable[Tensor]) -> list[Tensor]:
-    """The tensors that a backward pass from these gives gradients to."""
-    waiting: list[Any] = [output.grad_fn for output in outputs]
-    seen: dict[Any, None] = {}
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen[node] = None
-            waiting += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
 
 
 def _part(group: list[Before], place: int, position: int) -> Part:

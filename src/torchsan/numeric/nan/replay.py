@@ -23,6 +23,7 @@ from torchsan.probe import bus
 from torchsan.probe.code.frames import Owner, Site, outward, owner_of
 from torchsan.probe.code.module_paths import describe_module
 from torchsan.probe.tensors.origins import storage_of
+from torchsan.probe.values import leaves_of
 from torchsan.virtual.machine.thread_state import placed
 
 
@@ -78,7 +79,7 @@ class Replay:
     def source_in_backward(self, outputs: Sequence[Value], seeds: Any, spoiled: Sequence[Tensor]) -> NanSource | None:
         """Replay the backward pass, and return the source of what spoils the gradients (of `spoiled`, if any)."""
         roots = [self.resolve(value) for value in outputs]
-        leaves = _leaves_behind(roots)
+        leaves = leaves_of(roots)
         self.mode.latest = None
         try:
             with self.mode:
@@ -213,14 +214,3 @@ def no_trace_left() -> Iterator[None]:
             stack.enter_context(context)
         stack.callback(call_state.randomness().restore)
         yield
-
-
-def _leaves_behind(roots: Sequence[Tensor]) -> list[Tensor]:
-    waiting: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(waiting)
-    for node in waiting:
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                waiting.append(earlier)
-    return [node.variable for node in waiting if node.name().endswith("AccumulateGrad")]

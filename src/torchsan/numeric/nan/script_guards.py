@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Site
+from torchsan.probe.code.handlers import ENDINGS
 
 TESTS = re.compile(r"is_?(nan|inf|finite)|^nan_to_num|^nan(mean|sum|median)$")
 ABOUT_NAN = re.compile(
@@ -37,7 +38,7 @@ def _is_stopping_test(node: ast.AST) -> bool:
 
 
 def _stops(node: ast.AST) -> bool:
-    is_exit = isinstance(node, ast.Call) and source.called_name(node) in ("exit", "_exit", "quit")
+    is_exit = isinstance(node, ast.Call) and source.called_name(node) in ENDINGS
     return is_exit or isinstance(node, ast.Raise | ast.Break)
 
 
