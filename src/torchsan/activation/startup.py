@@ -1,12 +1,10 @@
 """What every Python process of the command does as it starts. Standard library only, and cheap."""
 
-import functools
 import gc
 import os
 import sys
 from types import ModuleType
 
-from torchsan.activation.torchrun import TORCHRUN_AGENT, log_deaths
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
 from torchsan.imports import AfterImport
@@ -35,16 +33,17 @@ def start() -> None:
 
     def on_torch(torch: ModuleType) -> None:
         if not hasattr(torch, "_C"):
-            return _report_namesake(log, torch)
+            return _report_hidden_torch(log, torch)
         log.write(Kind.TORCH_IMPORTED, version=str(getattr(torch, "__version__", "")))
         _show_crashes()
         was_collecting = gc.isenabled()
         gc.disable()  # What is made here lives as long as the process, and a full collection takes 0.1 s.
         try:
-            from torchsan.activation import first_batch
+            from torchsan.activation import first_batch, torchrun
             from torchsan.activation.activate import activate
 
             probe = activate(options, log, uncaught)
+            torchrun.install(probe)
             if options.keeper is not None:
                 first_batch.install(probe)
         except Exception as error:
@@ -53,19 +52,19 @@ def start() -> None:
             if was_collecting:
                 gc.enable()
 
-    AfterImport({"torch": on_torch, TORCHRUN_AGENT: functools.partial(log_deaths, log)}).install()
+    AfterImport({"torch": on_torch}).install()
 
 
 def _show_crashes() -> None:
-    """A segfault leaves no traceback of its own."""
+    """Turn on `faulthandler`, so that a segfault prints a traceback."""
     import faulthandler
 
     if not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)
 
 
-def _report_namesake(log: EventWriter, module: ModuleType) -> None:
-    """For a file or folder of the user's that Python has taken for torch."""
+def _report_hidden_torch(log: EventWriter, module: ModuleType) -> None:
+    """Log that a file or folder of the user's hides the installed torch."""
     place = next(iter(getattr(module, "__path__", ())), module.__file__)
     message = f"`import torch` found {place}, which hides the installed torch"
     log.write(Kind.PROBLEM, outcome="nothing-observed", message=message, fix=f"rename {place}")

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torchsan.compat.internals import base_of
 from torchsan.findings import Finding, Label, Rule
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Site, Stack
@@ -31,11 +32,7 @@ def finding(
 ) -> Finding:
     """Build a finding that shows at the scene's line. That line is also the cause, where no other is known."""
     surfaced = label(scene.site, symptom)
-    return Finding(rule, message, cause or surfaced, fix, symptom=surfaced, module=running_module(scene), **more)
-
-
-def running_module(scene: Scene) -> str | None:
-    return scene.path_of(scene.modules[0]) if scene.modules else None
+    return Finding(rule, message, cause or surfaced, fix, symptom=surfaced, module=scene.module_path, **more)
 
 
 def device_name(index: int) -> str:
@@ -55,7 +52,7 @@ def name_of(tensor: torch.Tensor, scene: Scene) -> str:
     name = scene.name_of(tensor)
     for module in scene.modules[:1] if name is None else ():
         owned = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items())
-        wanted = tensor if tensor._base is None else tensor._base
+        wanted = tensor if (base := base_of(tensor)) is None else base
         name = next(
             (f"{type(module).__name__}.{key}" for key, value in owned if value is tensor or value is wanted), None
         )

@@ -1,11 +1,13 @@
 """Names for the private parts of tensors, modules and autograd."""
 
 from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from types import CodeType
 from typing import Any
 
 import torch
 from torch.utils import _device, _pytree
+from torch.utils.data._utils import fetch
 
 C: Any = torch._C
 TensorBase: Any = C.TensorBase
@@ -17,6 +19,31 @@ is_transformed: Callable[[torch.Tensor], bool] = C._functorch.is_functorch_wrapp
 tree_leaves: Callable[..., list[Any]] = _pytree.tree_leaves
 device_constructors: Callable[[], set[Any]] = _device._device_constructors
 
+foreach_norm: Callable[..., Any] = torch._foreach_norm
+schemas_named: Callable[[str], list[Any]] = C._jit_get_schemas_for_operator
+BatchNorm: type = torch.nn.modules.batchnorm._BatchNorm
+BATCH_FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+pickling_helpers: Any = torch._utils
+
+# Getters that run in C, so that a hot path gains no Python call.
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = attrgetter("_base")
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+own_forward_hooks: Callable[[torch.nn.Module], tuple[Any, Any]] = attrgetter("_forward_pre_hooks", "_forward_hooks")
+index_sampler_property: Callable[[type], Any] = attrgetter("_index_sampler")
+schema_of_overload: Callable[[Any], Any] = attrgetter("_schema")
+entry_of_overload: Callable[[Any], Callable[..., Any]] = attrgetter("_op")
+number_of_node: Callable[[Any], int] = methodcaller("_sequence_nr")
+
+# Keys in a module's `__dict__`.
+CHILDREN_KEY, REPLICA_KEY = "_modules", "_is_replica"
+MODULE_TABLES = "_parameters", "_buffers", CHILDREN_KEY
+
+# The functions of torch by which a frame is recognised.
+WORKER_LOOP, RECEIVE_OBJECT = "_worker_loop", "_tensor_to_object"
+DDP_SYNC_BUFFERS, DDP_PRE_FORWARD = "_sync_buffers", "_pre_forward"
 ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE: CodeType = torch.nn.Module._call_impl.__code__
 STEP_WRAPPER_CODE: CodeType = next(
@@ -27,7 +54,7 @@ STEP_WRAPPER_CODE: CodeType = next(
 
 
 def tree_map(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    """torch's own leaves a reference cycle behind, which keeps the leaves alive until the next collection."""
+    """Map a function over a tree's leaves. torch's own version leaves a reference cycle that keeps them alive."""
     node = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(tree))
     if node is None or (is_leaf and is_leaf(tree)):
         return function(tree)
@@ -58,7 +85,7 @@ def contents_of(wrapper: Any) -> list[torch.Tensor]:
 
 
 def default_device() -> torch.device | None:
-    """`torch.get_default_device()` calls a factory, and so cannot be used inside one."""
+    """Return the default device. `torch.get_default_device()` calls a factory, so a factory cannot use it."""
     for position in reversed(range(C._len_torch_function_stack())):
         if isinstance(mode := C._get_function_stack_at(position), _device.DeviceContext):
             return mode.device
@@ -71,13 +98,17 @@ def treat_as_builtin(function: Any, operator: str) -> None:
 
 
 def script_as(stand_in: Any, original: Any) -> None:
-    """As `treat_as_builtin`, if TorchScript knows the original."""
+    """Let TorchScript compile a stand-in as the original's operator, if it knows one."""
     if operator := torch.jit._builtins._find_builtin(original):
         treat_as_builtin(stand_in, operator)
 
 
 def is_inside_torchscript() -> bool:
     return bool(C._profiler.symbolize_tracebacks([C._profiler.gather_traceback(False, True, False)])[0])
+
+
+def import_compiler() -> None:
+    import torch._dynamo  # noqa: F401
 
 
 def is_in_backward() -> bool:
@@ -104,24 +135,24 @@ def batches_yielded(iterator: Any) -> int:
 
 
 def loss_scale_of(scaler: Any) -> torch.Tensor | None:
-    """Without the wait that `get_scale` costs."""
+    """Return a GradScaler's scale as a tensor, without the wait that `get_scale` costs."""
     return getattr(scaler, "_scale", None)
 
 
 def has_parts(module: torch.nn.Module) -> bool:
-    """Whether it has parameters or submodules of its own. Quicker than asking for them."""
+    """Whether the module has parameters or submodules of its own. This is quicker than listing them."""
     state = vars(module)
     return bool(state.get("_modules") or state.get("_parameters"))
 
 
 def shapes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Of the plain, dense tensors among them, unseen by any mode."""
+    """Return the shapes of the plain, dense tensors among the values, unseen by any mode."""
     with no_torch_function():
         return tuple([each.shape for each in values if type(each) is torch.Tensor and not each.is_nested])
 
 
 def is_replica(module: torch.nn.Module) -> bool:
-    return "_is_replica" in vars(module)
+    return REPLICA_KEY in vars(module)
 
 
 def is_buffer(module: torch.nn.Module, name: str) -> bool:
@@ -138,7 +169,7 @@ def plain_attributes(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def leaf_behind_copy(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The leaf, if this tensor is nothing but a chain of copies of it."""
+    """Return the leaf of which this tensor is only a copy, or a copy of a copy."""
     node: Any = tensor.grad_fn
     while node is not None and node.name() == "ToCopyBackward0":
         node = node.next_functions[0][0]

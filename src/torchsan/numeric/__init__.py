@@ -1,4 +1,4 @@
-"""The watch for NaN and exploding scale. Read `watch`, then `recorder`, `replay` and `inspector`."""
+"""Watch for NaN and exploding scale. Read `watch`, then `tape.recorder`, `nan.search` and `nan.replay`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan.compat.internals import pickling_helpers
 from torchsan.numeric import inputs
 from torchsan.numeric.listener import NumericListener
 from torchsan.numeric.nan import batches
@@ -17,9 +18,10 @@ from torchsan.probe.patches import Patches
 
 def install(patches: Patches) -> None:
     bus.attach(NumericListener)
+    core.current.after_fork.append(lambda: core.of_episode(NumericListener).after_fork())
     for part in module_calls, batches, inputs:
         part.install(patches)
-    patches.wrap(torch._utils, "_rebuild_tensor", _unpickle)
+    patches.wrap(pickling_helpers, "_rebuild_tensor", _unpickle)
     patches.wrap(torch.utils, "swap_tensors", _swap_tensors)
 
 

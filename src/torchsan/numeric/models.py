@@ -1,17 +1,17 @@
-"""The outermost modules that the script calls: their names for things, and their buffers."""
+"""Keep track of the outermost modules that the script calls: the paths within them, and their buffers."""
 
 import weakref
 from collections.abc import Iterator
 
 from torch import Tensor, nn
 
-from torchsan.compat.internals import no_torch_function
+from torchsan.compat.internals import no_torch_function, own_buffers, own_parameters, version_of
 from torchsan.numeric.measure import MEASURED, non_finite
+from torchsan.probe.code.module_paths import paths_in
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
-from torchsan.probe.loop.modules import without_wrappers
 
 ALWAYS_READ = 1 << 14
-"""Batch normalisation changes its statistics without counting a version. Larger buffers are read only if changed."""
+"""Buffers up to this size are read even if their version is unchanged, as BatchNorm's statistics leave it so."""
 
 
 class Models:
@@ -45,7 +45,7 @@ class Models:
         buffers: list[Tensor] = []
         for slot, reference in list(self._slots.items()):
             module = reference()
-            if module is None or (buffer := module._buffers.get(slot[1])) is None:
+            if module is None or (buffer := own_buffers(module).get(slot[1])) is None:
                 del self._slots[slot]
             elif buffer.numel() <= ALWAYS_READ or self._has_changed(slot, buffer):
                 buffers.append(buffer)
@@ -55,41 +55,34 @@ class Models:
         for _, module, name in self.holders_of(buffer):
             self._slots.pop((id(module), name), None)
 
-    def name_of(self, module: nn.Module) -> str:
-        """Such as "blocks.0", or the class for an outermost one."""
-        paths = (path for path, each in self._named_modules() if each is module)
-        return max(paths, key=len, default="") or type(module).__name__
-
     def path_of(self, module: nn.Module) -> str:
-        name, kind = self.name_of(module), type(module).__name__
-        return f"`{kind}`" if name == kind else f"`{name}` ({kind})"
+        """Return the module's longest path, such as "blocks.0". An outermost module has an empty one."""
+        return max((path for path, each in self._named_modules() if each is module), key=len, default="")
 
     def holders_of(self, tensor: Tensor) -> Iterator[tuple[str, nn.Module, str]]:
-        """Each module that holds it, between the tensor's full name and its own."""
+        """Yield the tensor's full name, the module and the attribute's name, for each module that holds it."""
         for path, module in sorted(self._named_modules(), key=lambda named: -len(named[0])):
-            for name, held in (*module._parameters.items(), *module._buffers.items()):
+            for name, held in (*own_parameters(module).items(), *own_buffers(module).items()):
                 if held is tensor:
                     yield f"{path}.{name}" if path else name, module, name
 
     def _named_modules(self) -> Iterator[tuple[str, nn.Module]]:
         for root in list(self._roots.values()):
-            for wrapped_path, module in root.named_modules():
-                path = without_wrappers(wrapped_path)
-                yield f"Sequential.{path}" if path[:1].isdigit() else path, module
+            yield from paths_in(root, unwrap=True)
 
     def _watch_buffers(self, root: nn.Module) -> None:
-        """One that is non-finite from the start is a mask, or a best value so far."""
+        """Watch the model's buffers. Skip those that are non-finite from the start: masks, or best values so far."""
         with no_torch_function():
             slots = [
                 (module, name, buffer)
                 for module in root.modules()
-                for name, buffer in module._buffers.items()
+                for name, buffer in own_buffers(module).items()
                 if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.dtype in MEASURED
             ]
         deliberate = set(map(id, non_finite([buffer for _, _, buffer in slots])))
         self._slots |= {(id(module), name): weakref.ref(module) for module, name, b in slots if id(b) not in deliberate}
 
     def _has_changed(self, slot: tuple[int, str], buffer: Tensor) -> bool:
-        version = id(buffer), 0 if buffer.is_inference() else buffer._version
+        version = id(buffer), 0 if buffer.is_inference() else version_of(buffer)
         has_changed, self._versions[slot] = self._versions.get(slot) != version, version
         return has_changed

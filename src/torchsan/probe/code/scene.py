@@ -9,8 +9,10 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import nn
 
+from torchsan.compat.internals import CHILDREN_KEY
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Owner, Site, Stack, best_sites, live_frames, outward, owner_of
+from torchsan.probe.code.module_paths import describe_module, paths_in
 from torchsan.probe.values import tensors_in
 
 T = TypeVar("T")
@@ -18,7 +20,7 @@ T = TypeVar("T")
 
 class Scene:
     def __init__(self, frames: list[tuple[FrameType, int]]) -> None:
-        """Takes each frame with its instruction, innermost first."""
+        """Take each frame with its instruction, innermost first."""
         self.frames = [(frame, Site(frame.f_code, at)) for frame, at in frames if _owner(frame) is not Owner.TORCHSAN]
 
     @classmethod
@@ -56,19 +58,20 @@ class Scene:
 
     @functools.cached_property
     def modules(self) -> list[nn.Module]:
-        return [module for module in self.selves(nn.Module) if "_modules" in vars(module)]
+        return [module for module in self.selves(nn.Module) if CHILDREN_KEY in vars(module)]
 
     def path_of(self, module: nn.Module) -> str:
-        """Such as "`blocks.0` (Coupling)", from the outermost running module that holds it."""
-        for root in reversed(self.modules):
-            for path, candidate in root.named_modules():
-                if candidate is module and path:
-                    path = f"{type(root).__name__}.{path}" if path[0].isdigit() else path
-                    return f"`{path}` ({type(module).__name__})"
-        return f"`{type(module).__name__}`"
+        """Describe a module by its path in the outermost running module that holds it."""
+        paths = (path for root in reversed(self.modules) for path, each in paths_in(root) if each is module)
+        return describe_module(module, next(filter(None, paths), ""))
+
+    @property
+    def module_path(self) -> str | None:
+        """The innermost running module, as `path_of` describes it."""
+        return self.path_of(self.modules[0]) if self.modules else None
 
     def named_values(self) -> Iterator[tuple[str, Any]]:
-        """What the user's innermost statement reads, by the user's own names."""
+        """Yield the name and value of each thing that the user's innermost statement reads."""
         if self.site and (frame := self.frame_running(self.site.code)):
             yield from _read_at(self.site, frame)
 
@@ -87,7 +90,7 @@ class Scene:
 
 
 def _read_at(site: Site, frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """Nearest to the instruction first."""
+    """Yield the names and values that the site's statement reads, nearest to the instruction first."""
     for node in source.nodes_around(site):
         yield from source.values_in(node, frame)
         if isinstance(node, ast.stmt) or hasattr(node, "generators"):

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchsan.compat.internals import MODULE_CALL_CODE
+from torchsan.compat.internals import MODULE_CALL_CODE, MODULE_TABLES
 from torchsan.probe import bus
 from torchsan.probe.code.frames import Site, outward, user_caller
 from torchsan.probe.dataparallel.parallel_call import ParallelCall, ReplicasReturned
@@ -32,7 +32,7 @@ class WriteLost:
 
 @dataclass
 class LostWriteRead:
-    """The script reads such an attribute from the module, outside its forward pass."""
+    """The script reads, outside a forward pass, an attribute whose update was lost in a replica."""
 
     module: nn.Module
     name: str
@@ -79,7 +79,7 @@ class LostWrites:
 
 
 class _Tripwire:
-    """Behaves as no descriptor at all, and tells of each read."""
+    """A descriptor that reports each read of an attribute, and otherwise changes nothing."""
 
     def __init__(self, name: str, fallback: Any, listener: LostWrites) -> None:
         self._name, self._fallback, self._listener = name, fallback, listener
@@ -103,7 +103,7 @@ class _Tripwire:
 
 def _held(module: nn.Module, name: str) -> Any:
     state = vars(module)
-    tables = (state, state["_buffers"], state["_parameters"], state["_modules"])
+    tables = (state, *(state[table] for table in MODULE_TABLES))
     return next((table[name] for table in tables if name in table), ABSENT)
 
 
