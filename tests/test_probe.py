@@ -1,6 +1,7 @@
 """The probe owns its state, and tells checks of the training loop."""
 
 import gc
+import os
 import sys
 import weakref
 
@@ -17,6 +18,7 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
+from torchsan.probe.loop import readings
 
 NEVER_CLEARED = Rule("device/never-cleared", Severity.WARNING, "Gradients pile up", "", wrong="", right="")
 LOOP = """
@@ -128,3 +130,19 @@ def test_an_unread_backward_pass_does_not_keep_the_model_alive(tmp_path):
         del model, optimizer
         gc.collect()
         assert weight() is None
+
+
+def test_a_forked_worker_reads_nothing_of_its_parents(tmp_path, monkeypatch):
+    def note_child(vectors, read=readings.read_now, parent=os.getpid()):
+        if os.getpid() != parent and any(len(vector) for vector in vectors):
+            (tmp_path / "read").touch()
+        return read(vectors)
+
+    monkeypatch.setattr(readings, "read_now", note_child)
+    with watched(tmp_path, 0):
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.ones(2)).sum().backward()
+        assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4
+        optimizer.step()
+    assert not (tmp_path / "read").exists()

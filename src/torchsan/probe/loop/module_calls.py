@@ -23,24 +23,27 @@ from torchsan.probe.values import tensors_in
 def install(patches: Patches) -> None:
     original = nn.Module.__call__
 
+    # The profiler reads `self` from the frames of `Module.__call__`, and crashes without it.
     @functools.wraps(original)
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return original(module, *args, **kwargs)
+            return original(self, *args, **kwargs)
         probe = core.current
         writes, is_users = probe.writes_from_gpu, False
         if not thread.is_in_users_call and (caller := sys._getframe().f_back):
             is_users = owner_of(caller.f_code.co_filename) is USER
         try:
             if is_users or not thread.is_in_model:
-                output = _call_model(original, module, args, kwargs, is_users)
+                output = _call_model(original, self, args, kwargs, is_users)
             else:
-                output = probe.surround_module(original, module, args, kwargs)
+                output = probe.surround_module(original, self, args, kwargs)
         except Exception as error:
             hide_own_frames(error)
             raise
         if writes != probe.writes_from_gpu:
-            bus.publish(ModuleReturn(module, tensors_in((args, kwargs)), output))
+            returned = ModuleReturn(self, tensors_in((args, kwargs)), output)
+            returned.scene.modules.insert(0, self)  # Its own frames have ended.
+            bus.publish(returned)
         return output
 
     patches.set(nn.Module, __call__=call)
@@ -69,7 +72,7 @@ def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwar
 def _note_progress(module: nn.Module, args: tuple[Any, ...]) -> None:
     if has_parts(module):
         progress, has_grad = core.current.episode.state[Progress], torch.is_grad_enabled()
-        progress.note((type(module), module.training, has_grad, shapes_of(args)))
+        progress.note((type(module), module.training, has_grad), shapes_of(args))
         if has_grad:
             progress.phase = Phase.FORWARD
             if progress.model is not module and next(module.parameters(), None) is not None:

@@ -13,7 +13,7 @@ from torchsan.probe import core
 from torchsan.probe.core import When
 
 FIRST_STEPS, THEN_EVERY = 3, 1024
-MOST_RESTARTS = 32
+MOST_SHAPES = 4
 """Inputs of ever new lengths must not keep every step sampled."""
 
 
@@ -44,7 +44,7 @@ class Progress:
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._age = 0
         """Steps since the program last changed."""
-        self._seen: set[object] = set()
+        self._shapes_seen: dict[object, set[object]] = {}
 
     @property
     def model(self) -> nn.Module | None:
@@ -59,10 +59,11 @@ class Progress:
         self.phase, self.passes_in_step = Phase.DATA, 0
         self._set_age(self._age + 1)
 
-    def note(self, situation: object) -> None:
-        """Start the schedule again if this kind of call is new."""
-        if situation not in self._seen and len(self._seen) < MOST_RESTARTS:
-            self._seen.add(situation)
+    def note(self, kind: object, shapes: object) -> None:
+        """Start the schedule again if this kind of call is new, or its shapes are."""
+        seen = self._shapes_seen.setdefault(kind, set())
+        if shapes not in seen and len(seen) < MOST_SHAPES:
+            seen.add(shapes)
             self.restart()
 
     def restart(self) -> None:
