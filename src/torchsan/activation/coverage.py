@@ -12,7 +12,7 @@ from torchsan.probe.events.faults import InvalidOrdinal
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit
 from torchsan.runlog import Kind
-from torchsan.virtual.machine import memory
+from torchsan.virtual.machine.memory import Ledger
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -45,7 +45,7 @@ class Fallback:
         if visible and not visible.startswith("-") and not torch.cuda.is_initialized():
             if torch.cuda.device_count() == 0:
                 core.current.log.write(Kind.NO_GPU, asked=f"{VISIBLE}={visible}")
-        elif self._refused is not None and isinstance(event, Step) and not memory.ledger.has_allocated:
+        elif self._refused is not None and isinstance(event, Step) and not core.of_probe(Ledger).has_allocated:
             core.current.log.write(Kind.NO_GPU, asked=f"cuda:{self._refused}")
 
 

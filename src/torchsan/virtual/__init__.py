@@ -39,7 +39,7 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
     registrations = Registrations()
     patches.on_undo(registrations.close)
     registrations.pass_through_by_default()
-    devices.install(patches, count, machine_name)
+    devices.install(patches, devices.Machine(machine_name, count))
     memory.install(patches, memory_limit)
     for operators in kernels, composites, autocast, extensions, collectives, sync_batch_norm, out_dtype:
         operators.install(patches, registrations)

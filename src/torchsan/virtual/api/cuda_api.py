@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.api import memory_api
 from torchsan.virtual.machine import memory
-from torchsan.virtual.machine.devices import Device, device_count, exchange_device, initialise, machine, visible_gpus
+from torchsan.virtual.machine.devices import Device, Machine, device_count, exchange_device, initialise, visible_gpus
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import nothing
 
@@ -74,7 +75,7 @@ class Properties:
 
 def _properties(index: int) -> Properties:
     physical = visible_gpus()[index]
-    return Properties(uuid.UUID(int=physical), physical, memory.ledger.capacity)
+    return Properties(uuid.UUID(int=physical), physical, of_probe(memory.Ledger).capacity)
 
 
 def _runtime() -> SimpleNamespace:
@@ -97,6 +98,7 @@ def _replace_in_torch_cuda(patches: Patches, **replacements: Any) -> None:
 
 
 def install(patches: Patches) -> None:
+    machine = of_probe(Machine)
     _replace_in_torch_cuda(
         patches,
         device_count=device_count,

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from torchsan.compat.internals import default_device, device_constructors, treat_as_builtin
+from torchsan.probe import core
 from torchsan.probe.code.frames import caller, user_caller, user_stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.device_names import device_names
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.virtual.api.transfers import move
-from torchsan.virtual.machine.devices import HOST, machine, resolve
+from torchsan.virtual.machine.devices import HOST, Machine, resolve
 from torchsan.virtual.machine.thread_state import placed, state
 from torchsan.virtual.operands import index_of
 
@@ -24,15 +26,17 @@ FROM_DATA = ("tensor", "as_tensor", "asarray")
 FROM_HOST_MEMORY = ["from_numpy", "frombuffer"]
 MOST_ANSWERS = 32
 
-default_type_is_cuda = False
-_answers: dict[int, tuple[torch.device, Origin]] = {}
+
+class _Answers(dict[int, tuple[torch.device, Origin]]):
+    """The latest objects that `x.device` has returned, by id, each with the origin of its `x`."""
 
 
 def remember_answer(device: torch.device, origin: Origin) -> None:
-    """`torch.zeros(n, device=x.device)` is on the CPU only because `x` is. Each answer is a new object, which tells."""
-    if len(_answers) >= MOST_ANSWERS:
-        _answers.clear()
-    _answers[id(device)] = device, origin
+    """Remember whose device this object is: `torch.zeros(n, device=x.device)` is on the CPU only because `x` is."""
+    answers = core.current.state[_Answers]
+    if len(answers) >= MOST_ANSWERS:
+        answers.clear()
+    answers[id(device)] = device, origin
 
 
 def new_origin(index: int, function: str, *, names_device: bool, is_pinned: bool = False) -> Origin:
@@ -44,7 +48,7 @@ def new_origin(index: int, function: str, *, names_device: bool, is_pinned: bool
 
 
 def default_index() -> int | None:
-    return resolve(default_device() or ("cuda" if default_type_is_cuda else HOST))
+    return resolve(default_device() or ("cuda" if of_probe(Machine).default_type_is_cuda else HOST))
 
 
 def _create(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +89,7 @@ def _index_if_real(tensor: Tensor) -> int | None:
 def _followed(device: Any, model: Tensor | None) -> Origin | None:
     if device is None:
         return origin_of(model) if model is not None and origin_of(model).stack else None
-    answer = _answers.get(id(device))
+    answer = of_probe(_Answers).get(id(device))
     return answer[1] if answer else None
 
 
@@ -121,7 +125,7 @@ def _from_host_memory(name: str, original: Callable[..., Tensor], /, *args: Any,
 
 def _set_default_device(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     original(*args, **kwargs)
-    machine.default_device_set = user_stack()
+    of_probe(Machine).default_device_set = user_stack()
 
 
 def install(patches: Patches) -> None:

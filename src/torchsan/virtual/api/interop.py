@@ -8,25 +8,30 @@ from torch import Tensor, nn
 
 from torchsan.compat.dispatcher import INNER, OUTER
 from torchsan.probe.code.frames import user_stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.virtual.machine.devices import device_at, resolve
 from torchsan.virtual.machine.thread_state import placed
 
 MOST_EXPORTS = 64
-_exported: dict[int, Origin] = {}
+
+
+class _Exported(dict[int, Origin]):
+    """The origins of the latest tensors that were exported through DLPack, by address."""
 
 
 def _to_dlpack(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    _exported[tensor.data_ptr()] = origin_of(tensor)
-    if len(_exported) > MOST_EXPORTS:
-        del _exported[next(iter(_exported))]
+    exported = of_probe(_Exported)
+    exported[tensor.data_ptr()] = origin_of(tensor)
+    if len(exported) > MOST_EXPORTS:
+        del exported[next(iter(exported))]
     return original(tensor, *args, **kwargs)
 
 
 def _from_dlpack(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     tensor = original(*args, **kwargs)
-    set_origin(tensor, _exported.pop(tensor.data_ptr(), Origin(CPU, How.LOADED, user_stack())))
+    set_origin(tensor, of_probe(_Exported).pop(tensor.data_ptr(), Origin(CPU, How.LOADED, user_stack())))
     return tensor
 
 

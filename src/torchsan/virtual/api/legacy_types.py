@@ -10,11 +10,12 @@ from torch import Tensor
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase
 from torchsan.probe.code.frames import user_stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, UNKNOWN, origin_of, set_origin
 from torchsan.virtual.api import factories
 from torchsan.virtual.api.transfers import move
-from torchsan.virtual.machine.devices import machine, usable
+from torchsan.virtual.machine.devices import Machine, usable
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import index_of
 from torchsan.virtual.stand_ins import stand_in
@@ -40,7 +41,7 @@ def _construct(host_type: Callable[..., Tensor], on_gpu: bool, /, *args: Any, **
 
 def _new_tensor(original: Callable[..., Tensor], cls: type, /, *args: Any, **kwargs: Any) -> Tensor:
     """`torch.Tensor(3)` makes the same call as C++ does for a temporary, and must be told from one."""
-    return _construct(functools.partial(original, cls), factories.default_type_is_cuda, *args, **kwargs)
+    return _construct(functools.partial(original, cls), of_probe(Machine).default_type_is_cuda, *args, **kwargs)
 
 
 def _is_instance(host_type: type, on_gpu: bool, value: Any) -> bool:
@@ -50,7 +51,7 @@ def _is_instance(host_type: type, on_gpu: bool, value: Any) -> bool:
 def _parse(legacy_type: Any) -> tuple[Any, bool] | None:
     """The CPU's type of that dtype, and whether the given one is CUDA's."""
     if legacy_type in (Tensor, "torch.Tensor"):
-        return Tensor, factories.default_type_is_cuda
+        return Tensor, of_probe(Machine).default_type_is_cuda
     name = f"{legacy_type.__module__}.{legacy_type.__name__}" if isinstance(legacy_type, type) else legacy_type
     module, _, short = name.rpartition(".") if isinstance(name, str) else ("", "", "")
     return (HOST_TYPES[short], module != "torch") if module in ("torch", "torch.cuda") and short in HOST_TYPES else None
@@ -70,7 +71,8 @@ def _type(self: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
 def _set_default_tensor_type(original: Callable[..., None], legacy_type: Any) -> None:
     host_type, on_gpu = _parse(legacy_type) or (legacy_type, False)
     original(host_type)
-    factories.default_type_is_cuda, machine.default_device_set = on_gpu, user_stack()
+    machine = of_probe(Machine)
+    machine.default_type_is_cuda, machine.default_device_set = on_gpu, user_stack()
 
 
 def install(patches: Patches) -> None:
@@ -81,7 +83,6 @@ def install(patches: Patches) -> None:
             patches.set(module, **{name: stand_in(getattr(module, name), construct, is_instance)})
     patches.wrap(Tensor, "__new__", _new_tensor)
     patches.replace(Tensor, type=_type)
-    patches.set(factories, default_type_is_cuda=False)
-    patches.set(machine, default_device_set=())
+    machine = of_probe(Machine)
     patches.wrap(torch._C, "_set_default_tensor_type", _set_default_tensor_type)
-    patches.wrap(torch._C, "_get_default_device", lambda real: "cuda" if factories.default_type_is_cuda else real())
+    patches.wrap(torch._C, "_get_default_device", lambda real: "cuda" if machine.default_type_is_cuda else real())

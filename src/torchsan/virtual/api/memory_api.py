@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import usable
@@ -16,7 +17,7 @@ NEVER = ("inactive_split", "inactive_split_bytes")
 
 
 def _account(index: int) -> Account:
-    return memory.ledger.account_of(usable(index))
+    return of_probe(memory.Ledger).account_of(usable(index))
 
 
 def _statistics(index: int) -> dict[str, Any]:
@@ -34,7 +35,7 @@ def _statistics(index: int) -> dict[str, Any]:
 
 
 def free_and_total(index: int) -> tuple[int, int]:
-    total = memory.ledger.capacity
+    total = of_probe(memory.Ledger).capacity
     return max(total - _account(index).bytes.current, 0), total
 
 
@@ -62,7 +63,7 @@ def install(patches: Patches) -> None:
         **dict.fromkeys(["_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"], _reset_totals),
         _accelerator_getMemoryInfo=free_and_total,
         _cuda_setMemoryFraction=_set_fraction,
-        _cuda_getMemoryFraction=lambda index: memory.ledger.accounts[index].fraction,
+        _cuda_getMemoryFraction=lambda index: of_probe(memory.Ledger).accounts[index].fraction,
         _cuda_getAllocatorBackend=lambda: "native",
         _cuda_hostMemoryStats=dict,
         _cuda_memorySnapshot=lambda *_: {"segments": [], "device_traces": []},

@@ -4,12 +4,15 @@ import functools
 import itertools
 import operator
 import os
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchsan.compat.internals import treat_as_builtin
+from torchsan.probe import core
 from torchsan.probe.code.frames import Stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CudaAfterFork, InvalidOrdinal, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU
@@ -25,21 +28,27 @@ AFTER_FORK = (
 )
 
 
+@dataclass
 class Machine:
-    name = ""
+    """The virtual GPUs of one probe, and what the process has done with them."""
+
+    name: str = ""
     """Each `torchsan run` has GPUs of its own, even beside another on one host."""
-    physical = 0
+    physical: int = 0
     visible: list[int] | None = None
     """Fixed by the first use of a GPU, as CUDA_VISIBLE_DEVICES is read only once."""
-    is_bad_fork = False
+    is_bad_fork: bool = False
+    default_type_is_cuda: bool = False
     default_device_set: Stack = ()
+    streams_made: int = 0
+
+    def after_fork(self) -> None:
+        self.is_bad_fork = self.visible is not None
 
 
-machine = Machine()
-
-
-def install(patches: Patches, count: int, name: str) -> None:
-    patches.set(machine, name=name, physical=count, visible=None, is_bad_fork=False)
+def install(patches: Patches, machine: Machine) -> None:
+    core.current.state[Machine] = machine
+    core.current.after_fork.append(machine.after_fork)
     patches.set(torch.cuda, _initialized=False)
     try:
         Device(0)
@@ -50,6 +59,7 @@ def install(patches: Patches, count: int, name: str) -> None:
 
 def visible_gpus() -> list[int]:
     """The physical GPU behind each index."""
+    machine = of_probe(Machine)
     if machine.visible is not None:
         return machine.visible
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -64,7 +74,9 @@ def device_count() -> int:
     return len(visible_gpus())
 
 
-def initialise() -> None:
+def initialise() -> list[int]:
+    """Start CUDA, as its first use does. Return the visible GPUs."""
+    machine = of_probe(Machine)
     if machine.is_bad_fork:
         refuse(CudaAfterFork(RuntimeError(AFTER_FORK)))
     if machine.visible is None:
@@ -72,13 +84,7 @@ def initialise() -> None:
             refuse(InvalidOrdinal(RuntimeError("No CUDA GPUs are available"), 0, can_go_on=False))
         machine.visible = visible_gpus()
         torch.cuda._initialized = True  # Without it, activation checkpointing does not restore the GPU's RNG.
-
-
-def _after_fork() -> None:
-    machine.is_bad_fork = machine.visible is not None
-
-
-os.register_at_fork(after_in_child=_after_fork)
+    return machine.visible
 
 
 def is_index(value: Any) -> bool:
@@ -108,8 +114,7 @@ def resolve(device: Any) -> int | None:
 
 
 def usable(index: int) -> int:
-    initialise()
-    if index >= device_count():
+    if index >= len(initialise()):
         refuse(InvalidOrdinal(torch.AcceleratorError(INVALID_ORDINAL), index))
         return state.current
     return index

@@ -14,11 +14,13 @@ from typing import Any, Self
 
 import torch
 
+from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_caller, user_stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import NeedsCpu, WrongGenerator, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, Origin, origin_of
-from torchsan.virtual.machine.devices import Device, machine, make_device
+from torchsan.virtual.machine.devices import Device, Machine, make_device
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.stand_ins import stand_in
 
@@ -27,7 +29,7 @@ STATE = struct.Struct("<QQ")
 DEFAULT_SEED = 67280421310721
 OFFSET_STEP = 4
 
-# By address: a kernel is handed a new Python object for the same generator.
+# A kernel is handed a new Python object for a generator, so we find ours by address. Generators outlive a probe.
 _known: "weakref.WeakValueDictionary[int, HostGenerator]" = weakref.WeakValueDictionary()
 _host_lock = threading.RLock()
 
@@ -133,7 +135,11 @@ def _draw_from(given: Any, call: OperatorCall, origin: Origin) -> Any:
     expected, found = "cpu" if origin.place == CPU else "cuda", generator.device.type
     if origin.place != ANYWHERE and expected != found:
         error = RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
-        refuse(WrongGenerator(error, expected, found, getattr(generator, "created", ()), machine.default_device_set))
+        refuse(
+            WrongGenerator(
+                error, expected, found, getattr(generator, "created", ()), of_probe(Machine).default_device_set
+            )
+        )
     if isinstance(generator, CudaGenerator):
         RealGenerator.manual_seed(generator, generator.next_seed())
     return call.run()
@@ -148,11 +154,10 @@ def _renew_lock() -> None:
     _host_lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_renew_lock)
-
-
 def install(patches: Patches) -> None:
-    defaults = [_cuda_generator(Device("cuda", i), int.from_bytes(os.urandom(6))) for i in range(machine.physical)]
+    core.current.after_fork.append(_renew_lock)
+    count = of_probe(Machine).physical
+    defaults = [_cuda_generator(Device("cuda", i), int.from_bytes(os.urandom(6))) for i in range(count)]
     patches.set(torch.cuda, default_generators=tuple(defaults))
     patches.set(torch._C, _accelerator_getDefaultGenerator=defaults.__getitem__)
     patches.set(torch, Generator=stand_in(RealGenerator, _make_generator))

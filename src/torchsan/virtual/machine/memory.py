@@ -18,8 +18,9 @@ from typing import Any
 import torch
 
 from torchsan.compat.internals import StorageBase
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Site, user_stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import Holder, OutOfMemory, refuse
 from torchsan.probe.events.loop import Step
 from torchsan.probe.patches import Patches
@@ -199,7 +200,6 @@ class Ledger:
 
 
 _thread = _Thread()
-ledger = Ledger()
 
 
 def _rounded(size: int) -> int:
@@ -217,13 +217,13 @@ def _resize_lease(lease: Lease, size: int) -> int:
 def _set_attribute(storage: Any, name: str, value: Any) -> None:
     object.__setattr__(storage, name, value)
     if name == "_origin":
-        ledger.note(storage)
+        of_probe(Ledger).note(storage)
 
 
 def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
     """As FSDP frees and regains its weights."""
     result = original(storage, size)
-    ledger.note(storage)
+    of_probe(Ledger).note(storage)
     return result
 
 
@@ -241,18 +241,17 @@ def check_factory(call: OperatorCall, origin: Origin) -> None:
     """Once a huge tensor has been filled, it may be too late for the host."""
     elements = math.prod(next(value for value in call.args if isinstance(value, list)))
     if (size := elements * (call.kwargs.get("dtype") or torch.get_default_dtype()).itemsize) >= HOST_CHECK_EVERY:
-        ledger.before(origin.device, size)
+        of_probe(Ledger).before(origin.device, size)
 
 
 def refuse_if_host_did(error: Exception, index: int) -> None:
     if refused := HOST_REFUSED.search(str(error)):
-        ledger.before(index, int(refused[1]))
-        ledger.give_up(index, int(refused[1]))
+        of_probe(Ledger).before(index, int(refused[1]))
+        of_probe(Ledger).give_up(index, int(refused[1]))
 
 
 def install(patches: Patches, limit: int | None) -> None:
-    global ledger
-    ledger = Ledger(limit)
+    ledger = core.current.state[Ledger] = Ledger(limit)
     ledger.start()
     patches.on_undo(ledger.stop)
     bus.subscribe(Step, ledger.on_step)

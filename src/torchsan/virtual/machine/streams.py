@@ -1,20 +1,19 @@
 """Streams and events. All work is synchronous, so there is never anything to wait for, and no race to see."""
 
 import functools
-import itertools
 import threading
 import time
 from typing import Any, Self
 
 import torch
 
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
-from torchsan.virtual.machine.devices import Device, device_at, make_device, resolve
+from torchsan.virtual.machine.devices import Device, Machine, device_at, make_device, resolve
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import nothing
 
 CUDA_DEVICE_TYPE = 1
-_stream_ids = itertools.count(1)
 
 
 class _Thread(threading.local):
@@ -70,7 +69,9 @@ class Stream:
         self.device = _device(identity.get("device_index", device))
         self.device_index = self.device.index
         self.priority = priority
-        self.stream_id = self.cuda_stream = self.native_handle = identity.get("stream_id", next(_stream_ids))
+        machine = of_probe(Machine)
+        machine.streams_made += "stream_id" not in identity
+        self.stream_id = self.cuda_stream = self.native_handle = identity.get("stream_id", machine.streams_made)
 
     def query(self) -> bool:
         return True
@@ -135,6 +136,7 @@ def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> No
 
 
 def install(patches: Patches) -> None:
+    patches.on_undo(_thread.current.clear)
     patches.set(torch, Stream=Stream, Event=Event)
     for module in torch.cuda, torch.cuda.streams:
         patches.set(module, Stream=CudaStream, Event=CudaEvent)

@@ -9,11 +9,12 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
+from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.values import tensors_among
-from torchsan.virtual.machine.devices import machine, visible_gpus
+from torchsan.virtual.machine.devices import Machine, visible_gpus
 from torchsan.virtual.machine.thread_state import anywhere, state
 from torchsan.virtual.nccl import gloo, nccl_groups
 from torchsan.virtual.nccl.nccl_groups import backends_of, c10d
@@ -101,11 +102,19 @@ def _claim_gpu(group: Any, tensor: Tensor) -> None:
         refuse(SharedGpu(dist.DistBackendError(message), tensor, (min(owner, rank), max(owner, rank))))
 
 
-@functools.cache
+class _Claims(dict[tuple[str, int, int], int]):
+    """The first rank that used each GPU, by the group's name, the GPU and the rank that asked."""
+
+
 def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
-    """Through the group's store, so that no collective is added."""
-    store = c10d._get_process_group_store(c10d._resolve_process_group(group_name))
-    return int(store.compare_set(f"torchsan/{machine.name}/{gpu}", "", str(rank)))
+    """Claim a GPU through the group's store, which adds no collective. Return the rank that has it."""
+    claims = of_probe(_Claims)
+    if (group_name, gpu, rank) not in claims:
+        store = c10d._get_process_group_store(c10d._resolve_process_group(group_name))
+        claims[group_name, gpu, rank] = int(
+            store.compare_set(f"torchsan/{of_probe(Machine).name}/{gpu}", "", str(rank))
+        )
+    return claims[group_name, gpu, rank]
 
 
 def install(patches: Patches, registrations: Registrations) -> None:

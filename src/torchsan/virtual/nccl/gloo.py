@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchsan.compat.internals import boxed_sum, finished_work
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 from torchsan.virtual.operands import OperatorCall, map_tensors
@@ -23,8 +24,11 @@ class _Thread(threading.local):
     """Of the latest PREMUL_SUM. A kernel gets the reduction without it."""
 
 
+class _Unawaited(dict[Any, None]):
+    """The handles of sends that nobody has waited for, oldest first."""
+
+
 _thread = _Thread()
-_unawaited: dict[Any, None] = {}
 
 
 def carry(call: OperatorCall, group: Any) -> Any:
@@ -133,14 +137,15 @@ def _done(call: OperatorCall) -> Any:
 def _send(call: OperatorCall, group: Any) -> Any:
     """NCCL ignores tags, and gloo drops a send whose handle is dropped."""
     work = _with(call, tag=0).run()
-    _unawaited[work_in(work)] = None
-    if len(_unawaited) > MOST_UNAWAITED_SENDS:
-        del _unawaited[next(iter(_unawaited))]
+    unawaited = of_probe(_Unawaited)
+    unawaited[work_in(work)] = None
+    if len(unawaited) > MOST_UNAWAITED_SENDS:
+        del unawaited[next(iter(unawaited))]
     return work
 
 
 def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any) -> bool:
-    _unawaited.pop(work, None)
+    of_probe(_Unawaited).pop(work, None)
     return original(work, *args, **kwargs)
 
 
@@ -164,7 +169,7 @@ RULES: dict[str, Rule] = {
 
 
 def install(patches: Patches) -> None:
-    patches.on_undo(_unawaited.clear)
+    patches.on_undo(of_probe(_Unawaited).clear)
     patches.wrap(dist.Work, "wait", _wait)
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and "__" not in name]:
         patches.wrap(dist.ProcessGroup, name, _note_factor)

@@ -29,7 +29,7 @@ from torchsan.probe.tensors.origins import (
 from torchsan.probe.values import NO_TENSORS, NUMBERS, tensors_among
 from torchsan.virtual import unsupported
 from torchsan.virtual.machine import generators, memory
-from torchsan.virtual.machine.devices import HOST, machine, resolve
+from torchsan.virtual.machine.devices import HOST, Machine, resolve
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops import arithmetic, asserts, determinism, dtypes, mixing
@@ -45,6 +45,10 @@ Guard = Callable[[OperatorCall, Origin], None]
 
 
 class Kernel(Operator):
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self.machine = core.of_probe(Machine)
+
     @functools.cached_property
     def runner(self) -> Runner | None:
         """For the few operators that a GPU runs differently: random ones, and some for dtypes other than fp32."""
@@ -95,7 +99,7 @@ class Kernel(Operator):
         include(INNER, False)  # What the CPU's kernel calls is its own business.
         try:
             is_special = self.may_need_care and (self.needs_care_in_fp32 or args[0].dtype is not torch.float32)
-            if origin is None or is_special or machine.is_bad_fork:
+            if origin is None or is_special or self.machine.is_bad_fork:
                 return self._run_with_care(OperatorCall(self, keys & BELOW, args, kwargs), origin, target)
             state.last = origin.device
             try:
@@ -115,7 +119,7 @@ class Kernel(Operator):
             for tensor, its_origin in zip(result if isinstance(result, list) else (), origin, strict=False):
                 _stamp(tensor, its_origin.derived)
             return result
-        if machine.is_bad_fork and origin.place >= 0 and target is None:
+        if self.machine.is_bad_fork and origin.place >= 0 and target is None:
             inherited = next(tensor for tensor in call.tensors() if tensor.is_cuda)
             refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
         state.last = origin.device

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.modes import dispatch_mode_count
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.values import NO_TENSORS
 from torchsan.virtual.machine import memory
-from torchsan.virtual.machine.devices import device_at, machine
+from torchsan.virtual.machine.devices import Machine, device_at
 from torchsan.virtual.machine.thread_state import placed, state
 from torchsan.virtual.ops.mixing import place_of, refuse_mix
 
@@ -65,7 +66,12 @@ def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
 
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
     """These only write into what they are given. If that is all on one GPU, the kernels have nothing to add."""
-    if torch.compiler.is_compiling() or not may_skip_kernels or memory.ledger.is_counting or machine.is_bad_fork:
+    if (
+        torch.compiler.is_compiling()
+        or not may_skip_kernels
+        or of_probe(memory.Ledger).is_counting
+        or of_probe(Machine).is_bad_fork
+    ):
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
     if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None:
