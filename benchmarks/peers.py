@@ -44,7 +44,8 @@ def floor_of_watch(optimizer):
 
 def floor_of_virtual_gpu(optimizer):
     """A Python kernel that only passes each operator on, and the optimizer in the form that CUDA would choose."""
-    from torchsan.virtual.ops.kernels import BELOW, needs_kernel
+    from torchsan.probe.operators import BELOW
+    from torchsan.virtual.ops.kernels import needs_kernel
 
     def pass_on(operator, keys, /, *args, **kwargs):
         dispatcher.include(dispatcher.INNER, False)

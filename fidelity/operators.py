@@ -20,6 +20,7 @@ from torchsan.probe.core import Probe
 from torchsan.probe.events.faults import Fault, MissingKernel, MixedDevices
 from torchsan.probe.tensors import origins
 from torchsan.runlog import EventWriter, RunDirectory
+from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.machine.generators import CudaGenerator
 from torchsan.virtual.unsupported import NeedsRealGpu
 
@@ -28,7 +29,7 @@ probe = Probe(ProbeOptions("", virtual_gpus=1), EventWriter(RunDirectory("")))
 probe.open()
 patches = probe.patches
 origins.install(patches)
-virtual.install(patches, 1, "fidelity")
+virtual.install(patches, Machine("fidelity", 1))
 draws = []
 """A GPU has a random stream of its own, so only the shapes of what is drawn can be compared."""
 patches.wrap(CudaGenerator, "next_seed", lambda original, generator: draws.append(generator) or original(generator))

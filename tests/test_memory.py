@@ -9,6 +9,7 @@ from harness import marked_lines, watched
 from torch import nn
 
 from torchsan.findings import Outcome
+from torchsan.probe import core
 from torchsan.virtual.machine import host_memory
 
 MIB = 1 << 20
@@ -42,7 +43,7 @@ def test_counting_rests_after_the_first_steps_and_catches_up_when_asked(two_gpus
     optimizer = torch.optim.SGD(layer.parameters())
     for _ in range(3):
         optimizer.step()
-    assert "__setattr__" not in vars(torch.UntypedStorage)
+    assert core.current.on_stamp is None
     loss = (layer.weight * 2).sin().sum()  # Only the graph holds the product.
     gc.collect()  # Tensors that earlier tests left behind are found too.
     with_graph = torch.cuda.memory_allocated()

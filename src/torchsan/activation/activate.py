@@ -29,6 +29,7 @@ from torchsan.probe.loop import backward, function_mode, loaders, module_calls, 
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors import origins
 from torchsan.runlog import EventWriter
+from torchsan.virtual.machine.devices import Machine
 
 OBSERVERS = (
     (modules.install, [TensorAssigned, Fault]),
@@ -66,13 +67,14 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         check_runner.install(patches, checks)
         coverage.install()
         bus.attach(StepLog)
+    if options.recording:
+        from torchsan.diff.record import recording
     if options.virtual_gpus:
-        virtual.install(patches, options.virtual_gpus, options.machine, options.gpu_memory)
+        computing = recording.SHARED_DRAWS if options.recording else None
+        virtual.install(patches, Machine(options.machine, options.virtual_gpus), options.gpu_memory, computing)
     elif checks:
         real_cuda.install(patches)
     if options.recording:
-        from torchsan.diff.record import recording
-
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches)

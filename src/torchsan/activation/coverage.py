@@ -12,7 +12,7 @@ from torchsan.probe.events.faults import InvalidOrdinal
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit
 from torchsan.runlog import Kind
-from torchsan.virtual.machine.memory import Ledger
+from torchsan.virtual.machine.ledger import Ledger
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -1,5 +1,6 @@
 """Python kernels on dispatch keys that torch itself leaves unused."""
 
+import _thread
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,6 +13,8 @@ C: Any = torch._C
 Key = Any
 KeySet = Any
 Kernel = Callable[..., Any]
+Future = C.Future
+raw_threads = _thread
 
 INNER = C._parse_dispatch_key("Fake")
 """Below autograd: sees each operator that computes, after composite ones have been taken apart."""
@@ -85,6 +88,11 @@ class Operator:
             return boxed(keys, *args, **kwargs)
 
         return redispatch if positions else boxed
+
+    @functools.cached_property
+    def compute(self) -> Kernel:
+        """The function that produces the results. A subclass may put another in the place of `redispatch`."""
+        return self.redispatch
 
     def call_python(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         """As `redispatch`, for a tensor subclass or a mode. From the top, a call with a number would come back."""

@@ -13,6 +13,7 @@ from torchsan.numeric.measure import Extent
 from torchsan.probe import core
 from torchsan.probe.code.frames import Owner, Site, owner_of, site_of
 from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
 
 MOST_ERRORS = 8
@@ -81,12 +82,13 @@ def note_if_from_outside(result: Any, sources: Any) -> bool:
         return False
     with no_torch_function():
         if (storage := storage_of(result)) is not None:
-            storage._entry = Entry(site_of(sys._getframe()), _latest_errors())
+            facts_of(storage).entry = Entry(site_of(sys._getframe()), _latest_errors())
     return True
 
 
 def entry_of(tensor: Tensor) -> Entry | None:
-    return getattr(storage_of(tensor), "_entry", None)
+    entry: Entry | None = facts_of(storage_of(tensor)).entry
+    return entry
 
 
 def _users_site() -> Site | None:

@@ -27,6 +27,7 @@ from torchsan.probe.events.loop import (
 )
 from torchsan.probe.events.program import Collective, Exit, Uncaught
 from torchsan.probe.loop.function_mode import MainMode, unwatched
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
 
 
@@ -86,7 +87,7 @@ class NumericListener:
     def mark_received(self, collective: Collective) -> None:
         for tensor in collective.tensors if collective.role in ("", "batchnorm", "fsdp") else ():
             if (storage := storage_of(tensor)) is not None:
-                storage._is_received = True
+                facts_of(storage).is_received = True
 
     @bus.on(ModeEnded)
     def on_mode_ended(self, ended: ModeEnded) -> None:

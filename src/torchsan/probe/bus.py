@@ -64,8 +64,8 @@ def is_heard(kind: type) -> bool:
     return bool(_find_listeners(kind) if listeners is None else listeners) and not _thread.is_muted
 
 
-def publish(event: object) -> None:
-    if _thread.is_muted:
+def publish(event: object, even_if_muted: bool = False) -> None:
+    if _thread.is_muted and not even_if_muted:
         return
     episode = core.current.episode
     listeners = episode.listeners.get(type(event))

@@ -70,6 +70,7 @@ class Probe:
         # These are read for every operator or module, hence not in `state`.
         self.tracks_edits = False
         self.writes_from_gpu = 0
+        self.on_stamp: Callable[[Any], None] | None = None
 
     def open(self) -> None:
         """Make this the current probe, until `close`."""

@@ -1,8 +1,10 @@
 """Virtual GPUs: plain CPU tensors whose origin says that they are elsewhere. Read `kernels`, then `mixing`."""
 
-from torchsan.compat.dispatcher import Registrations
-from torchsan.compat.self_test import run_self_test
+from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, OUTER
+from torchsan.probe import bus, core
 from torchsan.probe.cuda import rnn_modes
+from torchsan.probe.events.gpu import OperatorRan
+from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.virtual import unsupported
 from torchsan.virtual.api import (
@@ -19,9 +21,11 @@ from torchsan.virtual.api import (
     transfers,
 )
 from torchsan.virtual.libraries import finder
-from torchsan.virtual.machine import cpu_threads, devices, generators, memory, streams, threads
+from torchsan.virtual.machine import cpu_threads, devices, generators, memory, streams
+from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.nccl import collectives
 from torchsan.virtual.ops import (
+    accesses,
     attention,
     autocast,
     composites,
@@ -32,14 +36,17 @@ from torchsan.virtual.ops import (
     out_dtype,
     sync_batch_norm,
 )
+from torchsan.virtual.ops.computing import Computing
 
 
-def install(patches: Patches, count: int, machine_name: str, memory_limit: int | None = None) -> None:
-    run_self_test()
-    registrations = Registrations()
-    patches.on_undo(registrations.close)
-    registrations.pass_through_by_default()
-    devices.install(patches, devices.Machine(machine_name, count))
+def install(
+    patches: Patches, machine: Machine, memory_limit: int | None = None, computing: Computing | None = None
+) -> None:
+    # Real CUDA tensors carry the autocast key themselves. It stays masked until autocast is enabled.
+    core.of_probe(Operators).start(patches, [INNER, OUTER, AUTOCAST_CUDA])
+    registrations = core.of_probe(Operators).registrations
+    core.current.state[Computing] = computing or Computing()
+    devices.install(patches, machine)
     memory.install(patches, memory_limit)
     for operators in kernels, composites, autocast, extensions, collectives, sync_batch_norm, out_dtype:
         operators.install(patches, registrations)
@@ -64,6 +71,7 @@ def install(patches: Patches, count: int, machine_name: str, memory_limit: int |
         interop,
         unsupported,
         rnn_modes,
-        threads,
     ):
         part.install(patches)
+    if bus.is_wanted(OperatorRan):
+        accesses.install()

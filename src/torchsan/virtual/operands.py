@@ -24,7 +24,7 @@ class OperatorCall(NamedTuple):
     kwargs: dict[str, Any]
 
     def run(self) -> Any:
-        return self.operator.redispatch(self.keys, *self.args, **self.kwargs)
+        return self.operator.compute(self.keys, *self.args, **self.kwargs)
 
     def tensors(self) -> list[Tensor]:
         return tensors_among((*self.args, *self.kwargs.values()))

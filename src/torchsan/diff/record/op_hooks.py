@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchsan.compat import dispatcher, relay
-from torchsan.compat.dispatcher import INNER, PYTHON, Kernel, KeySet, Registrations, include
+from torchsan.compat.dispatcher import INNER, PYTHON, Kernel, KeySet, include
 from torchsan.compat.interception import hide_from_compiler, is_inside_transform, is_plain
-from torchsan.compat.self_test import run_self_test
 from torchsan.diff.reference.op_call import Case
 from torchsan.diff.reference.ops import Op, computes
+from torchsan.probe.core import of_probe
+from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 
-BELOW = dispatcher.keys_below(INNER)
 Observer = Callable[[Case, Callable[[], Any]], Any]
 """Gets the call and a function that runs it, and returns the op's result. It sees none of the ops that it calls."""
 
@@ -26,14 +26,12 @@ _thread = _Thread()
 
 
 class Tap(Op):
-    def __init__(self, name: str, observer: Observer, beneath: Kernel | None) -> None:
+    def __init__(self, name: str, observer: Observer, beneath: Kernel) -> None:
         super().__init__(name)
         self._observer, self._beneath = observer, beneath
 
     def kernel(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
-            if self._beneath is None:
-                return self.redispatch(keys & BELOW, *args, **kwargs)
             return self._beneath(keys, *args, **kwargs)
 
         if relay.IS_NEEDED and keys.has(PYTHON):
@@ -50,26 +48,11 @@ class Tap(Op):
 hide_from_compiler(Tap.kernel)
 
 
-def install(patches: Patches, observer: Observer, beneath: Callable[[str], Kernel] | None) -> None:
-    """`beneath` gives the kernels that are on our key already, and that we are to call."""
-    registrations = Registrations()
-    patches.on_undo(registrations.close)
-    if beneath is None:
-        run_self_test()
-        registrations.pass_through_by_default()
-        include(INNER, True)
-        patches.on_undo(lambda: include(INNER, False))
-        patches.wrap(threading.Thread, "_bootstrap_inner", _start_thread)
-    for name in filter(computes, dispatcher.operator_names()):
-        if beneath is None:
-            registrations.add(name, INNER, Tap(name, observer, None).kernel)
-        else:
-            registrations.override(name, INNER, Tap(name, observer, beneath(name)).kernel)
-
-
-def _start_thread(original: Callable[..., None], thread: threading.Thread) -> None:
-    include(INNER, True)
-    original(thread)
+def install(patches: Patches, observer: Observer) -> None:
+    operators = of_probe(Operators)
+    operators.start(patches)
+    names = filter(computes, dispatcher.operator_names())
+    operators.listen(names, lambda name, beneath: Tap(name, observer, beneath).kernel)
 
 
 def seen_through(name: str, run: Callable[[], Any]) -> Any:

@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable
 
-from torchsan import virtual
 from torchsan.compat.interception import COMPILER, compile_with_eager_draws
 from torchsan.config.sides import SideSettings
 from torchsan.diff.record import op_hooks, settings
@@ -19,15 +18,14 @@ from torchsan.probe import bus
 from torchsan.probe.core import Probe
 from torchsan.probe.events.program import Exit
 from torchsan.recordings import Order
-from torchsan.virtual.machine import generators
-from torchsan.virtual.ops import kernels
+from torchsan.virtual.ops.computing import Computing
+
+SHARED_DRAWS = Computing(draw=lambda call, origin: op_hooks.seen_through(call.operator.name, call.run))
+"""For virtual GPUs: every side draws from the CPU's generator."""
 
 
 def install(probe: Probe) -> None:
-    order, patches = Order(**json.loads(probe.options.recording or "")), probe.patches
-    if probe.options.virtual_gpus:  # Every side draws from the CPU's generator.
-        patches.set(generators, draw=lambda call, origin: op_hooks.seen_through(call.operator.name, call.run))
-        patches.set(virtual.optimizers, may_skip_kernels=False)
+    order = Order(**json.loads(probe.options.recording or ""))
     settings.apply(probe, SideSettings(tuple(order.settings)))
     if order.folder is not None:
         _record(probe, Journal(order.folder, order.cap), order.settings)
@@ -38,7 +36,7 @@ def _record(probe: Probe, journal: Journal, words: list[str]) -> None:
     recorder = OpRecorder(journal, Draws(patches), words)
     Milestones(recorder, probe.options.steps).subscribe()
     recorder.outputs.install(patches)
-    op_hooks.install(patches, recorder.observe, kernels.kernel_for if probe.options.virtual_gpus else None)
+    op_hooks.install(patches, recorder.observe)
     bus.subscribe(Exit, lambda _: recorder.finish())
     probe.after_fork.append(journal.begin)
 

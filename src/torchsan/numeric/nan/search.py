@@ -16,6 +16,7 @@ from torchsan.numeric.nan.sources import Birth, Operation, Way
 from torchsan.numeric.tape.calls import Tape, Value
 from torchsan.numeric.updates import Updates
 from torchsan.probe.loop.modules import assignment_of
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import origin_of, storage_of
 
 
@@ -101,7 +102,7 @@ class Search:
         storage = storage_of(tensor)
         if found := self._in_earlier_tapes(id(storage), tapes):
             return _in_place_of(birth, found)
-        if getattr(storage, "_is_received", False):
+        if facts_of(storage).is_received:
             self.obstacle = "it came from another rank"
             return None
         if tensor.grad_fn is not None or _stood_for_graph(tensor, tapes):

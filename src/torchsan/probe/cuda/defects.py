@@ -40,6 +40,10 @@ class Defect:
     """The rest of the condition. It makes a real GPU wait, and so is asked of the first few calls only."""
 
     @property
+    def reads_values(self) -> bool:
+        return self.is_met_by_values is not None
+
+    @property
     def link(self) -> str:
         return f"{ISSUES}/{self.issue}"
 
@@ -91,7 +95,7 @@ def _has_half_a_tile(given: Arguments) -> bool:
     if given["attn_bias"] is None or query.size(-2) % BLOCK != BLOCK // 2 or not _needs_gradient(query, key, value):
         return False
     gpu = torch.cuda.get_device_properties(query.device)
-    return bool(gpu.major == HOPPER or getattr(gpu, "is_virtual", False))  # A virtual GPU may stand for any.
+    return bool(gpu.major == HOPPER or getattr(gpu, "stands_for_any", False))  # A virtual GPU may.
 
 
 def _has_vanishing_row(given: Arguments) -> bool:

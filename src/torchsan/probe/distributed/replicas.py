@@ -28,6 +28,7 @@ from torchsan.probe.loop.progress import Phase, Progress
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import PLAIN_TYPES, origin_of, storages_of
 from torchsan.probe.values import tensors_in
 from torchsan.runlog.ranks import ChoseToDiffer, Fed, ModelDefined, Stepped
@@ -142,12 +143,12 @@ class Replicas:
         # Activations have a row for each sample, and are exchanged within a pass or between the stages of a pipeline.
         is_within_pass = progress.phase in (Phase.FORWARD, Phase.BACKWARD) or collective.operation in POINT_TO_POINT
         self._shares_activations |= is_within_pass and tensor.dim() > 1 and tensor.is_floating_point()
-        if hasattr(storage, "_is_trained"):
+        if facts_of(storage).is_trained:
             self._choose_to_differ()
         elif tensor.is_floating_point() and not self._chose_to_differ:
             self._averaging.on_exchange(tensor)
         if collective.operation == "all_reduce" and storage is not None:
-            storage._reduced_in = collective.group
+            facts_of(storage).reduced_in = collective.group
 
     def _choose_to_differ(self) -> None:
         if (me := rank.current()) is not None and not self._chose_to_differ:
@@ -177,7 +178,7 @@ class Replicas:
             if model:
                 self._averaging.watch(model.module)
             for storage in (storage for parameter in parameters for storage in storages_of(parameter)):
-                storage._is_trained = True
+                facts_of(storage).is_trained = True
         gradients, latest = [parameter.grad for parameter in parameters], core.of_episode(Landmarks)
         stacks = {"step": user_stack(), "forward": _outside_of(model, latest.forward), "backward": latest.backward}
         stacks["rate"] = self._rate_set.get(optimizer, ())
@@ -220,10 +221,7 @@ def _holds_any(model: Wrapped, parameters: Sequence[torch.Tensor]) -> bool:
 
 def _reduced_by_hand(parameters: Sequence[torch.Tensor]) -> tuple[int | None, list[torch.Tensor]]:
     """Parameters whose gradients the script all-reduces itself."""
-    groups = [
-        getattr(next(storages_of(p.grad), None), "_reduced_in", None) if p.grad is not None else None
-        for p in parameters
-    ]
+    groups = [facts_of(next(storages_of(p.grad), None)).reduced_in if p.grad is not None else None for p in parameters]
     group = next((group for group in groups if group is not None), None)
     return group, [parameter for parameter, own in zip(parameters, groups, strict=True) if own == group]
 

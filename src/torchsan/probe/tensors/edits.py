@@ -6,6 +6,7 @@ import torch
 
 from torchsan.compat.internals import is_in_backward
 from torchsan.probe.code.frames import Stack, caller, user_stack
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storages_of
 
 
@@ -16,19 +17,22 @@ def note_edit(tensors: Iterable[torch.Tensor]) -> None:
     stack = user_stack()
     for tensor in tensors:
         for storage in storages_of(tensor):
-            storage._edited = stack
+            facts_of(storage).edited = stack
 
 
 def take_edit(tensor: torch.Tensor) -> Stack:
-    """The last edit since this was last asked."""
-    stacks = [vars(storage).pop("_edited", ()) for storage in storages_of(tensor)]
+    """Return the last edit, and forget it."""
+    stacks = []
+    for facts in map(facts_of, storages_of(tensor)):
+        stacks.append(facts.edited)
+        facts.edited = ()
     return stacks[0] if stacks else ()
 
 
 def note_unfreezing(tensor: torch.Tensor) -> None:
     for storage in storages_of(tensor):
-        storage._unfrozen = user_stack()
+        facts_of(storage).unfrozen = user_stack()
 
 
 def unfreezing_of(tensor: torch.Tensor) -> Stack:
-    return getattr(next(storages_of(tensor), None), "_unfrozen", ())
+    return facts_of(next(storages_of(tensor), None)).unfrozen

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchsan.compat.internals import TensorBase, contents_of, is_transformed, no_torch_function, parts_of
+from torchsan.probe import core
 from torchsan.probe.code.frames import Site, Stack
 from torchsan.probe.patches import Patches
 
@@ -154,7 +155,14 @@ def common_place(tensors: Iterable[Any]) -> int | None:
 
 def set_origin(tensor: torch.Tensor, origin: Origin) -> None:
     for storage in storages_of(tensor):
-        storage._origin = origin
+        stamp(storage, origin)
+
+
+def stamp(storage: Any, origin: Origin) -> None:
+    """Give a storage its origin, and tell the virtual GPUs' allocator if that is counting."""
+    storage._origin = origin
+    if on_stamp := core.current.on_stamp:
+        on_stamp(storage)
 
 
 def storages_of(tensor: torch.Tensor) -> Iterator[Any]:

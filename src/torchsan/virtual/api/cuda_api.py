@@ -13,12 +13,12 @@ from torchsan.probe.patches import Patches
 from torchsan.virtual.api import memory_api
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import Device, Machine, device_count, exchange_device, initialise, visible_gpus
+from torchsan.virtual.machine.gpu_model import GpuModel
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import nothing
 
 CUDA_VERSION, CUDNN_VERSION = "12.8", 91002
 WITHOUT_EFFECT = [
-    "_cuda_synchronize",
     "_cuda_emptyCache",
     "_cuda_ipc_collect",
     "_cuda_sleep",
@@ -33,7 +33,6 @@ WITHOUT_EFFECT = [
     "_set_linalg_preferred_backend",
     "_set_blas_preferred_backend",
     "_host_emptyCache",
-    "_accelerator_synchronizeDevice",
     "_accelerator_emptyCache",
     "_accelerator_emptyHostCache",
 ]
@@ -43,39 +42,27 @@ DEVICE_SETTERS = (
 )
 
 
-@dataclass(frozen=True)
-class Properties:
-    """Those of an A100. `--gpu-memory` changes nothing but its memory."""
+@dataclass(frozen=True, kw_only=True)
+class Properties(GpuModel):
+    """One GPU's: those of its model, and those that every model shares."""
 
     uuid: uuid.UUID
     pci_bus_id: int
-    total_memory: int
-    name: str = "NVIDIA A100-SXM4-40GB (virtual)"
-    major: int = 8
-    minor: int = 0
-    multi_processor_count: int = 108
-    L2_cache_size: int = 40 << 20
-    clock_rate: int = 1_410_000
-    memory_clock_rate: int = 1_215_000
-    memory_bus_width: int = 5120
+    gcnArchName: str
     warp_size: int = 32
     max_threads_per_block: int = 1024
-    max_threads_per_multi_processor: int = 2048
     regs_per_multiprocessor: int = 65536
     shared_memory_per_block: int = 48 << 10
-    shared_memory_per_block_optin: int = 163 << 10
-    shared_memory_per_multiprocessor: int = 164 << 10
     is_integrated: int = 0
     is_multi_gpu_board: int = 0
     pci_device_id: int = 0
     pci_domain_id: int = 0
-    gcnArchName: str = name
-    is_virtual: bool = True
 
 
 def _properties(index: int) -> Properties:
-    physical = visible_gpus()[index]
-    return Properties(uuid.UUID(int=physical), physical, of_probe(memory.Ledger).capacity)
+    physical, model = visible_gpus()[index], of_probe(Machine).model
+    of_model = vars(model) | {"total_memory": of_probe(memory.Allocator).capacity}
+    return Properties(**of_model, uuid=uuid.UUID(int=physical), pci_bus_id=physical, gcnArchName=model.name)
 
 
 def _runtime() -> SimpleNamespace:
@@ -121,7 +108,7 @@ def install(patches: Patches) -> None:
         **dict.fromkeys(["_accelerator_getAccelerator", "_get_accelerator"], lambda *_: Device("cuda")),
         **dict.fromkeys(["_cuda_get_sync_debug_mode", "_cuda_get_cudnn_benchmark_limit"], lambda: 0),
         _accelerator_isAllocatorInitialized=lambda: machine.visible is not None,
-        _cuda_getArchFlags=lambda: f"sm_{Properties.major}{Properties.minor}",
+        _cuda_getArchFlags=lambda: f"sm_{machine.model.major}{machine.model.minor}",
         _cuda_canDeviceAccessPeer=lambda one, other: one != other,
     )
     patches.set(torch.version, cuda=torch.version.cuda or CUDA_VERSION)

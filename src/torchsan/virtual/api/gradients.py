@@ -14,6 +14,7 @@ from torchsan.probe.events.faults import MisplacedGradient, refuse
 from torchsan.probe.events.program import NonLeafGradientRead
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import ANYWHERE, origin_of, set_origin, storages_of
 from torchsan.virtual.api.transfers import move
 from torchsan.virtual.machine.devices import device_at
@@ -50,11 +51,11 @@ def leave_gradient_behind(tensor: Tensor) -> None:
     """For when `.data` is about to be replaced, as offloading does. The gradient does not move with it."""
     if tensor.is_leaf and _stock_grad(tensor) is not None:
         for storage in storages_of(_get_grad(tensor)):  # type: ignore[arg-type]
-            storage._stays = True
+            facts_of(storage).stays = True
 
 
 def _stays(gradient: Tensor) -> bool:
-    return any(hasattr(storage, "_stays") for storage in storages_of(gradient))
+    return any(facts_of(storage).stays for storage in storages_of(gradient))
 
 
 def _set_grad(self: Tensor, gradient: Any) -> None:

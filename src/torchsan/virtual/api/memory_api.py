@@ -9,7 +9,7 @@ from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import usable
-from torchsan.virtual.machine.memory import Account, Figure
+from torchsan.virtual.machine.ledger import Account, Figure, Ledger
 
 IN_BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
 IN_BLOCKS = ("allocation", "segment", "active")
@@ -17,7 +17,7 @@ NEVER = ("inactive_split", "inactive_split_bytes")
 
 
 def _account(index: int) -> Account:
-    return of_probe(memory.Ledger).account_of(usable(index))
+    return of_probe(memory.Allocator).account_of(usable(index))
 
 
 def _statistics(index: int) -> dict[str, Any]:
@@ -35,7 +35,7 @@ def _statistics(index: int) -> dict[str, Any]:
 
 
 def free_and_total(index: int) -> tuple[int, int]:
-    total = of_probe(memory.Ledger).capacity
+    total = of_probe(memory.Allocator).capacity
     return max(total - _account(index).bytes.current, 0), total
 
 
@@ -63,7 +63,7 @@ def install(patches: Patches) -> None:
         **dict.fromkeys(["_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"], _reset_totals),
         _accelerator_getMemoryInfo=free_and_total,
         _cuda_setMemoryFraction=_set_fraction,
-        _cuda_getMemoryFraction=lambda index: of_probe(memory.Ledger).accounts[index].fraction,
+        _cuda_getMemoryFraction=lambda index: of_probe(Ledger).accounts[index].fraction,
         _cuda_getAllocatorBackend=lambda: "native",
         _cuda_hostMemoryStats=dict,
         _cuda_memorySnapshot=lambda *_: {"segments": [], "device_traces": []},

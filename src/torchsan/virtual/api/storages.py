@@ -12,7 +12,8 @@ from torch import Tensor
 from torchsan.compat.internals import StorageBase
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.patches import Patches
-from torchsan.probe.tensors.origins import CPU, How, Origin, storages_of
+from torchsan.probe.tensors.facts import facts_of
+from torchsan.probe.tensors.origins import CPU, How, Origin, stamp, storages_of
 from torchsan.virtual.machine.devices import HOST, device_at, resolve, usable
 from torchsan.virtual.operands import index_of
 
@@ -32,7 +33,7 @@ def _new_storage(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if index is None:
         return StorageBase.__new__(cls, *args, **kwargs)
     storage = StorageBase.__new__(cls, *args, **{**kwargs, "device": HOST})
-    storage._origin = Origin(index, How.LOADED, user_stack())
+    stamp(storage, Origin(index, How.LOADED, user_stack()))
     return storage
 
 
@@ -54,20 +55,22 @@ def _reduce_tensor(stock: Reducer, tensor: Tensor) -> Reduced:
     if index_of(tensor) == CPU:
         return stock(tensor)
     for storage in storages_of(tensor):
-        storage._goes_with_tensor = True
+        facts_of(storage).goes_with_tensor = True
     return _as_on_host(stock, tensor)
 
 
 def _reduce_storage(stock: Reducer, storage: Any) -> Reduced:
     """Once for all the tensors that view it. torch refuses a GPU's storage that is sent by itself."""
-    if not vars(storage).pop("_goes_with_tensor", False):
+    facts = facts_of(storage)
+    if not facts.goes_with_tensor:
         return stock(storage)
+    facts.goes_with_tensor = False
     return _rebuild_on_gpu, (storage._origin.device, *_as_on_host(stock, storage))
 
 
 def _rebuild_on_gpu(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     storage = rebuild(*args)
-    storage._origin = Origin(usable(index), How.LOADED, user_stack())
+    stamp(storage, Origin(usable(index), How.LOADED, user_stack()))
     return storage
 
 

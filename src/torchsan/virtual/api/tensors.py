@@ -9,9 +9,11 @@ from torch import Tensor
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.events.faults import NeedsCpu, NumpyOfGpu, refuse
+from torchsan.probe.events.gpu import StreamRecorded
 from torchsan.probe.patches import Patches
-from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of
+from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, stamp
 from torchsan.virtual.api import factories
+from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import HOST, Device, device_at, resolve
 from torchsan.virtual.machine.thread_state import placed
 from torchsan.virtual.operands import index_of
@@ -56,7 +58,7 @@ def _make_wrapper_subclass(original: Callable[..., Tensor], /, *args: Any, **kwa
     args = tuple(HOST if isinstance(value, Device) else value for value in args)
     wrapper = original(*args, **{name: HOST if name == "device" else value for name, value in kwargs.items()})
     with no_torch_function():
-        TensorBase.untyped_storage(wrapper)._origin = Origin(index, How.CREATED, user_stack())
+        stamp(TensorBase.untyped_storage(wrapper), Origin(index, How.CREATED, user_stack()))
     return wrapper
 
 
@@ -73,7 +75,7 @@ def install(patches: Patches) -> None:
         numpy=_numpy,
         pin_memory=_pin_memory,
         is_pinned=lambda self, device=None: origin_of(self).is_pinned,
-        record_stream=lambda self, stream: None,
+        record_stream=lambda self, stream: streams.publish(StreamRecorded, self, streams.id_of(stream)),
     )
     patches.wrap(torch, "get_device", lambda original, input: index_of(input))
     patches.wrap(Tensor, "_make_wrapper_subclass", _make_wrapper_subclass)

@@ -4,7 +4,7 @@ import functools
 import itertools
 import operator
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CudaAfterFork, InvalidOrdinal, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU
+from torchsan.virtual.machine.gpu_model import GpuModel
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import stand_in
 
@@ -35,6 +36,7 @@ class Machine:
     name: str = ""
     """Each `torchsan run` has GPUs of its own, even beside another on one host."""
     physical: int = 0
+    model: GpuModel = field(default_factory=GpuModel)
     visible: list[int] | None = None
     """Fixed by the first use of a GPU, as CUDA_VISIBLE_DEVICES is read only once."""
     is_bad_fork: bool = False
@@ -49,6 +51,7 @@ class Machine:
 def install(patches: Patches, machine: Machine) -> None:
     core.current.state[Machine] = machine
     core.current.after_fork.append(machine.after_fork)
+    patches.on_undo(vars(state).clear)
     patches.set(torch.cuda, _initialized=False)
     try:
         Device(0)

@@ -1,7 +1,7 @@
-"""Count the live tensors on each GPU, and run out of memory: the GPU's if it has a limit, and the host's in good time.
+"""Allocate each GPU's memory, and run out of it: the GPU's if it has a limit, and the host's in good time.
 
-Counting hooks the stamping of a storage, and so costs nothing while it is off. It is on for the first steps, which
-set the peak of most programs, and for good once the script asks for a figure or there is a limit.
+The allocator hears of each storage that is stamped, and costs nothing while it rests. It counts in the first steps,
+which set the peak of most programs, and for good if there is a limit, a listener, or a script that asks for a figure.
 """
 
 import gc
@@ -9,10 +9,9 @@ import math
 import re
 import threading
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -22,15 +21,17 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Site, user_stack
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import Holder, OutOfMemory, refuse
+from torchsan.probe.events.gpu import Allocated, Released
 from torchsan.probe.events.loop import Step
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, Origin
 from torchsan.probe.tensors.sizes import in_units
 from torchsan.virtual.machine import host_memory
+from torchsan.virtual.machine.devices import Machine
+from torchsan.virtual.machine.ledger import Account, Ledger
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.unsupported import needs_real_gpu
 
-DEFAULT_CAPACITY = 40 << 30
 BLOCK = 512
 """CUDA's allocator rounds each size up to a multiple."""
 FIRST_STEPS, FIRST_ALLOCATIONS = 2, 20_000
@@ -40,36 +41,11 @@ HOST_REFUSED = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 SHRINK = "rehearse with a smaller model or batch, or give --gpu-memory a size that this machine can hold"
 
 
-@dataclass
-class Figure:
-    current: int = 0
-    peak: int = 0
-    allocated: int = 0
-    freed: int = 0
-
-    def add(self, amount: int) -> None:
-        self.current += amount
-        if amount > 0:
-            self.allocated += amount
-            self.peak = max(self.peak, self.current)
-        else:
-            self.freed -= amount
-
-
-class Account:
-    """One GPU's."""
-
-    def __init__(self) -> None:
-        self.bytes, self.blocks = Figure(), Figure()
-        self.times_exhausted = 0
-        self.fraction = 1.0
-
-
 class Lease(weakref.ref[Any]):
     """A storage's share of its GPU."""
 
-    __slots__ = ("account", "key", "site", "size")
-    account: Account
+    __slots__ = ("gpu", "key", "site", "size")
+    gpu: int
     key: int
     site: Site | None
     size: int
@@ -79,47 +55,42 @@ class _Thread(threading.local):
     is_exempt = False
 
 
-class Ledger:
+class Allocator:
     def __init__(self, limit: int | None = None) -> None:
-        self.limit = limit
-        self.capacity = limit or DEFAULT_CAPACITY
-        self.accounts: defaultdict[int, Account] = defaultdict(Account)
+        self.limit = self._size = limit
         self.is_wanted = limit is not None
+        self._ledger = of_probe(Ledger)
         self._leases: dict[int, Lease] = {}
-        self._hooks: Patches | None = None
         self._allocations = self._since_host_check = 0
 
     @property
-    def is_counting(self) -> bool:
-        return self._hooks is not None
-
-    @property
-    def has_allocated(self) -> bool:
-        return any(account.blocks.allocated for account in self.accounts.values())
-
-    def start(self) -> None:
-        self._hooks = Patches()
-        self._hooks.set(torch.UntypedStorage, __setattr__=_set_attribute)
-        self._hooks.wrap(torch.UntypedStorage, "resize_", _resize)
-
-    def stop(self) -> None:
-        hooks, self._hooks = self._hooks, None
-        if hooks is not None:
-            hooks.undo()
+    def capacity(self) -> int:
+        return self._size or of_probe(Machine).model.total_memory
 
     def account_of(self, index: int) -> Account:
-        """With figures that are up to date."""
+        """Bring the figures up to date, and count from now on."""
         self.is_wanted = True
-        if self._hooks is None:
-            self.start()
+        if core.current.on_stamp is None:
+            core.current.on_stamp = self.note
             for storage in (value for value in gc.get_objects() if type(value) is torch.UntypedStorage):
                 self._enter(storage)
         self._catch_up()
-        return self.accounts[index]
+        return self._ledger.accounts[index]
 
     def on_step(self, step: Step) -> None:
-        if step.count >= FIRST_STEPS and not self.is_wanted:
-            self.stop()
+        if step.count >= FIRST_STEPS and core.current.on_stamp:
+            self._rest_unless_wanted()
+
+    def _rest_unless_wanted(self) -> None:
+        others = (each for each in core.current.subscriptions if each.function != self._ledger.enter)
+        self.is_wanted = self.is_wanted or any({Allocated, Released}.intersection(each.kinds) for each in others)
+        if not self.is_wanted:
+            core.current.on_stamp = None
+
+    def close(self) -> None:
+        """Drop the leases, so that no later probe hears of their release."""
+        core.current.on_stamp = None
+        self._leases.clear()
 
     def note(self, storage: Any) -> None:
         """The storage has been given a device, or a new size."""
@@ -127,7 +98,7 @@ class Ledger:
             return
         self._allocations += 1
         if self._allocations > FIRST_ALLOCATIONS and not self.is_wanted:
-            self.stop()
+            self._rest_unless_wanted()
         self._check(storage._origin.device, grown, is_counted=True)
 
     def before(self, index: int, size: int) -> None:
@@ -140,14 +111,14 @@ class Ledger:
         origin: Origin = storage._origin
         is_on_gpu = origin.device != CPU and StorageBase.device.__get__(storage).type == "cpu"
         lease = self._leases.get(id(storage))
-        if lease is not None and not (is_on_gpu and lease.account is self.accounts[origin.device]):
+        if lease is not None and not (is_on_gpu and lease.gpu == origin.device):
             self._release(lease)
             lease = None
         if not is_on_gpu:
             return 0
         if lease is None:
             lease = self._leases[id(storage)] = Lease(storage, self._release)
-            lease.key, lease.account, lease.size = id(storage), self.accounts[origin.device], 0
+            lease.key, lease.gpu, lease.size = id(storage), origin.device, 0
             lease.site = next(iter(user_stack()), None) if self.limit and origin.is_derived else origin.site
         return _resize_lease(lease, _rounded(storage.nbytes()))
 
@@ -162,7 +133,7 @@ class Ledger:
                 _resize_lease(lease, _rounded(storage.nbytes()))
 
     def _check(self, index: int, size: int, *, is_counted: bool) -> None:
-        account, more = self.accounts[index], 0 if is_counted else size
+        account, more = self._ledger.accounts[index], 0 if is_counted else size
         if (self.limit or account.fraction < 1) and not bus.is_muted():
             allowed = int(self.capacity * account.fraction)
             if account.bytes.current + more > allowed:
@@ -178,11 +149,11 @@ class Ledger:
                 self.give_up(index, size)
 
     def _exhaust(self, index: int, wanted: int, held: int, allowed: int) -> None:
-        account = self.accounts[index]
+        account = self._ledger.accounts[index]
         account.times_exhausted += 1
         sizes, counts = Counter[Site | None](), Counter[Site | None]()
         for lease in list(self._leases.values()):
-            if lease.account is account and lease.size:
+            if lease.gpu == index and lease.size:
                 sizes[lease.site] += lease.size
                 counts[lease.site] += 1
         message = (
@@ -207,23 +178,20 @@ def _rounded(size: int) -> int:
 
 
 def _resize_lease(lease: Lease, size: int) -> int:
-    grown, appeared = size - lease.size, bool(size) - bool(lease.size)
-    lease.size = size
-    lease.account.bytes.add(grown)
-    lease.account.blocks.add(appeared)
-    return grown
-
-
-def _set_attribute(storage: Any, name: str, value: Any) -> None:
-    object.__setattr__(storage, name, value)
-    if name == "_origin":
-        of_probe(Ledger).note(storage)
+    """Publish the change, even where the bus is muted: the ledger must balance. Return the growth."""
+    before, lease.size = lease.size, size
+    if before and before != size:
+        bus.publish(Released(lease.key, lease.gpu, before), even_if_muted=True)
+    if size and before != size:
+        bus.publish(Allocated(lease.key, lease.gpu, size, lease.site), even_if_muted=True)
+    return size - before
 
 
 def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
     """As FSDP frees and regains its weights."""
     result = original(storage, size)
-    of_probe(Ledger).note(storage)
+    if on_stamp := core.current.on_stamp:
+        on_stamp(storage)
     return result
 
 
@@ -241,17 +209,20 @@ def check_factory(call: OperatorCall, origin: Origin) -> None:
     """Once a huge tensor has been filled, it may be too late for the host."""
     elements = math.prod(next(value for value in call.args if isinstance(value, list)))
     if (size := elements * (call.kwargs.get("dtype") or torch.get_default_dtype()).itemsize) >= HOST_CHECK_EVERY:
-        of_probe(Ledger).before(origin.device, size)
+        of_probe(Allocator).before(origin.device, size)
 
 
 def refuse_if_host_did(error: Exception, index: int) -> None:
     if refused := HOST_REFUSED.search(str(error)):
-        of_probe(Ledger).before(index, int(refused[1]))
-        of_probe(Ledger).give_up(index, int(refused[1]))
+        of_probe(Allocator).before(index, int(refused[1]))
+        of_probe(Allocator).give_up(index, int(refused[1]))
 
 
 def install(patches: Patches, limit: int | None) -> None:
-    ledger = core.current.state[Ledger] = Ledger(limit)
-    ledger.start()
-    patches.on_undo(ledger.stop)
-    bus.subscribe(Step, ledger.on_step)
+    allocator = core.current.state[Allocator] = Allocator(limit)
+    core.current.on_stamp = allocator.note
+    patches.on_undo(allocator.close)
+    patches.wrap(torch.UntypedStorage, "resize_", _resize)
+    bus.subscribe(Step, allocator.on_step)
+    bus.subscribe(Allocated, of_probe(Ledger).enter)
+    bus.subscribe(Released, of_probe(Ledger).enter)

@@ -1,4 +1,4 @@
-"""Streams and events. All work is synchronous, so there is never anything to wait for, and no race to see."""
+"""Streams and events. All work is synchronous, so a wait only tells the listeners of the order that it gives."""
 
 import functools
 import threading
@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import torch
 
+from torchsan.probe import bus
 from torchsan.probe.core import of_probe
+from torchsan.probe.events.gpu import DeviceWaited, EventRecorded, EventWaited, StreamId, StreamWaited
 from torchsan.probe.patches import Patches
 from torchsan.virtual.machine.devices import Device, Machine, device_at, make_device, resolve
 from torchsan.virtual.machine.thread_state import state
-from torchsan.virtual.stand_ins import nothing
 
 CUDA_DEVICE_TYPE = 1
 
@@ -30,27 +31,51 @@ def _device(device: Any) -> Device:
     return make_device(device) if index is None else device_at(index)
 
 
+def publish(kind: type, *details: Any) -> None:
+    """Make and publish an event of this class, if anything listens."""
+    if bus.is_heard(kind):
+        bus.publish(kind(*details))
+
+
+def id_of(stream: "Stream") -> StreamId:
+    return StreamId(stream.device_index, stream.stream_id)
+
+
+def current_id(index: int) -> StreamId:
+    """Identify this thread's stream on a GPU, without starting CUDA."""
+    stream = _thread.current.get(device_at(index))
+    return StreamId(index, stream.stream_id if stream else 0)
+
+
 class Event:
     __module__ = "torch"
-    wait = synchronize = nothing
 
     def __init__(self, device: Any = None, *, enable_timing: bool = False, **options: bool) -> None:
         self.device: Device | None = None
-        self._has_timing = enable_timing
-        self._time: float | None = None
+        self.has_timing = enable_timing
+        self.recorded_at: float | None = None
 
     def record(self, stream: "Stream | None" = None) -> None:
-        self.device, self._time = (stream or current_stream()).device, time.perf_counter()
+        stream = stream or current_stream()
+        self.device, self.recorded_at = stream.device, time.perf_counter()
+        publish(EventRecorded, self, id_of(stream))
+
+    def wait(self, stream: "Stream | None" = None) -> None:
+        publish(EventWaited, self, id_of(stream) if stream else current_id(state.current))
+
+    def synchronize(self) -> None:
+        publish(EventWaited, self, None)
 
     def query(self) -> bool:
+        self.synchronize()  # The script may rely on the answer as on a wait.
         return True
 
     def elapsed_time(self, end_event: "Event") -> float:
-        if not (self._has_timing and end_event._has_timing):
+        if not (self.has_timing and end_event.has_timing):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
-        if self._time is None or end_event._time is None:
+        if self.recorded_at is None or end_event.recorded_at is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return (end_event._time - self._time) * 1000
+        return (end_event.recorded_at - self.recorded_at) * 1000
 
 
 class CudaEvent(Event):
@@ -62,7 +87,6 @@ class CudaEvent(Event):
 
 class Stream:
     __module__ = "torch"
-    wait_event = wait_stream = synchronize = nothing
     device_type = CUDA_DEVICE_TYPE
 
     def __init__(self, device: Any = None, priority: int = 0, **identity: int) -> None:
@@ -73,7 +97,17 @@ class Stream:
         machine.streams_made += "stream_id" not in identity
         self.stream_id = self.cuda_stream = self.native_handle = identity.get("stream_id", machine.streams_made)
 
+    def wait_event(self, event: Event) -> None:
+        publish(EventWaited, event, id_of(self))
+
+    def wait_stream(self, stream: "Stream") -> None:
+        publish(StreamWaited, id_of(stream), id_of(self))
+
+    def synchronize(self) -> None:
+        publish(StreamWaited, id_of(self), None)
+
     def query(self) -> bool:
+        self.synchronize()
         return True
 
     def is_capturing(self) -> bool:
@@ -144,6 +178,8 @@ def install(patches: Patches) -> None:
     patches.set(torch._C, _accelerator_getStream=current_stream, _accelerator_setStream=set_stream)
     patches.set(
         torch._C,
+        _cuda_synchronize=lambda: publish(DeviceWaited, state.current),
+        _accelerator_synchronizeDevice=lambda index: publish(DeviceWaited, index),
         _cuda_setStream=_set_stream_by_id,
         _cuda_getCurrentRawStream=lambda index: current_stream(index).cuda_stream,
     )

@@ -9,17 +9,20 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
+from torchsan.probe import bus
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
+from torchsan.probe.events.gpu import CollectiveIssued
+from torchsan.probe.operators import BELOW
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.values import tensors_among
+from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import Machine, visible_gpus
 from torchsan.virtual.machine.thread_state import anywhere, state
 from torchsan.virtual.nccl import gloo, nccl_groups
 from torchsan.virtual.nccl.nccl_groups import backends_of, c10d
 from torchsan.virtual.operands import OperatorCall
-from torchsan.virtual.ops.kernels import BELOW
 from torchsan.virtual.ops.mixing import leading_origin, place_of
 from torchsan.virtual.unsupported import needs_real_gpu
 
@@ -59,6 +62,9 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
         result = gloo.carry(call, group) if is_nccl else call.run()
     finally:
         dispatcher.include(INNER, True)
+    if is_nccl and bus.is_heard(CollectiveIssued):
+        stream = streams.current_id(state.current if on_gpu is None else place_of(on_gpu))
+        bus.publish(CollectiveIssued(gloo.work_in(result), tensors, stream, call.arguments().get("async_op", True)))
     if coalesced := nccl_groups.thread.coalesced:
         coalesced.works.append(gloo.work_in(result))
     return result

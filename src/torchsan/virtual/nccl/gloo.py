@@ -10,8 +10,11 @@ from torch import Tensor
 
 from torchsan.compat.internals import boxed_sum, finished_work
 from torchsan.probe.core import of_probe
+from torchsan.probe.events.gpu import CollectiveWaited
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
+from torchsan.virtual.machine import streams
+from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import OperatorCall, map_tensors
 
 FLATTENED = ("allgather_", "_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "gather_", "scatter_")
@@ -146,6 +149,7 @@ def _send(call: OperatorCall, group: Any) -> Any:
 
 def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any) -> bool:
     of_probe(_Unawaited).pop(work, None)
+    streams.publish(CollectiveWaited, work, streams.current_id(state.current))
     return original(work, *args, **kwargs)
 
 

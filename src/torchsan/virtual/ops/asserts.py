@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchsan.probe.core import of_probe
+from torchsan.virtual.ops.computing import Computing
 from torchsan.probe.events.faults import DEVICE_ASSERT, DeviceAssert, refuse
 from torchsan.virtual.operands import OperatorCall
 
@@ -113,7 +115,7 @@ DEMANDS: dict[str, Demands] = {
 def refuse_if_asserted(call: OperatorCall, error: Exception) -> bool:
     """For a call on a GPU that the CPU's kernel has rejected. True if the run goes on, with the operand mended."""
     demands = DEMANDS.get(call.operator.packet.rstrip("_"))
-    if demands is None or not ABOUT_A_VALUE.search(str(error)):
+    if demands is None or not of_probe(Computing).has_values or not ABOUT_A_VALUE.search(str(error)):
         return False
     is_mended = False
     for demand in demands(call.arguments()):

@@ -10,18 +10,24 @@ from torch import Tensor
 from torch.backends import cuda as switches
 
 from torchsan.probe.code.frames import Owner, caller, outward, owner_of
+from torchsan.probe.core import of_probe
 from torchsan.probe.cuda import defects
 from torchsan.probe.events.faults import NoAttentionBackend, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import origin_of, set_origin
 from torchsan.virtual.machine import memory
+from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops.arithmetic import HALF
+from torchsan.virtual.ops.computing import Computing
 
 FUSED = {"flash": "flash", "mem_efficient": "memory-efficient", "cudnn": "cuDNN"}
 WIDEST_HEAD = 256
 _lock = threading.RLock()
-_known_defects = {name: defects.defects_of(name) for name in (defects.EFFICIENT_ATTENTION, defects.CUDNN_ATTENTION)}
+DEFECTS = {
+    "mem_efficient": defects.defects_of(defects.EFFICIENT_ATTENTION),
+    "cudnn": defects.defects_of(defects.CUDNN_ATTENTION),
+}
 
 
 def as_on_cuda(run: Callable[[OperatorCall], Any], call: OperatorCall) -> Any:
@@ -60,7 +66,7 @@ def _obstacle(backend: str, query: Tensor, mask: Tensor | None) -> str | None:
 
 
 def _is_enabled(backend: str) -> bool:
-    return bool(getattr(switches, f"{backend}_sdp_enabled")())
+    return backend in of_probe(Machine).model.attention_backends and getattr(switches, f"{backend}_sdp_enabled")()
 
 
 def _refuse_if_no_backend(query: Tensor, mask: Tensor | None) -> None:
@@ -82,15 +88,17 @@ def _look_for_defects(given: dict[str, Any]) -> None:
     query, key, mask = given["query"], given["key"], given["attn_mask"]
     if mask is None or query.dim() != 4 or query.is_nested or torch.is_autocast_enabled("cuda"):
         return
-    if switches.mem_efficient_sdp_enabled() and query.dtype in (*HALF, torch.float32):
-        backend = defects.EFFICIENT_ATTENTION
-    elif switches.cudnn_sdp_enabled() and query.dtype in HALF and mask.is_floating_point():
-        backend = defects.CUDNN_ATTENTION
-    else:
+    takes_call = {
+        "mem_efficient": query.dtype in (*HALF, torch.float32),
+        "cudnn": query.dtype in HALF and mask.is_floating_point(),
+    }
+    backends = of_probe(Machine).model.attention_backends
+    if (backend := next((each for each in backends if takes_call.get(each) and _is_enabled(each)), None)) is None:
         return
     if mask.dim() >= 2 and mask.size(-2) in (1, query.size(-2)) and mask.size(-1) == key.size(-2):
         bias = mask.detach().expand(*mask.shape[:-2], query.size(-2), -1)
-        defects.look_for(_known_defects[backend], {**given, "attn_bias": bias})
+        known = [defect for defect in DEFECTS[backend] if of_probe(Computing).has_values or not defect.reads_values]
+        defects.look_for(known, {**given, "attn_bias": bias})
 
 
 def install(patches: Patches) -> None:

@@ -8,9 +8,9 @@ import torch
 
 from torchsan.compat.dispatcher import PYTHON, KeySet, Operator
 from torchsan.compat.internals import TensorBase
+from torchsan.probe.operators import BELOW
 from torchsan.probe.patches import Patches
 from torchsan.virtual.operands import OperatorCall
-from torchsan.virtual.ops.kernels import BELOW
 
 
 def _choose(operator: Operator, on_gpu: Callable[..., Any], keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from torchsan.compat import dispatcher
-from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, Operator, Registrations, has_kernel
+from torchsan.compat.dispatcher import AUTOCAST_CUDA, Operator, Registrations, has_kernel
+from torchsan.probe.core import of_probe
+from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.virtual.ops import autocast
 from torchsan.virtual.ops.kernels import Kernel, needs_kernel
@@ -17,7 +19,7 @@ from torchsan.virtual.ops.kernels import Kernel, needs_kernel
 def _add_kernels(names: Iterable[str], registrations: Registrations) -> None:
     for name in names:
         if (has_kernel(name, "CPU") or has_kernel(name, "CUDA")) and needs_kernel(name):
-            registrations.add(name, INNER, Kernel(name).run)
+            of_probe(Operators).add(name, Kernel(name).run)
         if has_kernel(name, "AutocastCUDA"):
             registrations.override(name, AUTOCAST_CUDA, functools.partial(autocast.through_fp32, Operator(name)))
 

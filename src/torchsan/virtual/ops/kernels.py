@@ -1,7 +1,7 @@
 """One kernel per operator, below autograd: see that the operands agree, run it on the CPU, and stamp the results."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torchsan.probe import core
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.cuda import defects
 from torchsan.probe.events.faults import CudaAfterFork, refuse
+from torchsan.probe.operators import BELOW, Operators
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
 from torchsan.probe.tensors.origins import (
@@ -24,47 +25,49 @@ from torchsan.probe.tensors.origins import (
     Origin,
     common_place,
     origin_of,
+    stamp,
     storages_of,
 )
 from torchsan.probe.values import NO_TENSORS, NUMBERS, tensors_among
 from torchsan.virtual import unsupported
-from torchsan.virtual.machine import generators, memory
+from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import HOST, Machine, resolve
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops import arithmetic, asserts, determinism, dtypes, mixing
+from torchsan.virtual.ops.computing import Computing, Guard, Runner
 
-BELOW = dispatcher.keys_below(INNER)
 METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_to", "sym_size", "sym_stride"}
 NOT_VIEWS = {"lift_fresh"}
 """Declared as a view, and the only operator that sees a tensor built from Python data."""
 VIEWS_OF_STORAGE = "aten::set_.source_Storage"
 STRIDED = torch.strided
-Runner = Callable[[OperatorCall, Origin], Any]
-Guard = Callable[[OperatorCall, Origin], None]
 
 
 class Kernel(Operator):
     def __init__(self, name: str) -> None:
         super().__init__(name)
-        self.machine = core.of_probe(Machine)
+        self.machine, self.computing = core.of_probe(Machine), core.of_probe(Computing)
+
+    @functools.cached_property
+    def compute(self) -> dispatcher.Kernel:
+        return self.computing.kernel_of(self)
 
     @functools.cached_property
     def runner(self) -> Runner | None:
         """For the few operators that a GPU runs differently: random ones, and some for dtypes other than fp32."""
-        return generators.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
+        return self.computing.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
 
     @functools.cached_property
     def guards(self) -> list[Guard]:
         """What looks at each call on a GPU before it runs."""
         name, guards = self.packet.rstrip("_"), list[Guard]()
         if name in determinism.IN_FORWARD:
-            guards.append(lambda call, _: determinism.check_forward(call))
+            guards.append(Guard(lambda call, _: determinism.check_forward(call), reads_values=False))
         if self.namespace == "aten" and self.packet in memory.FACTORIES:
-            guards.append(memory.check_factory)
-        if known := defects.defects_of(name):
-            guards.append(lambda call, _: defects.look_for(known, call.arguments()))
-        return guards
+            guards.append(Guard(memory.check_factory, reads_values=False))
+        guards += [Guard(functools.partial(_look_for, each), each.reads_values) for each in defects.defects_of(name)]
+        return [guard for guard in guards if self.computing.has_values or not guard.reads_values]
 
     @functools.cached_property
     def missing_dtypes(self) -> set[torch.dtype]:
@@ -103,7 +106,7 @@ class Kernel(Operator):
                 return self._run_with_care(OperatorCall(self, keys & BELOW, args, kwargs), origin, target)
             state.last = origin.device
             try:
-                result = self.redispatch(keys & BELOW, *args, **kwargs)
+                result = self.compute(keys & BELOW, *args, **kwargs)
             except (RuntimeError, IndexError) as error:
                 result = self._recover(OperatorCall(self, keys & BELOW, args, kwargs), origin, error)
         finally:
@@ -124,9 +127,9 @@ class Kernel(Operator):
             refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
         state.last = origin.device
         for guard in self.guards if origin.place >= 0 else ():
-            guard(call, origin)
+            guard.check(call, origin)
         try:
-            result = self._compute(call, origin)
+            result = self._run_as_on_gpu(call, origin)
         except (RuntimeError, IndexError) as error:
             result = self._recover(call, origin, error)
         if self.missing_dtypes and origin.place >= 0:
@@ -134,7 +137,7 @@ class Kernel(Operator):
         _stamp(result, target or origin.derived)
         return result
 
-    def _compute(self, call: OperatorCall, origin: Origin) -> Any:
+    def _run_as_on_gpu(self, call: OperatorCall, origin: Origin) -> Any:
         return self.runner(call, origin) if self.runner else call.run()
 
     def _recover(self, call: OperatorCall, origin: Origin, error: Exception) -> Any:
@@ -145,8 +148,12 @@ class Kernel(Operator):
             if wider := dtypes.wider_dtypes(call, error):
                 return arithmetic.through(wider, call)
             if asserts.refuse_if_asserted(call, error):
-                return self._compute(call, origin)
+                return self._run_as_on_gpu(call, origin)
         raise error
+
+
+def _look_for(defect: defects.Defect, call: OperatorCall, origin: Origin) -> None:
+    defects.look_for([defect], call.arguments())
 
 
 def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | None:
@@ -196,14 +203,16 @@ def _stamp(result: Any, origin: Origin) -> None:
     if kind in PLAIN_TYPES and result.layout is STRIDED:
         storage: Any = result.untyped_storage()
         if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
-            storage._origin = origin
+            storage._origin = origin  # As `stamp` does, without the call.
+            if on_stamp := core.current.on_stamp:
+                on_stamp(storage)
     elif kind is list or kind is tuple:
         for part in result:
             _stamp(part, origin)
     elif isinstance(result, Tensor):
         for storage in storages_of(result):
             if storage._origin is UNKNOWN or storage._origin.place == ANYWHERE:
-                storage._origin = origin
+                stamp(storage, origin)
 
 
 def _take_device(kwargs: dict[str, Any]) -> Origin | None:
@@ -216,7 +225,7 @@ def _take_device(kwargs: dict[str, Any]) -> Origin | None:
     return Origin(index, How.CREATED, user_stack())
 
 
-def kernel_for(name: str) -> dispatcher.Kernel:
+def _kernel_for(name: str) -> dispatcher.Kernel:
     run = Kernel(name).run
     return functools.partial(_view_storage, run) if name.startswith(VIEWS_OF_STORAGE) else run
 
@@ -224,7 +233,7 @@ def kernel_for(name: str) -> dispatcher.Kernel:
 def _view_storage(run: dispatcher.Kernel, keys: KeySet, tensor: Tensor, storage: Any, /, *args: Any) -> Any:
     """The tensor goes where the storage is. One that nothing has stamped, as from a file, is the host's."""
     if storage._origin is UNKNOWN:
-        storage._origin = Origin(CPU, How.LOADED, user_stack())
+        stamp(storage, Origin(CPU, How.LOADED, user_stack()))
     return run(keys, tensor, storage, *args)
 
 
@@ -240,8 +249,9 @@ def needs_kernel(name: str) -> bool:
 
 
 def install(patches: Patches, registrations: Registrations) -> None:
+    operators = core.of_probe(Operators)
     for name in dispatcher.operator_names():
         if name.startswith("aten::") and needs_kernel(name):
-            registrations.add(name, INNER, kernel_for(name))
+            operators.add(name, _kernel_for(name))
         elif name.startswith("aten::") and relay.IS_NEEDED:
             relay.cover(Operator(name), registrations)

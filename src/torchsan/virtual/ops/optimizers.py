@@ -10,13 +10,16 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.modes import dispatch_mode_count
+from torchsan.probe import core
 from torchsan.probe.core import of_probe
+from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.values import NO_TENSORS
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import Machine, device_at
 from torchsan.virtual.machine.thread_state import placed, state
+from torchsan.virtual.ops.computing import Computing
 from torchsan.virtual.ops.mixing import place_of, refuse_mix
 
 ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
@@ -26,9 +29,6 @@ APART = (
     "and float32/64"
 )
 UNUSUAL = ("capturable", "differentiable")
-
-may_skip_kernels = True
-"""False where every operator is recorded."""
 
 
 def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
@@ -64,14 +64,14 @@ def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
     return place if place is not None and place >= 0 else None
 
 
+def _kernels_must_run() -> bool:
+    is_observed = core.current.on_stamp is not None or of_probe(Operators).has_listeners
+    return is_observed or of_probe(Machine).is_bad_fork or not of_probe(Computing).has_values
+
+
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
     """These only write into what they are given. If that is all on one GPU, the kernels have nothing to add."""
-    if (
-        torch.compiler.is_compiling()
-        or not may_skip_kernels
-        or of_probe(memory.Ledger).is_counting
-        or of_probe(Machine).is_bad_fork
-    ):
+    if torch.compiler.is_compiling() or _kernels_must_run():
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
     if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None:

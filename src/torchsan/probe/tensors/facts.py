@@ -1,0 +1,32 @@
+"""The one record of what torchsan notes on a storage, besides its origin."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchsan.probe.code.frames import Stack
+
+
+@dataclass(slots=True)
+class StorageFacts:
+    edited: Stack = ()
+    """The user's last change in place."""
+    unfrozen: Stack = ()
+    """Where its parameter was made to require a gradient."""
+    entry: Any = None
+    """For data from outside torch: the `numeric.inputs.Entry` that says where it came in."""
+    is_received: bool = False
+    """A collective may have filled it with another rank's values."""
+    is_trained: bool = False
+    """It holds a weight that the ranks compare."""
+    reduced_in: int | None = None
+    """The group of its last `all_reduce`."""
+    stays: bool = False
+    """It holds a gradient that was left behind when its parameter moved."""
+    goes_with_tensor: bool = False
+    """It is being sent to another process as part of a GPU tensor."""
+
+
+def facts_of(storage: Any) -> StorageFacts:
+    """Return the storage's record. For None, which stands for a tensor without a storage, return a blank one."""
+    held: dict[str, StorageFacts] = {} if storage is None else vars(storage)
+    return held.get("_facts") or held.setdefault("_facts", StorageFacts())

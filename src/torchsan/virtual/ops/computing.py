@@ -1,0 +1,29 @@
+"""How operators get their results. Where the results are, and what CUDA refuses, is decided apart from this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torchsan.compat.dispatcher import Kernel, Operator
+from torchsan.probe.tensors.origins import Origin
+from torchsan.virtual.machine import generators
+from torchsan.virtual.operands import OperatorCall
+
+Runner = Callable[[OperatorCall, Origin], Any]
+
+
+@dataclass(frozen=True)
+class Computing:
+    """By default the CPU's kernels compute, and each GPU draws random numbers of its own."""
+
+    kernel_of: Callable[[Operator], Kernel] = lambda operator: operator.redispatch
+    draw: Runner = generators.draw
+    has_values: bool = True
+    """False if the results have the right shapes but made-up values. Guards that read values are then left out."""
+
+
+class Guard(NamedTuple):
+    """A look at each call on a GPU, before it computes."""
+
+    check: Callable[[OperatorCall, Origin], None]
+    reads_values: bool
