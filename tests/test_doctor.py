@@ -1,16 +1,31 @@
 """`torchsan doctor`."""
 
+import pytest
 import torch
 from harness import torchsan
 
 from torchsan.activation import checkup
 from torchsan.compat import self_test
+from torchsan.probe.patches import Patches
 
 
 def test_doctor_passes_and_names_the_versions(tmp_path):
-    result = torchsan(tmp_path, "doctor", env={"CUDA_VISIBLE_DEVICES": ""})
+    result = torchsan(tmp_path, "doctor", "--patches", env={"CUDA_VISIBLE_DEVICES": ""})
     assert (result.status, result.stdout.count("\n  ok ")) == (0, len(self_test.ALL) + 1)
     assert f"torch         {torch.__version__}" in result.stdout
+    assert {"  torch.Tensor.to", "  torch._C._cuda_getDevice"} <= set(result.stdout.splitlines())
+
+
+def test_a_missing_name_can_be_added_but_not_replaced():
+    patches = Patches()
+    with pytest.raises(AttributeError, match="`renamed`: `torch` has no"):
+        patches.set(torch, renamed=1)
+    with pytest.raises(AttributeError):
+        patches.wrap(torch, "renamed", print)
+    patches.add(torch, renamed=1)
+    assert torch.renamed == 1
+    patches.undo()
+    assert not hasattr(torch, "renamed")
 
 
 def test_each_failure_is_listed_and_the_rest_still_run(monkeypatch, capsys):

@@ -1,8 +1,11 @@
-"""The part of `torchsan doctor` that needs torch. It prints each line as it goes, as the next test may crash."""
+"""Run the part of `torchsan doctor` that needs torch. Each line is printed at once, as the next test may crash."""
 
+import contextlib
 import sys
 import tempfile
 import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
@@ -11,28 +14,42 @@ from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import ProbeOptions
 from torchsan.runlog import EventWriter, RunDirectory
 
+if TYPE_CHECKING:
+    from torchsan.probe.core import Probe
 
-def _virtual_gpus_train_and_refuse() -> bool:
+
+@contextlib.contextmanager
+def _on_virtual_gpus() -> Iterator["Probe"]:
     from torchsan.activation.activate import activate
 
     with tempfile.TemporaryDirectory() as folder:
         run = RunDirectory(f"{folder}/run")
         run.create()
         log = EventWriter(run)
-        probe = activate(ProbeOptions(run.path, virtual_gpus=2), log, UncaughtErrors(log))
+        with contextlib.closing(activate(ProbeOptions(run.path, virtual_gpus=2), log, UncaughtErrors(log))) as probe:
+            yield probe
+
+
+def _virtual_gpus_train_and_refuse() -> bool:
+    with _on_virtual_gpus():
+        layer = torch.nn.Linear(2, 2).cuda()
+        torch.nn.DataParallel(layer)(torch.ones(4, 2)).sum().backward()
         try:
-            layer = torch.nn.Linear(2, 2).cuda()
-            torch.nn.DataParallel(layer)(torch.ones(4, 2)).sum().backward()
-            try:
-                layer(torch.ones(2))
-            except RuntimeError as error:
-                return "same device" in str(error) and str(layer.bias.grad) == "tensor([4., 4.], device='cuda:0')"
-            return False
-        finally:
-            probe.close()
+            layer(torch.ones(2))
+        except RuntimeError as error:
+            return "same device" in str(error) and str(layer.bias.grad) == "tensor([4., 4.], device='cuda:0')"
+        return False
 
 
-def main() -> int:
+def _print_patches() -> None:
+    from torchsan.probe.patches import name_of
+
+    with _on_virtual_gpus() as probe:
+        names = sorted({f"{name_of(owner)}.{name}" for owner, name in probe.patches.changed})
+    print(f"\n{len(names)} attributes are replaced or added for virtual GPUs", *names, sep="\n  ")
+
+
+def main(*, list_patches: bool = False) -> int:
     warnings.simplefilter("ignore")
     backends = [name for name in ("gloo", "nccl") if dist.is_available() and dist.is_backend_available(name)]
     build = f"CUDA {torch.version.cuda}" if torch.version.cuda else "CPU"
@@ -48,8 +65,10 @@ def main() -> int:
             has_passed, detail = False, f" ({describe(error)})"
         failures += not has_passed
         print(f"  {'ok' if has_passed else 'FAILED':8}{test.__name__.strip('_').replace('_', ' ')}{detail}", flush=True)
+    if list_patches:
+        _print_patches()
     return 4 if failures else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(list_patches="--patches" in sys.argv))

@@ -11,7 +11,7 @@ VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH", "PYTORCH_JIT", "TRITON_INTERP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add nothing: `doctor` has no arguments."""
+    parser.add_argument("--patches", action="store_true", help="also list the attributes that torchsan replaces")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -19,7 +19,8 @@ def execute(arguments: argparse.Namespace) -> int:
         print(f"{name:14}{fact}", flush=True)
     # The self-tests bring their own GPUs.
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    status = subprocess.run([sys.executable, "-P", "-m", "torchsan.activation.checkup"], env=environment).returncode
+    command = [sys.executable, "-P", "-m", "torchsan.activation.checkup", *["--patches"] * arguments.patches]
+    status = subprocess.run(command, env=environment).returncode
     if status == 0:
         print("\ntorchsan works with this torch")
         return 0

@@ -23,7 +23,7 @@ def unmocked() -> Iterator[None]:
     patches = Patches()
     for owner, name, value in _GENUINE:
         if vars(owner).get(name) is not value:
-            patches.set(owner, **{name: value})
+            patches.add(owner, **{name: value})
     try:
         yield
     finally:

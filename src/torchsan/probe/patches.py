@@ -14,15 +14,26 @@ ABSENT = object()
 class Patches:
     def __init__(self) -> None:
         self._undo: list[Callable[[], object]] = []
+        self.changed: list[tuple[Any, str]] = []
+        """The owner and name of each attribute that is replaced or added."""
 
     def set(self, owner: Any, **values: Any) -> None:
+        """Replace attributes. A missing one raises, since torch may have renamed it."""
+        for name in values:
+            if not hasattr(owner, name):
+                raise AttributeError(f"cannot replace `{name}`: `{name_of(owner)}` has no such attribute")
+        self.add(owner, **values)
+
+    def add(self, owner: Any, **values: Any) -> None:
+        """Set attributes that may be missing: our own, and those of only some builds or releases of torch."""
         for name, value in values.items():
             previous = vars(owner).get(name, ABSENT)
             _put(owner, name, value)
             self.on_undo(functools.partial(_put, owner, name, previous))
+            self.changed.append((owner, name))
 
     def replace(self, owner: Any, **functions: Callable[..., Any]) -> None:
-        """As `set`, for functions that are to go by the names of those that they replace."""
+        """Replace functions by others, which take over their names and docstrings."""
         for name, function in functions.items():
             self.set(owner, **{name: functools.update_wrapper(function, getattr(owner, name))})
 
@@ -48,8 +59,17 @@ class Patches:
         self._undo.append(action)
 
     def undo(self) -> None:
+        self.changed.clear()
         while self._undo:
             self._undo.pop()()
+
+
+def name_of(owner: Any) -> str:
+    """Return the dotted name of a module, of a class, or of an instance's class."""
+    if isinstance(owner, ModuleType):
+        return owner.__name__
+    kind = owner if isinstance(owner, type) else type(owner)
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _put(owner: Any, name: str, value: Any) -> None:

@@ -70,7 +70,7 @@ class LostWrites:
         weakref.finalize(module, self._stale.pop, key, None)
         fallback = next((vars(owner)[name] for owner in type(module).__mro__ if name in vars(owner)), ABSENT)
         if not hasattr(fallback, "__get__"):
-            self._patches.set(type(module), **{name: _Tripwire(name, fallback, self)})
+            self._patches.add(type(module), **{name: _Tripwire(name, fallback, self)})
 
     def on_read(self, module: nn.Module, name: str) -> None:
         stale = self._stale.get((id(module), name))

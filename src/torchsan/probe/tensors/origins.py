@@ -129,7 +129,7 @@ OPAQUE = Origin(ANYWHERE, How.UNKNOWN, device=CPU)
 
 def install(patches: Patches) -> None:
     # A storage keeps its Python object, and so its attributes, for as long as it lives.
-    patches.set(torch.UntypedStorage, _origin=UNKNOWN)
+    patches.add(torch.UntypedStorage, _origin=UNKNOWN)
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import _functions
 
+from torchsan.compat.dispatcher import C
+from torchsan.compat.gpus import PARALLEL_FUNCTIONS
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU
 from torchsan.virtual.api.transfers import move
@@ -62,7 +63,7 @@ def _gather_out(tensors: Sequence[Tensor], out: Tensor, dim: int) -> Tensor:
 
 def install(patches: Patches) -> None:
     functions = _broadcast, _broadcast_coalesced, _broadcast_out, _scatter, _scatter_out, _gather, _gather_out
-    patches.set(torch._C, **{function.__name__: function for function in functions})
-    patches.set(_functions, _streams=None)  # A cache, sized by the number of GPUs.
+    patches.add(C, **{function.__name__: function for function in functions})
+    patches.set(PARALLEL_FUNCTIONS, _streams=None)  # A cache, sized by the number of GPUs.
     # Gradients are then reduced with copies and additions.
     patches.set(torch.cuda.nccl, is_available=lambda tensors: False)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torchsan.compat.dispatcher import C
 from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.api import memory_api
@@ -98,10 +99,10 @@ def install(patches: Patches) -> None:
     )
     # Seeding must neither start CUDA nor wait for its start.
     patches.set(torch.cuda.random, _lazy_call=lambda call, **_: call(), current_device=lambda: state.current)
-    patches.set(torch.cuda, _get_device_properties=_properties, _cudart=_runtime())
+    patches.add(torch.cuda, _get_device_properties=_properties, _cudart=_runtime())
     patches.set(torch.cuda.nvtx, _nvtx=_Nvtx())
-    patches.set(
-        torch._C,
+    patches.add(
+        C,
         **dict.fromkeys(WITHOUT_EFFECT, nothing),
         **dict.fromkeys(DEVICE_SETTERS.split(), exchange_device),
         **dict.fromkeys(["_cuda_getDevice", "_accelerator_getDeviceIndex"], lambda: state.current),

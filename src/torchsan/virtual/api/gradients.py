@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
+from torchsan.compat.gpus import function_of
 from torchsan.compat.internals import TensorBase
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_caller
@@ -117,9 +118,9 @@ def _apply(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
     result = original(cls, *args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     for output in outputs:
-        if isinstance(output, Tensor) and getattr(output.grad_fn, "_forward_cls", None) is cls:
+        if isinstance(output, Tensor) and function_of(output.grad_fn) is cls:
             devices = [index_of(value) if isinstance(value, Tensor) else None for value in outputs]
-            output.grad_fn._devices = list(map(_firm_index, args)), devices  # type: ignore[union-attr]
+            vars(output.grad_fn)["_devices"] = list(map(_firm_index, args)), devices
             break
     return result
 

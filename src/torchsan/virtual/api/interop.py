@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsan.compat.dispatcher import INNER, OUTER
+from torchsan.compat.dispatcher import INNER, OUTER, C
+from torchsan.compat.gpus import OPS, higher_order_operators, keys_that_higher_order_operators_skip
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
@@ -60,16 +61,16 @@ def _mark_nothing(original: Callable[..., None], marker: Any, /, *args: Any, **k
 
 def install(patches: Patches) -> None:
     for name in "_to_dlpack", "_to_dlpack_versioned":
-        patches.wrap(torch._C, name, _to_dlpack)
+        patches.wrap(C, name, _to_dlpack)
     for module in torch, torch.utils.dlpack:
         patches.wrap(module, "to_dlpack", _to_dlpack)
-    patches.wrap(torch._C, "_from_dlpack", _from_dlpack)
+    patches.wrap(C, "_from_dlpack", _from_dlpack)
     patches.wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
     patches.wrap(torch.jit, "load", _load_script)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)
     patches.wrap(torch.autograd.profiler.emit_nvtx, "__init__", _mark_nothing)
     # Higher-order operators dispatch in Python, and know only the keys that they are told to pass over.
-    passed_over = [*torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS, INNER, OUTER]
-    patches.set(torch._ops, _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS=passed_over)
-    for operator in torch._ops._higher_order_ops.values():
+    passed_over = [*keys_that_higher_order_operators_skip(), INNER, OUTER]
+    patches.set(OPS, _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS=passed_over)
+    for operator in higher_order_operators():
         patches.set(operator, non_fallthrough_keys=operator.non_fallthrough_keys.remove(INNER).remove(OUTER))

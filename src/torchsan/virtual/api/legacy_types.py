@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import C
 from torchsan.compat.internals import TensorBase
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import of_probe
@@ -84,5 +85,5 @@ def install(patches: Patches) -> None:
     patches.wrap(Tensor, "__new__", _new_tensor)
     patches.replace(Tensor, type=_type)
     machine = of_probe(Machine)
-    patches.wrap(torch._C, "_set_default_tensor_type", _set_default_tensor_type)
-    patches.wrap(torch._C, "_get_default_device", lambda real: "cuda" if machine.default_type_is_cuda else real())
+    patches.wrap(C, "_set_default_tensor_type", _set_default_tensor_type)
+    patches.wrap(C, "_get_default_device", lambda real: "cuda" if machine.default_type_is_cuda else real())

@@ -3,8 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-import torch
-
+from torchsan.compat.dispatcher import C
 from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.machine import memory
@@ -56,8 +55,8 @@ def _set_fraction(fraction: float, index: int) -> None:
 
 
 def install(patches: Patches) -> None:
-    patches.set(
-        torch._C,
+    patches.add(
+        C,
         **dict.fromkeys(["_cuda_memoryStats", "_accelerator_getDeviceStats"], _statistics),
         **dict.fromkeys(["_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"], _reset_peaks),
         **dict.fromkeys(["_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"], _reset_totals),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan.compat.gpus import reducer_of
 from torchsan.compat.internals import StorageBase
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.patches import Patches
@@ -78,6 +79,6 @@ def install(patches: Patches) -> None:
     patches.set(torch.UntypedStorage, __new__=staticmethod(_new_storage), device=property(_device))
     reducers = {Tensor: _reduce_tensor, torch.nn.Parameter: _reduce_tensor, torch.UntypedStorage: _reduce_storage}
     for kind, reduce in reducers.items():
-        stock = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
+        stock = reducer_of(kind)
         ForkingPickler.register(kind, functools.partial(reduce, stock))
         patches.on_undo(functools.partial(ForkingPickler.register, kind, stock))

@@ -79,4 +79,4 @@ def install(patches: Patches) -> None:
     )
     patches.wrap(torch, "get_device", lambda original, input: index_of(input))
     patches.wrap(Tensor, "_make_wrapper_subclass", _make_wrapper_subclass)
-    patches.set(Tensor, _make_wrapper_subclass=staticmethod(Tensor._make_wrapper_subclass))
+    patches.set(Tensor, _make_wrapper_subclass=staticmethod(vars(Tensor)["_make_wrapper_subclass"]))

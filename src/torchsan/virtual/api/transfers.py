@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from torchsan.compat.gpus import NN, UninitializedTensorMixin, methods_of_lazy_tensors, stock_parse_to
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import bus
 from torchsan.probe.code.frames import user_caller, user_stack
@@ -56,7 +57,7 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         parsed, copy = args[:-1], args[-1]
     if "tensor" in kwargs:
         parsed = (kwargs.pop("tensor"), *parsed)
-    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*parsed, **kwargs)
+    device, dtype, non_blocking, memory_format = _parse_to(stock_parse_to, *parsed, **kwargs)
     options = {"copy": copy, "non_blocking": non_blocking, "memory_format": memory_format}
     index = None if device is None else resolve(device)
     return TensorBase.to(self, device, dtype, **options) if index is None else move(self, index, dtype, **options)
@@ -93,7 +94,7 @@ def _type_as(self: Tensor, other: Tensor) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch._C._nn, "_parse_to", _parse_to)
+    patches.wrap(NN, "_parse_to", _parse_to)
     patches.replace(Tensor, to=_to, cuda=_cuda, cpu=_cpu, type_as=_type_as)
-    lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]
-    patches.set(lazy, _allowed_methods=[*lazy._allowed_methods, Tensor.to, Tensor.cuda, Tensor.cpu])
+    allowed = [*methods_of_lazy_tensors(), Tensor.to, Tensor.cuda, Tensor.cpu]
+    patches.set(UninitializedTensorMixin, _allowed_methods=allowed)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from torchsan.compat.gpus import mark_cuda_initialised
 from torchsan.compat.internals import treat_as_builtin
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack
@@ -86,7 +87,7 @@ def initialise() -> list[int]:
         if not visible_gpus():
             refuse(InvalidOrdinal(RuntimeError("No CUDA GPUs are available"), 0, can_go_on=False))
         machine.visible = visible_gpus()
-        torch.cuda._initialized = True  # Without it, activation checkpointing does not restore the GPU's RNG.
+        mark_cuda_initialised()  # Without it, activation checkpointing does not restore the GPU's RNG.
     return machine.visible
 
 

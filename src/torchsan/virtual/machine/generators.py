@@ -14,6 +14,8 @@ from typing import Any, Self
 
 import torch
 
+from torchsan.compat.dispatcher import C
+from torchsan.compat.gpus import address_of
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_caller, user_stack
 from torchsan.probe.core import of_probe
@@ -38,7 +40,7 @@ class HostGenerator(RealGenerator):
     created: Stack = ()
 
     def __init__(self) -> None:
-        _known[self._cdata] = self  # type: ignore[attr-defined]
+        _known[address_of(self)] = self
 
     def set_state(self, new_state: torch.Tensor) -> Self:
         super().set_state(_on_host(new_state))
@@ -55,7 +57,7 @@ class CudaGenerator(HostGenerator):
         return self
 
     def seed(self) -> int:
-        return self.manual_seed(super().seed())._seed
+        return self.manual_seed(super().seed()).initial_seed()
 
     def initial_seed(self) -> int:
         return self._seed
@@ -131,7 +133,7 @@ def draw(call: OperatorCall, origin: Origin) -> Any:
 
 
 def _draw_from(given: Any, call: OperatorCall, origin: Origin) -> Any:
-    generator = _known.get(given._cdata, given)
+    generator = _known.get(address_of(given), given)
     expected, found = "cpu" if origin.place == CPU else "cuda", generator.device.type
     if origin.place != ANYWHERE and expected != found:
         error = RuntimeError(f"Expected a '{expected}' device type for generator but found '{found}'")
@@ -159,7 +161,7 @@ def install(patches: Patches) -> None:
     count = of_probe(Machine).physical
     defaults = [_cuda_generator(Device("cuda", i), int.from_bytes(os.urandom(6))) for i in range(count)]
     patches.set(torch.cuda, default_generators=tuple(defaults))
-    patches.set(torch._C, _accelerator_getDefaultGenerator=defaults.__getitem__)
+    patches.add(C, _accelerator_getDefaultGenerator=defaults.__getitem__)
     patches.set(torch, Generator=stand_in(RealGenerator, _make_generator))
     for module in torch, torch.random:
         patches.wrap(module, "set_rng_state", _set_rng_state)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import torch
 
+from torchsan.compat.dispatcher import C
 from torchsan.probe import bus
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.gpu import DeviceWaited, EventRecorded, EventWaited, StreamId, StreamWaited
@@ -175,9 +176,9 @@ def install(patches: Patches) -> None:
     for module in torch.cuda, torch.cuda.streams:
         patches.set(module, Stream=CudaStream, Event=CudaEvent)
     patches.set(torch.cuda, current_stream=current_stream, default_stream=default_stream, set_stream=set_stream)
-    patches.set(torch._C, _accelerator_getStream=current_stream, _accelerator_setStream=set_stream)
-    patches.set(
-        torch._C,
+    patches.set(C, _accelerator_getStream=current_stream, _accelerator_setStream=set_stream)
+    patches.add(
+        C,
         _cuda_synchronize=lambda: publish(DeviceWaited, state.current),
         _accelerator_synchronizeDevice=lambda index: publish(DeviceWaited, index),
         _cuda_setStream=_set_stream_by_id,

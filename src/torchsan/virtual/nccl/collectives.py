@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
+from torchsan.compat.gpus import backends_of, store_of
 from torchsan.probe import bus
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
@@ -21,7 +22,6 @@ from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import Machine, visible_gpus
 from torchsan.virtual.machine.thread_state import anywhere, state
 from torchsan.virtual.nccl import gloo, nccl_groups
-from torchsan.virtual.nccl.nccl_groups import backends_of, c10d
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops.mixing import leading_origin, place_of
 from torchsan.virtual.unsupported import needs_real_gpu
@@ -116,7 +116,7 @@ def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
     """Claim a GPU through the group's store, which adds no collective. Return the rank that has it."""
     claims = of_probe(_Claims)
     if (group_name, gpu, rank) not in claims:
-        store = c10d._get_process_group_store(c10d._resolve_process_group(group_name))
+        store = store_of(group_name)
         claims[group_name, gpu, rank] = int(
             store.compare_set(f"torchsan/{of_probe(Machine).name}/{gpu}", "", str(rank))
         )

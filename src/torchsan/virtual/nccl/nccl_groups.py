@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchsan.compat.gpus import backends_of, set_backend
 from torchsan.probe.patches import Patches
 from torchsan.virtual.unsupported import needs_real_gpu
 
@@ -53,11 +54,6 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-def backends_of(group: Any) -> str:
-    """Such as "cpu:gloo,cuda:nccl"."""
-    return str(c10d._world.pg_backend_config.get(group or dist.group.WORLD, "cpu:gloo"))
-
-
 @functools.cache
 def _linger_at_exit() -> None:
     """A gloo thread needs the GIL to drop its last tensors, and aborts the process if Python exits first."""
@@ -74,8 +70,7 @@ def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return original(**{**arguments, "device_id": None})
     group, store = original(**{**arguments, "backend": "gloo", "backend_options": None, "device_id": None})
     if store is not None:
-        c10d._world.pg_map[group] = backend, store
-        c10d._world.pg_backend_config[group] = config
+        set_backend(group, backend, config, store)
     return group, store
 
 
@@ -110,7 +105,7 @@ def _end_coalescing(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 def install(patches: Patches) -> None:
     for module in dist, c10d:
         patches.set(module, is_nccl_available=lambda: True)
-        patches.set(module, ProcessGroupNCCL=getattr(module, "ProcessGroupNCCL", ProcessGroupNCCL))
+        patches.add(module, ProcessGroupNCCL=getattr(module, "ProcessGroupNCCL", ProcessGroupNCCL))
         patches.wrap(module, "split_group", _split_group)
     patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
     patches.wrap(c10d, "_new_process_group_helper", _new_group)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.backends import cuda as switches
 
+from torchsan.compat.dispatcher import C
 from torchsan.probe.code.frames import Owner, caller, outward, owner_of
 from torchsan.probe.core import of_probe
 from torchsan.probe.cuda import defects
@@ -103,7 +104,7 @@ def _look_for_defects(given: dict[str, Any]) -> None:
 
 def install(patches: Patches) -> None:
     patches.set(
-        torch._C,
+        C,
         **{f"_can_use_{backend}_attention": functools.partial(_can_use, backend) for backend in FUSED},
         _is_flash_attention_available=lambda: True,
     )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import C
 from torchsan.compat.modes import dispatch_mode_count
 from torchsan.probe import core
 from torchsan.probe.core import of_probe
@@ -16,7 +17,6 @@ from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.values import NO_TENSORS
-from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import Machine, device_at
 from torchsan.virtual.machine.thread_state import placed, state
 from torchsan.virtual.ops.computing import Computing
@@ -96,4 +96,4 @@ def install(patches: Patches) -> None:
         patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
     for name in "adam", "sgd":
         patches.wrap(sys.modules[f"torch.optim.{name}"], f"_multi_tensor_{name}", _update)
-    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group)
+    patches.wrap(C, "_group_tensors_by_device_and_dtype", _group)
