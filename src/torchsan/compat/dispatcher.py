@@ -39,7 +39,7 @@ def excluded(key: Key) -> AbstractContextManager[None]:
 
 
 def operator_names() -> list[str]:
-    """Such as "aten::add.Tensor"."""
+    """List every operator, such as "aten::add.Tensor"."""
     return list(C._dispatch_get_all_op_names())
 
 
@@ -74,7 +74,7 @@ class Operator:
 
     @functools.cached_property
     def redispatch(self) -> Kernel:
-        """Takes the remaining keys, then the operator's arguments."""
+        """The function that goes on dispatching. It takes the remaining keys, then the operator's arguments."""
         boxed: Kernel = self._op._handle.redispatch_boxed
         if not C._should_allow_numbers_as_tensors(self.packet):
             return boxed
@@ -95,7 +95,7 @@ class Operator:
         return self.redispatch
 
     def call_python(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        """As `redispatch`, for a tensor subclass or a mode. From the top, a call with a number would come back."""
+        """Redispatch to a tensor subclass or a mode. From the top, a call with a number would come back to us."""
         if not C._should_allow_numbers_as_tensors(self.packet):
             return self.redispatch(keys, *args, **kwargs)
         with C.DisableTorchFunction():

@@ -1,4 +1,4 @@
-"""For torch 2.11, where our key lies above Python's, and so misses what a tensor subclass or a dispatch mode calls.
+"""Show our kernels what a tensor subclass or a dispatch mode calls, on torch 2.11, where our key lies above Python's.
 
 A mode beneath all others gets those calls last, as our key does in later releases, and sends them through the key.
 """
@@ -20,7 +20,7 @@ class _Relay(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Else torch imports its compiler on the first call."""
+        """Return False, or torch would import its compiler on the first call."""
         return False
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -35,7 +35,7 @@ def _is_tracing() -> bool:
 
 
 def hand_to_python(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """For a call that a subclass or a mode is to get."""
+    """Hand a call to its subclass or mode, with the relay beneath."""
     if _is_tracing():
         return operator.call_python(keys & BELOW, *args, **kwargs)
     _rebuild_stack(_Relay())
@@ -46,7 +46,7 @@ def hand_to_python(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: An
 
 
 def cover(operator: Operator, registrations: Registrations) -> None:
-    """For an operator that has no kernel on our key. A subclass may compute even for a view."""
+    """Relay an operator that has no kernel on our key. A subclass may compute even for a view."""
     # A Python kernel would give the result of `detach` a class before `Parameter` can, and be re-entered by `x * 2`.
     if operator.packet != "detach" and not C._should_allow_numbers_as_tensors(operator.packet):
         registrations.add(operator.name, INNER, functools.partial(_pass_on, operator))

@@ -18,7 +18,7 @@ class IncompatibleTorch(Exception):
 
 
 def run_self_test() -> None:
-    """The quick ones, without which virtual GPUs would run blind."""
+    """Run the quick self-tests, without which our kernels would run blind."""
     if not _version_is_supported():
         raise IncompatibleTorch(f"it is older than {OLDEST[0]}.{OLDEST[1]}")
     for test in ESSENTIAL:

@@ -1,4 +1,4 @@
-"""Virtual GPUs: plain CPU tensors whose origin says that they are elsewhere. Read `kernels`, then `mixing`."""
+"""Virtual GPUs: plain CPU tensors whose origin says that they are elsewhere. Start at `ops.kernels`."""
 
 from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, OUTER
 from torchsan.probe import bus, core

@@ -51,6 +51,6 @@ def map_tensors(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def index_of(tensor: Tensor) -> int:
-    """The device that a tensor says it is on."""
+    """Return the index of the device that a tensor says it is on."""
     index = origin_of(tensor).device
     return CPU if index == CPU or tensor.is_meta else index

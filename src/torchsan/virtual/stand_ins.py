@@ -36,4 +36,4 @@ class Getter(property):
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:
-    """For what has no effect where all work is synchronous and memory is the host's."""
+    """Do nothing, in the place of a call that has no effect on virtual GPUs."""

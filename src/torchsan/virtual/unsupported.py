@@ -1,4 +1,4 @@
-"""What only a real GPU can do. It ends the run as `unsupported`: neither clean, nor the script's fault."""
+"""End the run as `unsupported` at what only a real GPU can do: it is neither clean nor the script's fault."""
 
 import functools
 import os
@@ -52,7 +52,7 @@ class NeedsRealGpu(RuntimeError):
 
 
 def needs_real_gpu(what: str, fix: str = GO_AROUND) -> NoReturn:
-    """Reported even if the script catches it, as it then takes another path than on real GPUs."""
+    """Report and raise. A script that catches the error takes another path than on real GPUs, so it counts."""
     bus.publish(Unsupported(what, fix))
     raise NeedsRealGpu(f"torchsan: {what}")
 
@@ -65,7 +65,7 @@ def refuse_if_kernel_is_cuda_only(error: Exception) -> None:
 
 
 def report_if_needs_real_gpu(failure: Failure) -> bool:
-    """For an error that ends the script, from code that went past the emulation."""
+    """Report a fatal error as `unsupported` if it comes from code that went past the emulation."""
     text = str(failure.error)
     if NeedsRealGpu.__name__ in f"{type(failure.error).__name__} {text}":
         return True
@@ -98,7 +98,7 @@ def _export(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _is_importing_library() -> bool:
-    """One that decorates its functions as it is imported may never call them."""
+    """Return whether a library is being imported. It may compile functions that it never calls."""
     for frame in outward(caller()):
         if frame.f_code.co_name == "<module>":
             return frame.f_globals.get("__name__") != "__main__" and owner_of(frame.f_code.co_filename) != Owner.USER
@@ -106,7 +106,7 @@ def _is_importing_library() -> bool:
 
 
 def _compile(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """The compiler would need a real device for its fake tensors."""
+    """Run compiled code eagerly: the compiler would need a real device for its fake tensors."""
     torch.compiler.set_stance("force_eager")
     if not kwargs.get("disable") and not _is_importing_library():
         bus.publish(CompileSkipped())

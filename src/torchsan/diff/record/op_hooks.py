@@ -25,7 +25,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Tap(Op):
+class OpHook(Op):
     def __init__(self, name: str, observer: Observer, beneath: Kernel) -> None:
         super().__init__(name)
         self._observer, self._beneath = observer, beneath
@@ -45,18 +45,18 @@ class Tap(Op):
             include(INNER, True)
 
 
-hide_from_compiler(Tap.kernel)
+hide_from_compiler(OpHook.kernel)
 
 
 def install(patches: Patches, observer: Observer) -> None:
     operators = of_probe(Operators)
     operators.start(patches)
     names = filter(computes, dispatcher.operator_names())
-    operators.listen(names, lambda name, beneath: Tap(name, observer, beneath).kernel)
+    operators.listen(names, lambda name, beneath: OpHook(name, observer, beneath).kernel)
 
 
 def seen_through(name: str, run: Callable[[], Any]) -> Any:
-    """For another kernel on our key, which has switched it off. We see `randn` only by the `normal_` that it calls."""
+    """Run a call from another kernel on our key, and still see its parts: `randn` shows only as `normal_`."""
     include(INNER, not computes(name))
     try:
         return run()
@@ -66,7 +66,7 @@ def seen_through(name: str, run: Callable[[], Any]) -> Any:
 
 @contextlib.contextmanager
 def diverted(observer: Observer) -> Iterator[None]:
-    """From within an observer: this thread's calls go to another."""
+    """Send this thread's calls to another observer, from within an observer."""
     previous, _thread.observer = _thread.observer, observer
     include(INNER, True)
     try:

@@ -17,11 +17,11 @@ CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 WARP, BLOCK = 32, 128
 UINT32 = 1 << 32
 LEAST_EXPONENT = -88.7
-"""Below it, `exp(-x)` overflows fp32."""
+"""The value below which `exp(-x)` overflows fp32."""
 HOPPER = 9
 MOST_READS = 20
 Arguments = dict[str, Any]
-"""By their names in the operator's schema."""
+"""A call's arguments, by their names in the operator's schema."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Defect:
     fixed_in: str | None = None
     """The first release of torch known to be without it."""
     is_met_by_values: Callable[[Arguments], bool] | None = None
-    """The rest of the condition. It makes a real GPU wait, and so is asked of the first few calls only."""
+    """The rest of the condition, which makes a real GPU wait, and so is asked of the first few calls only."""
 
     @property
     def reads_values(self) -> bool:
@@ -59,7 +59,7 @@ def _needs_gradient(*tensors: torch.Tensor) -> bool:
 
 
 def _has_last_label_in_another_warp(given: Arguments) -> bool:
-    """A row's labels end at its first -1."""
+    """Look at each row's last label, which is the one before its first -1."""
     labels = torch.atleast_2d(given["target"])
     counts = (labels >= 0).cumprod(1).sum(1, keepdim=True)
     last = labels.gather(1, (counts - 1).clamp(min=0))
@@ -99,7 +99,7 @@ def _has_half_a_tile(given: Arguments) -> bool:
 
 
 def _has_vanishing_row(given: Arguments) -> bool:
-    """The mask decides, since scores are small beside what it subtracts."""
+    """Look for a row that the mask puts out of range. Scores are small beside what it subtracts."""
     largest = given["attn_bias"].amax(-1)
     return bool(((largest < LEAST_EXPONENT) & largest.isfinite()).any())
 
@@ -190,13 +190,13 @@ class _Reads(Counter[Defect]):
 
 
 def defects_of(operator: str) -> list[Defect]:
-    """Those that the installed torch has."""
+    """List an operator's defects that the installed torch has."""
     release = torch.torch_version.TorchVersion(torch.__version__.partition("+")[0])
     return [d for d in DEFECTS if d.operator == operator and (d.fixed_in is None or release < d.fixed_in)]
 
 
 def look_for(defects: list[Defect], given: Arguments) -> None:
-    """For a call on a GPU."""
+    """Publish each of these defects that a call on a GPU is exposed to."""
     reads = core.of_episode(_Reads)
     for defect in defects:
         if reads[defect] >= MOST_READS or not defect.is_met(given):

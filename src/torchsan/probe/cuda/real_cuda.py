@@ -1,4 +1,4 @@
-"""On real GPUs nothing watches each operator, so a refusal is pieced together from CUDA's error and its traceback.
+"""Piece a refusal together from CUDA's error and its traceback, since nothing watches each operator on real GPUs.
 
 Only the few operators with known defects get a kernel of ours.
 """
@@ -18,7 +18,7 @@ from torchsan.probe.patches import Patches
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
 OVERLOADS = {"arange": "arange.start_out"}
-"""The others use this key to choose their backend, and all end in this one."""
+"""The overload to watch. The others of `arange` use our key to choose their backend, and all end in this one."""
 MIXED = (
     "Expected all tensors to be on the same device",
     "and weight type (torch.",
@@ -31,7 +31,7 @@ NOT_DETERMINISTIC = re.compile(r"(\w+)[\w ]* does not have a deterministic imple
 
 
 def install(patches: Patches) -> None:
-    """For a process without virtual GPUs."""
+    """Watch for known defects in a process without virtual GPUs."""
     if torch.version.cuda is None:  # To ask whether there is a GPU would start CUDA, and so break a later fork.
         return
     rnn_modes.install(patches)
@@ -40,10 +40,12 @@ def install(patches: Patches) -> None:
     for name in {defect.operator for defect in defects.DEFECTS}:
         if known := defects.defects_of(name):
             operator = Operator(f"aten::{OVERLOADS.get(name, name)}")
-            registrations.add(operator.name, BACKEND_SELECT, functools.partial(_tap, operator, known))
+            registrations.add(operator.name, BACKEND_SELECT, functools.partial(_look_for_defects, operator, known))
 
 
-def _tap(operator: Operator, known: list[defects.Defect], keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+def _look_for_defects(
+    operator: Operator, known: list[defects.Defect], keys: KeySet, /, *args: Any, **kwargs: Any
+) -> Any:
     if kwargs.get("out", args[0]).is_cuda:
         defects.look_for(known, operator.bound(args, kwargs))
     return operator.redispatch(keys & BELOW, *args, **kwargs)

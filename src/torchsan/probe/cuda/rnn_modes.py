@@ -28,10 +28,10 @@ def _train(original: Callable[..., Any], rnn: nn.RNNBase, mode: bool = True) -> 
 
 
 def latest_eval() -> Stack:
-    """Of the RNNs that are still in that mode."""
+    """Return the latest call of `eval()` among the RNNs that are still in that mode."""
     return next(reversed(list(core.of_probe(_SetToEval).values())), ())
 
 
 def eval_of_running_rnn() -> Stack:
-    """A replica or a copy has inherited its mode, most likely from the latest."""
+    """Return where the running RNN was put into `eval()`. For a replica or a copy, guess the latest call."""
     return next(filter(None, map(core.of_probe(_SetToEval).get, Scene.here().selves(nn.RNNBase))), latest_eval())

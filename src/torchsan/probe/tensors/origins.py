@@ -19,7 +19,7 @@ from torchsan.probe.patches import Patches
 CPU = -1
 """Devices are indices, as in `Tensor.get_device()`."""
 ANYWHERE = -2
-"""For what C++ creates "on the device of x". To C++ every device is the CPU, so we cannot tell which was meant."""
+"""The place of what C++ creates "on the device of x". To C++ every device is the CPU, so we cannot tell which."""
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 NOTEWORTHY = 1 << 60
@@ -93,7 +93,7 @@ class Origin:
         self.derived = derived
 
     def but(self, **details: Any) -> "Origin":
-        """A changed copy: other tensors may share this origin."""
+        """Return a changed copy, since other tensors may share this origin."""
         changed = object.__new__(Origin)
         vars(changed).update(vars(self), **details)
         changed._derive()
@@ -117,14 +117,14 @@ class Origin:
 class _Derived(Origin):
     @property
     def derived(self) -> Origin:  # type: ignore[override]
-        """Not an attribute: that would be a reference cycle, for every tensor created or moved."""
+        """Return itself. An attribute would be a reference cycle, for every tensor created or moved."""
         return self
 
 
 UNKNOWN = Origin(CPU, How.UNKNOWN)
-"""Memory that nothing has stamped is the host's."""
+"""The origin of memory that nothing has stamped, which is the host's."""
 OPAQUE = Origin(ANYWHERE, How.UNKNOWN, device=CPU)
-"""For a tensor that does not show its memory, such as a batched gradient."""
+"""The origin of a tensor that does not show its memory, such as a batched gradient."""
 
 
 def install(patches: Patches) -> None:
@@ -144,7 +144,7 @@ def origin_of(tensor: torch.Tensor) -> Origin:
 
 
 def common_place(tensors: Iterable[Any]) -> int | None:
-    """None unless all are plain memory in one place. For an optimizer's long lists, in every step."""
+    """Return the place of all the tensors, or None unless they are plain memory in one. This runs in every step."""
     try:
         with no_torch_function():
             places = {storage._origin.place for storage in map(_storage_of, tensors)}
@@ -166,7 +166,7 @@ def stamp(storage: Any, origin: Origin) -> None:
 
 
 def storages_of(tensor: torch.Tensor) -> Iterator[Any]:
-    """More than one for sparse tensors and wrappers. The first decides."""
+    """Yield a tensor's storages: several for a sparse tensor or a wrapper. The first decides its origin."""
     parts = [] if type(tensor) in PLAIN_TYPES else contents_of(tensor)[:1]
     if not parts:
         try:
@@ -181,7 +181,7 @@ def storages_of(tensor: torch.Tensor) -> Iterator[Any]:
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    """None for a tensor that is not plain memory."""
+    """Return a tensor's storage, or None if it is not plain memory."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     try:

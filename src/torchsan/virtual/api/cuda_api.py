@@ -76,7 +76,7 @@ def _runtime() -> SimpleNamespace:
 
 
 def _replace_in_torch_cuda(patches: Patches, **replacements: Any) -> None:
-    """Its submodules import these by name."""
+    """Replace functions in `torch.cuda`, and in its submodules, which import them by name."""
     modules = [module for name, module in sys.modules.items() if name.split(".")[:2] == ["torch", "cuda"]]
     for name, replacement in replacements.items():
         stock = getattr(torch.cuda, name)

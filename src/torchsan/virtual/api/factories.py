@@ -94,7 +94,7 @@ def _followed(device: Any, model: Tensor | None) -> Origin | None:
 
 
 def _from_data(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """These take the device of a tensor that they are given, and may return their argument's own memory."""
+    """Run a factory that follows the device of a tensor argument, and may return that argument's own memory."""
     given = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     device = kwargs.get("device")
     if state.target is not None or (name == "tensor" and not given):

@@ -26,7 +26,7 @@ _stock_grad = TensorBase.grad.__get__
 
 
 def send_gradient_home(tensor: Tensor) -> None:
-    """For an operand that CUDA reads across devices."""
+    """Move the gradient back to the tensor's device, for an operand that CUDA reads across devices."""
     if tensor.grad_fn is None or not torch.is_grad_enabled():
         return
     home, position = index_of(tensor), tensor.output_nr
@@ -38,7 +38,7 @@ def send_gradient_home(tensor: Tensor) -> None:
 
 
 def _get_grad(self: Tensor) -> Tensor | None:
-    """C++ accumulates gradients without regard to devices, so they are put right when Python looks."""
+    """Return the gradient, on its tensor's device. C++ accumulates without regard to devices."""
     gradient: Tensor | None = _stock_grad(self)
     if gradient is None:
         if not self.is_leaf and (site := user_caller()):
@@ -49,7 +49,7 @@ def _get_grad(self: Tensor) -> Tensor | None:
 
 
 def leave_gradient_behind(tensor: Tensor) -> None:
-    """For when `.data` is about to be replaced, as offloading does. The gradient does not move with it."""
+    """Keep the gradient where it is when `.data` is replaced, as offloading does."""
     if tensor.is_leaf and _stock_grad(tensor) is not None:
         for storage in storages_of(_get_grad(tensor)):  # type: ignore[arg-type]
             facts_of(storage).stays = True
@@ -81,7 +81,7 @@ def _is_elsewhere(tensor: Tensor, index: int) -> bool:
 
 
 def _validated(gradient: Any, index: int | None, position: int, source: str = "") -> Any:
-    """The engine's own check, which moves a 0-dim gradient and refuses any other."""
+    """Check a gradient's device as the engine does: move a 0-dim one, and refuse any other."""
     if index is None or not isinstance(gradient, Tensor) or not _is_elsewhere(gradient, index):
         return gradient
     if gradient.dim():

@@ -37,7 +37,7 @@ def _from_dlpack(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) 
 
 
 def _copy_parameter(original: Callable[..., Any], parameter: nn.Parameter, memo: dict[int, Any]) -> Any:
-    """A copied model comes into being where it is copied, not where the first was built."""
+    """Give a copied parameter the line that copies it, not the one that built the first."""
     return placed(Origin(origin_of(parameter).device, How.LOADED, user_stack()), original, parameter, memo)
 
 
@@ -54,7 +54,7 @@ def _profile_cpu_only(original: Callable[..., None], /, *args: Any, **kwargs: An
 
 
 def _mark_nothing(original: Callable[..., None], marker: Any, /, *args: Any, **kwargs: Any) -> None:
-    """NVTX marks are for a profiler that is not attached."""
+    """Switch NVTX marks off: no profiler is attached."""
     original(marker, *args, **kwargs)
     marker.enabled = False
 

@@ -41,7 +41,7 @@ def _construct(host_type: Callable[..., Tensor], on_gpu: bool, /, *args: Any, **
 
 
 def _new_tensor(original: Callable[..., Tensor], cls: type, /, *args: Any, **kwargs: Any) -> Tensor:
-    """`torch.Tensor(3)` makes the same call as C++ does for a temporary, and must be told from one."""
+    """Stamp what `torch.Tensor(3)` creates. To a kernel it looks like a temporary of C++'s."""
     return _construct(functools.partial(original, cls), of_probe(Machine).default_type_is_cuda, *args, **kwargs)
 
 
@@ -50,7 +50,7 @@ def _is_instance(host_type: type, on_gpu: bool, value: Any) -> bool:
 
 
 def _parse(legacy_type: Any) -> tuple[Any, bool] | None:
-    """The CPU's type of that dtype, and whether the given one is CUDA's."""
+    """Return the CPU's type of the same dtype, and whether the given type is CUDA's."""
     if legacy_type in (Tensor, "torch.Tensor"):
         return Tensor, of_probe(Machine).default_type_is_cuda
     name = f"{legacy_type.__module__}.{legacy_type.__name__}" if isinstance(legacy_type, type) else legacy_type

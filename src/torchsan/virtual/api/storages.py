@@ -44,7 +44,7 @@ def _device(storage: Any) -> Any:
 
 
 def _as_on_host(stock: Reducer, shared: Any) -> Reduced:
-    """CUDA shares a GPU tensor's memory with the receiver, and so does the CPU's way."""
+    """Pickle as for the CPU, which shares the memory with the receiver as CUDA does."""
     _thread.is_sharing = True
     try:
         return stock(shared)
@@ -61,7 +61,7 @@ def _reduce_tensor(stock: Reducer, tensor: Tensor) -> Reduced:
 
 
 def _reduce_storage(stock: Reducer, storage: Any) -> Reduced:
-    """Once for all the tensors that view it. torch refuses a GPU's storage that is sent by itself."""
+    """Pickle a storage once for all its tensors. torch refuses a GPU's storage that is sent by itself."""
     facts = facts_of(storage)
     if not facts.goes_with_tensor:
         return stock(storage)

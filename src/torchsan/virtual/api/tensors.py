@@ -51,7 +51,7 @@ def _pin_memory(self: Tensor, device: Any = None) -> Tensor:
 
 
 def _make_wrapper_subclass(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
-    """C++ must never see a CUDA device: autograd would ask the driver for its streams."""
+    """Build a wrapper on the CPU and stamp it. Given a CUDA device, autograd would ask the driver for streams."""
     index = resolve(next((value for value in args if isinstance(value, Device)), kwargs.get("device")))
     if index is None or index == CPU:
         return original(*args, **kwargs)

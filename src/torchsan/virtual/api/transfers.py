@@ -64,7 +64,7 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _parse_to(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """C++ would read a tensor's device as the CPU, and a build without CUDA refuses a bare index."""
+    """Spell out the device: C++ reads a tensor's as the CPU, and a build without CUDA refuses a bare index."""
     if args and isinstance(args[0], Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     elif args and is_index(args[0]):

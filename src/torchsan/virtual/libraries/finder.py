@@ -14,16 +14,16 @@ from torchsan.probe.patches import Patches
 
 FLASH_ATTN = "flash_attn"
 FLASH_ATTN_VERSION = "2.8.3"
-"""Whose signatures the stand-in has."""
+"""The release whose signatures the stand-in has."""
 REPLACED = (FLASH_ATTN, f"{FLASH_ATTN}.flash_attn_interface")
 SUPPLIED = (*REPLACED, f"{FLASH_ATTN}.bert_padding")
-"""Where the package is not installed."""
+"""The modules that we supply where the package is not installed."""
 HUB_KERNELS = "USE_HUB_KERNELS"
-"""Unless it says no, Transformers downloads CUDA extensions for the layers of a model on a GPU."""
+"""Unless this variable says no, Transformers downloads CUDA extensions for the layers of a model on a GPU."""
 
 
 class FlashAttnFinder:
-    """A script that can do without the package, and asks whether it is there, gets the true answer."""
+    """Supplies the stand-in. A script that can do without the package, and asks for it, gets the true answer."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in SUPPLIED:

@@ -1,4 +1,4 @@
-"""Ranks on virtual GPUs compute on the host, so they share its cores. torchrun sees to that, and `spawn` does not."""
+"""Share the host's cores among ranks on virtual GPUs. torchrun does so by itself, and `spawn` does not."""
 
 import os
 from collections.abc import Callable

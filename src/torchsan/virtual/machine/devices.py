@@ -62,7 +62,7 @@ def install(patches: Patches, machine: Machine) -> None:
 
 
 def visible_gpus() -> list[int]:
-    """The physical GPU behind each index."""
+    """List the physical GPU behind each index."""
     machine = of_probe(Machine)
     if machine.visible is not None:
         return machine.visible
@@ -92,7 +92,7 @@ def initialise() -> list[int]:
 
 
 def is_index(value: Any) -> bool:
-    """Also NumPy's integers, which torch accepts."""
+    """Return whether torch takes this for a device's index, as it does NumPy's integers."""
     return (
         not isinstance(value, bool | torch.Tensor)
         and hasattr(type(value), "__index__")
@@ -107,7 +107,7 @@ def make_device(*args: Any, **kwargs: Any) -> Device:
 
 
 def resolve(device: Any) -> int | None:
-    """The index that a device argument means now. None for what is not emulated, such as meta or a tracer's proxy."""
+    """Return the index that a device argument means now, or None for what is not emulated, such as meta."""
     if not isinstance(device, Device):
         if not isinstance(device, str) and not is_index(device):
             return None

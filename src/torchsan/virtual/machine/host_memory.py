@@ -9,7 +9,7 @@ CGROUP = Path("/sys/fs/cgroup")
 
 
 def available_memory() -> int | None:
-    """In bytes, before the kernel starts to kill processes. None where the system does not tell."""
+    """Return the bytes left before the kernel starts to kill processes, or None if the system does not tell."""
     figures = []
     with contextlib.suppress(OSError, KeyError):
         kibibytes = _table(MEMINFO)

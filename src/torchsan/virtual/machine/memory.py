@@ -93,7 +93,7 @@ class Allocator:
         self._leases.clear()
 
     def note(self, storage: Any) -> None:
-        """The storage has been given a device, or a new size."""
+        """Count a storage that has been given a device or a new size, and refuse it if it does not fit."""
         if _thread.is_exempt or (grown := self._enter(storage)) <= 0:
             return
         self._allocations += 1
@@ -101,13 +101,13 @@ class Allocator:
             self._rest_unless_wanted()
         self._check(storage._origin.device, grown, is_counted=True)
 
-    def before(self, index: int, size: int) -> None:
-        """For an allocation whose size is known in advance."""
+    def refuse_in_advance(self, index: int, size: int) -> None:
+        """Refuse an allocation in advance, if it would not fit."""
         if not _thread.is_exempt:
             self._check(index, _rounded(size), is_counted=False)
 
     def _enter(self, storage: Any) -> int:
-        """Returns by how much its GPU has filled."""
+        """Open, move or resize the storage's lease. Return by how many bytes its GPU has filled."""
         origin: Origin = storage._origin
         is_on_gpu = origin.device != CPU and StorageBase.device.__get__(storage).type == "cpu"
         lease = self._leases.get(id(storage))
@@ -127,7 +127,7 @@ class Allocator:
         _resize_lease(lease, 0)
 
     def _catch_up(self) -> None:
-        """C++ resizes storages unseen."""
+        """Measure every storage again, since C++ resizes them unseen."""
         for lease in list(self._leases.values()):
             if (storage := lease()) is not None:
                 _resize_lease(lease, _rounded(storage.nbytes()))
@@ -188,7 +188,7 @@ def _resize_lease(lease: Lease, size: int) -> int:
 
 
 def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
-    """As FSDP frees and regains its weights."""
+    """Count a resized storage anew. FSDP frees and regains its weights this way."""
     result = original(storage, size)
     if on_stamp := core.current.on_stamp:
         on_stamp(storage)
@@ -197,7 +197,7 @@ def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
 
 @contextmanager
 def exempt() -> Iterator[None]:
-    """For the intermediates of what is one fused kernel on CUDA."""
+    """Count nothing inside: these are the intermediates of what is one fused kernel on CUDA."""
     previous, _thread.is_exempt = _thread.is_exempt, True
     try:
         yield
@@ -206,15 +206,15 @@ def exempt() -> Iterator[None]:
 
 
 def check_factory(call: OperatorCall, origin: Origin) -> None:
-    """Once a huge tensor has been filled, it may be too late for the host."""
+    """Check a large tensor's size before it is filled, when it may be too late for the host."""
     elements = math.prod(next(value for value in call.args if isinstance(value, list)))
     if (size := elements * (call.kwargs.get("dtype") or torch.get_default_dtype()).itemsize) >= HOST_CHECK_EVERY:
-        of_probe(Allocator).before(origin.device, size)
+        of_probe(Allocator).refuse_in_advance(origin.device, size)
 
 
 def refuse_if_host_did(error: Exception, index: int) -> None:
     if refused := HOST_REFUSED.search(str(error)):
-        of_probe(Allocator).before(index, int(refused[1]))
+        of_probe(Allocator).refuse_in_advance(index, int(refused[1]))
         of_probe(Allocator).give_up(index, int(refused[1]))
 
 

@@ -161,7 +161,7 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def set_stream(stream: Stream | None) -> None:
-    """As on CUDA, it selects the stream's device too."""
+    """Select a stream and, as on CUDA, its device."""
     if stream is not None and stream.device.type == "cuda":
         _thread.current[stream.device], state.current = stream, stream.device.index
 

@@ -32,13 +32,13 @@ LAYOUT_IS_CHECKED = {
     **dict.fromkeys(["_allgather_base_", "_reduce_scatter_base_", "alltoall_", "alltoall_base_"], slice(2)),
     "allgather_": slice(1, 2),
 }
-"""Of which arguments. The lists of `all_gather` and `reduce_scatter` are copied."""
+"""The arguments whose layout NCCL checks. It copies the lists of `all_gather` and `reduce_scatter`."""
 DENSE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 BITWISE = ("BAND", "BOR", "BXOR")
 
 
 def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """Every collective passes here, those of DDP's C++ reducer too."""
+    """Check a collective as NCCL would, and run it. Those of DDP's C++ reducer pass here too."""
     call = OperatorCall(operator, keys & BELOW, args, kwargs)
     group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
     tensors, backends = call.tensors(), backends_of(group)

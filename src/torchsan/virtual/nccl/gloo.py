@@ -24,7 +24,7 @@ Rule = Callable[[OperatorCall, Any], Any]
 
 class _Thread(threading.local):
     factor: Any = None
-    """Of the latest PREMUL_SUM. A kernel gets the reduction without it."""
+    """The factor of the latest PREMUL_SUM. A kernel gets the reduction without it."""
 
 
 class _Unawaited(dict[Any, None]):
@@ -96,12 +96,12 @@ def _corrected(call: OperatorCall, group: Any, correct: Callable[[Tensor], objec
 
 
 def _reduce(call: OperatorCall, group: Any) -> Any:
-    """gloo leaves partial results in the other ranks' tensors."""
+    """Reduce a copy on all ranks but the root, since gloo leaves partial results there."""
     return (call if call.arguments()["root_rank"] == group.rank() else call.with_tensors(Tensor.clone)).run()
 
 
 def _padded(call: OperatorCall, group: Any) -> Any:
-    """The ranks' shares may differ in size."""
+    """Pad the ranks' shares to one size, which gloo needs and NCCL does not."""
     (shares,), (own,) = call.args[:2] if call.operator.packet == "allgather_" else call.args[1::-1]
     sizes = [share.numel() for share in shares]
     if len(set(sizes)) < 2 or len(sizes) != group.size() or sizes[group.rank()] != own.numel():
@@ -138,7 +138,7 @@ def _done(call: OperatorCall) -> Any:
 
 
 def _send(call: OperatorCall, group: Any) -> Any:
-    """NCCL ignores tags, and gloo drops a send whose handle is dropped."""
+    """Send without a tag, as NCCL does, and keep the handle: gloo drops a send whose handle is dropped."""
     work = _with(call, tag=0).run()
     unawaited = of_probe(_Unawaited)
     unawaited[work_in(work)] = None

@@ -22,7 +22,7 @@ c10d: Any = getattr(dist, "distributed_c10d", None)
 
 
 class ProcessGroupNCCL:
-    """For builds without NCCL. Scripts name it for the sake of its options, which change nothing here."""
+    """A stand-in for builds without NCCL. Scripts name the class for its options, which change nothing here."""
 
     NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
     NCCLConfig = SimpleNamespace
@@ -56,7 +56,7 @@ thread = _Thread()
 
 @functools.cache
 def _linger_at_exit() -> None:
-    """A gloo thread needs the GIL to drop its last tensors, and aborts the process if Python exits first."""
+    """Pause at exit: a gloo thread needs the GIL to drop its last tensors, and aborts if Python exits first."""
     atexit.register(time.sleep, LINGER_SECONDS)
 
 

@@ -38,7 +38,7 @@ def through(wider: Mapping[torch.dtype, torch.dtype], call: OperatorCall) -> Any
 
 
 def in_fp32(call: OperatorCall, origin: Origin) -> Any:
-    """The CPU's own half kernels round more often, and are many times slower."""
+    """Compute half precision in fp32. The CPU's own half kernels round more often, and are many times slower."""
     with no_torch_function():
         dtypes = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
     if origin.device < 0 or len(dtypes) != 1 or (half := dtypes.pop()) not in HALF:
@@ -47,7 +47,7 @@ def in_fp32(call: OperatorCall, origin: Origin) -> Any:
 
 
 def batch_norm(call: OperatorCall, origin: Origin) -> Any:
-    """CUDA takes half-precision weights beside fp32 statistics, and the CPU wants one dtype for both."""
+    """Widen half-precision weights beside fp32 statistics. CUDA takes that mix, and the CPU does not."""
     if origin.device < 0 or not any(tensor.dtype == torch.float32 for tensor in call.tensors()):
         return call.run()
     return call.with_tensors(lambda t: t.float() if t.dtype in HALF and t.dim() == 1 else t).run()

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from torchsan.probe.core import of_probe
-from torchsan.virtual.ops.computing import Computing
 from torchsan.probe.events.faults import DEVICE_ASSERT, DeviceAssert, refuse
 from torchsan.virtual.operands import OperatorCall
+from torchsan.virtual.ops.computing import Computing
 
 ADVICE = (
     "CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might be "
@@ -113,7 +113,7 @@ DEMANDS: dict[str, Demands] = {
 
 
 def refuse_if_asserted(call: OperatorCall, error: Exception) -> bool:
-    """For a call on a GPU that the CPU's kernel has rejected. True if the run goes on, with the operand mended."""
+    """Raise CUDA's assert for a call that the CPU has rejected. Return True if the run goes on, mended."""
     demands = DEMANDS.get(call.operator.packet.rstrip("_"))
     if demands is None or not of_probe(Computing).has_values or not ABOUT_A_VALUE.search(str(error)):
         return False
@@ -133,7 +133,7 @@ def refuse_if_asserted(call: OperatorCall, error: Exception) -> bool:
 
 
 def _mend(demand: Demand) -> None:
-    """In place, because autograd has kept this very tensor for the backward pass."""
+    """Replace the invalid elements, in place: autograd has kept this very tensor for the backward pass."""
     tensor = demand.tensor.data
     once_each = tensor.as_strided(
         [n if step else 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)], tensor.stride()
@@ -142,7 +142,7 @@ def _mend(demand: Demand) -> None:
 
 
 def one_hot(call: OperatorCall) -> Any:
-    """On the CPU it checks its labels before it calls any operator."""
+    """Turn a bad label into CUDA's assert. The CPU's `one_hot` raises before it calls any operator."""
     try:
         return call.run()
     except RuntimeError as error:

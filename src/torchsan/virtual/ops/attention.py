@@ -54,7 +54,7 @@ def as_on_cuda(run: Callable[[OperatorCall], Any], call: OperatorCall) -> Any:
 
 
 def _obstacle(backend: str, query: Tensor, mask: Tensor | None) -> str | None:
-    """Only the plainest of each fused backend's needs, which hold for every recent GPU."""
+    """Say why a fused backend cannot take the call. Only the needs that hold for every recent GPU are known."""
     if query.dim() != 4:
         return f"needs 4 dimensions, and the query has {query.dim()}"
     if query.dtype not in HALF and (backend != "mem_efficient" or query.dtype != torch.float32):
@@ -85,7 +85,7 @@ def _can_use(backend: str, params: Any, debug: bool = False) -> bool:
 
 
 def _look_for_defects(given: dict[str, Any]) -> None:
-    """All need a mask, which rules out the flash backend."""
+    """Look for the defects of the backend that would run. All need a mask, which rules out the flash backend."""
     query, key, mask = given["query"], given["key"], given["attn_mask"]
     if mask is None or query.dim() != 4 or query.is_nested or torch.is_autocast_enabled("cuda"):
         return

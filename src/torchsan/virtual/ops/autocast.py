@@ -50,7 +50,7 @@ def _widest(call: OperatorCall) -> torch.dtype:
 
 
 def _cudnn_recurrent(call: OperatorCall) -> torch.dtype | None:
-    """cuDNN's RNNs run in fp16, even where bf16 was asked for."""
+    """Choose fp16 for cuDNN's RNNs, even where bf16 was asked for."""
     return torch.float16 if torch.backends.cudnn.enabled else _lower_precision(call)
 
 
@@ -85,7 +85,7 @@ def _cast(policy: Policy, operator: Operator, keys: KeySet, /, *args: Any, **kwa
 
 
 def through_fp32(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """An extension's own policy is compiled in. This is torchvision's: fp32, and back to the first operand's dtype."""
+    """Cast to fp32 and back, as torchvision does. An extension's own policy is compiled in, and unreadable."""
     result, lead = _cast(_fp32, operator, keys, *args, **kwargs), next(iter(tensors_among(args)), None)
     if lead is None or not _is_eligible(lead):
         return result
@@ -93,7 +93,7 @@ def through_fp32(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any)
 
 
 def _spare_gpu_tensors(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """CPU autocast would take our GPU tensors for its own."""
+    """Keep CPU autocast away from our GPU tensors, which it would take for its own."""
     call = OperatorCall(operator, keys & composites.BELOW, args, kwargs)
     if keys.has(AUTOCAST_CPU) and any(tensor.is_cuda for tensor in call.tensors()):
         with dispatcher.excluded(AUTOCAST_CPU):
@@ -107,7 +107,7 @@ def install(patches: Patches, registrations: Registrations) -> None:
 
     @functools.cache
     def prepare_for_cpu_autocast() -> None:
-        """Not before it is used: these kernels would slow every matrix product."""
+        """Register these kernels on first use only, as they slow every matrix product."""
         for name in dispatcher.operator_names():
             if name.startswith("aten::") and dispatcher.has_kernel(name, "AutocastCPU"):
                 registrations.override(name, OUTER, functools.partial(_spare_gpu_tensors, Operator(name)))

@@ -30,7 +30,7 @@ FROM_NOTHING = [
     "linalg_matrix_rank.tol_tensor",
     "logdet",
 ]
-"""These can return a tensor that no operand has touched, such as the rank of an empty matrix."""
+"""Operators that can return a tensor which no operand has touched, such as the rank of an empty matrix."""
 TRANSFORMS = [f"fft_{kind}fft{rank}" for kind in ("", "i", "r", "ir", "h", "ih") for rank in ("", "2", "n")]
 
 
@@ -45,7 +45,7 @@ def _settled(call: OperatorCall) -> Any:
 
 
 def _in_fp32(call: OperatorCall) -> Any:
-    """A fused CUDA kernel keeps its intermediates in fp32."""
+    """Compute half precision in fp32, in which a fused CUDA kernel keeps its intermediates."""
     dtypes = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
     if len(dtypes) != 1 or (half := dtypes.pop()) not in HALF or not call.args[0].is_cuda:
         return call.run()
@@ -83,7 +83,7 @@ def _tensor_split(call: OperatorCall) -> Any:
 
 
 def _ctc_loss(call: OperatorCall) -> Any:
-    """Its targets and lengths may be anywhere."""
+    """Move the targets and lengths to the scores, since CUDA takes them from anywhere."""
     home = index_of(call.args[0])
     return determinism.check_backward_later(call, call.with_tensors(lambda tensor: move(tensor, home)).run())
 
@@ -94,7 +94,7 @@ def _trace(call: OperatorCall) -> Any:
 
 
 def _without_driver(call: OperatorCall) -> Any:
-    """It chooses among cuSOLVER's algorithms."""
+    """Drop `driver`, which chooses among cuSOLVER's algorithms."""
     kept = {name: value for name, value in call.kwargs.items() if name != "driver" or not call.args[0].is_cuda}
     return call._replace(kwargs=kept).run()
 

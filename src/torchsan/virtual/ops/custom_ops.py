@@ -1,4 +1,4 @@
-"""Operators whose CUDA kernel is written in Python. The dispatcher sees CPU tensors, and would not choose it."""
+"""Call an operator's CUDA kernel that is written in Python. The dispatcher sees CPU tensors, and would not."""
 
 import functools
 from collections.abc import Callable

@@ -17,7 +17,7 @@ BILINEAR = ZEROS = 0
 MAX_MODE = 2
 Arguments = dict[str, Any]
 Kernel = str | Callable[[Arguments], str | bool]
-"""CUDA's name for it. A function gives False where the call reaches a deterministic one."""
+"""CUDA's name for a kernel, or a function that gives the name, or False if the call is deterministic."""
 
 
 def _goes_to_cudnn(tensor: torch.Tensor) -> bool:
@@ -31,7 +31,7 @@ def _grid_sampler_2d(given: Arguments) -> str | bool:
 
 
 def _ctc_loss(given: Arguments) -> str | bool:
-    """cuDNN's is deterministic, and takes concatenated int32 targets for inputs of full length."""
+    """Name the kernel unless it is cuDNN's, which takes concatenated int32 targets and inputs of full length."""
     log_probs, targets = given["log_probs"], given["targets"]
     is_cudnns = (
         _goes_to_cudnn(log_probs)
@@ -74,7 +74,7 @@ IN_BACKWARD: dict[str, Kernel] = {
     "_embedding_bag": lambda given: given["mode"] == MAX_MODE and "embedding_bag_backward_cuda_max",
     "ctc_loss": _ctc_loss,
 }
-"""By the operator of the forward pass."""
+"""The backward kernels, by the operator of the forward pass."""
 
 
 def check_forward(call: OperatorCall) -> None:
@@ -85,7 +85,7 @@ def check_forward(call: OperatorCall) -> None:
 
 
 def check_backward_later(call: OperatorCall, result: Any) -> Any:
-    """Takes a call above autograd, and returns its result."""
+    """Have the backward pass of a call refused if it is not deterministic. Return the result unchanged."""
     if torch.are_deterministic_algorithms_enabled() and call.args[0].is_cuda:
         node, packet = tensors_among((result,))[0].grad_fn, call.operator.packet
         if node is not None and (kernel := _chosen(IN_BACKWARD[packet], call)):

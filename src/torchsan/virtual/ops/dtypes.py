@@ -41,12 +41,12 @@ NO_KERNEL = re.compile(r"not implemented for '(\w+)'")
 WIDER = {**dict.fromkeys(HALF, torch.float32), torch.complex32: torch.complex64}
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 ONLY_ON_CUDA = {"histc": dict.fromkeys(INTEGERS, torch.float64), "abs": {torch.bool: torch.uint8}}
-"""Besides half precision. Each dtype is given with one that holds all its values, and that the CPU has."""
+"""Other dtypes that only CUDA has, each with a dtype of the CPU's that holds all its values."""
 NO_HALF_FFT = "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision"
 
 
 def kernel_name(packet: str, args: Sequence[Any]) -> str:
-    """Such as "mm" or "scatter_reduce prod": a word among the arguments chooses a kernel of its own."""
+    """Name the kernel, such as "mm" or "scatter_reduce prod": a word among the arguments chooses its own."""
     return " ".join([packet.rstrip("_"), *(value for value in args if isinstance(value, str))])
 
 
@@ -62,7 +62,7 @@ def missing_for(packet: str) -> set[torch.dtype]:
 
 
 def refuse_if_cuda_lacks(call: OperatorCall) -> None:
-    """For a call that has worked on the CPU."""
+    """Refuse a call that has worked on the CPU, if CUDA has no kernel for it."""
     name, dtype = kernel_name(call.operator.packet, call.args), call.args[0].dtype
     if dtype not in _missing().get(name, ()):
         return
@@ -79,7 +79,7 @@ def refuse_if_cuda_lacks(call: OperatorCall) -> None:
 
 
 def wider_dtypes(call: OperatorCall, error: Exception) -> dict[torch.dtype, torch.dtype]:
-    """Through which the CPU can do what it has just refused. CUDA has nearly all its kernels in half precision."""
+    """Find the dtypes in which the CPU can do what it has refused. CUDA has nearly all in half precision."""
     packet, refused = call.operator.packet.rstrip("_"), NO_KERNEL.search(str(error))
     if refused is None or "linalg" in packet:
         return {}
@@ -88,7 +88,7 @@ def wider_dtypes(call: OperatorCall, error: Exception) -> dict[torch.dtype, torc
 
 
 def fourier_transform(call: OperatorCall) -> Any:
-    """cuFFT takes half precision, which the CPU refuses before any operator is called."""
+    """Transform in half precision as cuFFT does. The CPU refuses that before any operator is called."""
     signal = call.args[0]
     if not signal.is_cuda or signal.dtype not in (torch.float16, torch.complex32):
         return call.run()

@@ -55,12 +55,12 @@ class Kernel(Operator):
 
     @functools.cached_property
     def runner(self) -> Runner | None:
-        """For the few operators that a GPU runs differently: random ones, and some for dtypes other than fp32."""
+        """The function that runs this operator as a GPU would, for random ones and some in half precision."""
         return self.computing.draw if self.is_random else arithmetic.RUNNERS.get(self.packet.rstrip("_"))
 
     @functools.cached_property
     def guards(self) -> list[Guard]:
-        """What looks at each call on a GPU before it runs."""
+        """The guards that look at each call on a GPU before it runs."""
         name, guards = self.packet.rstrip("_"), list[Guard]()
         if name in determinism.IN_FORWARD:
             guards.append(Guard(lambda call, _: determinism.check_forward(call), reads_values=False))
@@ -141,7 +141,7 @@ class Kernel(Operator):
         return self.runner(call, origin) if self.runner else call.run()
 
     def _recover(self, call: OperatorCall, origin: Origin, error: Exception) -> Any:
-        """The CPU's kernel has raised. CUDA's may work, or fail in another way."""
+        """Handle an error from the CPU's kernel. CUDA's may work, or fail in another way."""
         if origin.device >= 0:
             unsupported.refuse_if_kernel_is_cuda_only(error)
             memory.refuse_if_host_did(error, origin.device)
@@ -157,7 +157,7 @@ def _look_for(defect: defects.Defect, call: OperatorCall, origin: Origin) -> Non
 
 
 def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | None:
-    """The heaviest origin, if all the tensors are in one place. This runs for every operator."""
+    """Return the heaviest origin, if all the tensors are in one place. This runs for every operator."""
     for value in values:
         kind = type(value)
         if kind in PLAIN_TYPES:
@@ -186,7 +186,7 @@ def _agreed_origin(values: Iterable[Any], heaviest: Origin | None) -> Origin | N
 
 
 def _on_one_gpu(args: Iterable[Any]) -> Origin | None:
-    """For an optimizer's long lists, any origin will do: no stray is among them."""
+    """Return any operand's origin if all are on one GPU. This is the quick way for an optimizer's long lists."""
     tensors = []
     for value in args:
         if type(value) is list and value and type(value[0]) not in NUMBERS:
@@ -198,7 +198,7 @@ def _on_one_gpu(args: Iterable[Any]) -> Origin | None:
 
 
 def _stamp(result: Any, origin: Origin) -> None:
-    """Memory that already has a device keeps it: the result may be an operand, or a view of one."""
+    """Give the results their origin. Memory that has a device keeps it: it may be an operand's."""
     kind = type(result)
     if kind in PLAIN_TYPES and result.layout is STRIDED:
         storage: Any = result.untyped_storage()
@@ -216,7 +216,7 @@ def _stamp(result: Any, origin: Origin) -> None:
 
 
 def _take_device(kwargs: dict[str, Any]) -> Origin | None:
-    """For callers that go past the Python factories: C++, TorchScript and `torch.ops`."""
+    """Turn a CUDA `device` argument into an origin, for callers such as C++, TorchScript and `torch.ops`."""
     if kwargs.get("pin_memory"):
         kwargs["pin_memory"] = False
     if kwargs["device"].type != "cuda" or (index := resolve(kwargs["device"])) is None:
@@ -231,14 +231,14 @@ def _kernel_for(name: str) -> dispatcher.Kernel:
 
 
 def _view_storage(run: dispatcher.Kernel, keys: KeySet, tensor: Tensor, storage: Any, /, *args: Any) -> Any:
-    """The tensor goes where the storage is. One that nothing has stamped, as from a file, is the host's."""
+    """Put a tensor where its new storage is. An unstamped storage, as from a file, is the host's."""
     if storage._origin is UNKNOWN:
         stamp(storage, Origin(CPU, How.LOADED, user_stack()))
     return run(keys, tensor, storage, *args)
 
 
 def needs_kernel(name: str) -> bool:
-    """Views share their base's origin, and a composite operator is seen through those that it calls."""
+    """Return False for a view, which shares its base's origin, and a composite, whose parts have kernels."""
     packet = name.partition("::")[2].partition(".")[0]
     if packet in METADATA_ONLY:
         return False

@@ -21,12 +21,12 @@ CHECKED_BY_INNER: dict[str, tuple[str, dict[str, str]]] = {
     "stack": ("cat", {}),
     "embedding": ("index_select", {"weight": "self", "indices": "index"}),
 }
-"""These have no CUDA kernel. The operator that they call raises, under its own name and its own arguments' names."""
+"""Operators without a CUDA kernel, each with the one that raises for it and that one's names for the arguments."""
 NEVER_SCALARS = {"addcmul": ("self", "tensor1"), "addcdiv": ("self", "tensor1", "tensor2")}
 
 
 def reconcile(call: OperatorCall) -> Origin | list[Origin]:
-    """The origin of the results, or one for each. Raises where CUDA would."""
+    """Return the origin of the results, or one for each. Raise where CUDA would."""
     packet = call.operator.packet
     if rule := RULES.get(packet):
         return rule(call)
@@ -42,7 +42,7 @@ def place_of(tensor: Tensor) -> int:
 
 
 def leading_origin(tensors: Sequence[Tensor]) -> Origin:
-    """A GPU's if there is any. A 0-dim CPU tensor goes with anything, and so decides last."""
+    """Choose the results' origin: a GPU's if there is any. A 0-dim CPU tensor decides last."""
     for tensor in tensors:
         if place_of(tensor) >= 0:
             return origin_of(tensor)
@@ -54,7 +54,7 @@ def leading_origin(tensors: Sequence[Tensor]) -> Origin:
 
 
 def refuse_mix(message: str, operation: str, tensors: Sequence[Tensor]) -> Origin:
-    """Returns where the run goes on, with the origin that the results then get."""
+    """Refuse a mix of devices. If the run goes on, return the origin that the results get."""
     frame = caller()
     if frame is None or frame.f_code is ENGINE_CODE:
         return leading_origin(tensors)  # C++ backward nodes cannot see the devices, and so cannot keep to them.
@@ -64,11 +64,11 @@ def refuse_mix(message: str, operation: str, tensors: Sequence[Tensor]) -> Origi
     refuse(MixedDevices(RuntimeError(message), operation, known))
     # From here on the strays pass anywhere, which spares the follow-on errors.
     lead, gpus = leading_origin(known), {place for place in map(place_of, known) if place >= 0}
-    pardon = anywhere(state.current if state.current in gpus else lead.place)
+    unplaced = anywhere(state.current if state.current in gpus else lead.place)
     for tensor in known:
         if place_of(tensor) == CPU:
-            set_origin(tensor, pardon)
-    return lead if len(gpus) == 1 else pardon
+            set_origin(tensor, unplaced)
+    return lead if len(gpus) == 1 else unplaced
 
 
 def _ordinary(call: OperatorCall) -> Origin:
@@ -83,7 +83,7 @@ def _ordinary(call: OperatorCall) -> Origin:
 
 
 def _checked_by_wrapper(call: OperatorCall, wrapper: str, operands: list[Operand]) -> Origin:
-    """It takes `out` first, then the positional tensors, and makes no exception for 0-dim ones."""
+    """Check as torch's generated wrapper does: `out`, then the positional tensors, 0-dim ones included."""
     outs = [operand for operand in operands if operand.is_keyword_only and operand.is_written]
     checked = outs + [operand for operand in operands if not operand.is_keyword_only and not _is_cpp_scalar(operand)]
     for operand in checked[1:]:
@@ -101,7 +101,7 @@ def _is_cpp_scalar(operand: Operand) -> bool:
 
 
 def _elementwise(call: OperatorCall, operands: Sequence[Operand]) -> Origin:
-    """TensorIterator's rule: a 0-dim CPU tensor may be read."""
+    """Apply TensorIterator's rule: all must agree, but a 0-dim CPU tensor may be read."""
     packet = call.operator.packet
     never = NEVER_SCALARS.get(packet.rstrip("_"), ())
     tensors = []
@@ -124,7 +124,7 @@ def _together(operation: str, tensors: Sequence[Tensor]) -> Origin:
 
 
 def _by_position(call: OperatorCall) -> list[Origin]:
-    """The lists may span devices. Only tensors at one position must agree, as in the operator for one tensor."""
+    """Check the tensors at each position of the lists, which may span devices."""
     columns: dict[str, list[Operand]] = {}
     lists = {schema.name for schema, value in call.operator.named(call.args, call.kwargs) if isinstance(value, list)}
     for operand in call.operands():
@@ -139,7 +139,7 @@ def _first_decides(call: OperatorCall) -> Origin:
 
 
 def _copy(call: OperatorCall) -> Origin:
-    """Allowed between any two devices, and silent."""
+    """Allow a copy between any two devices, and note one from a GPU into CPU memory."""
     target, source = call.args[:2]
     if not isinstance(source, Tensor) or place_of(target) == ANYWHERE:
         # Memory that is filled from the CPU need not be there.
@@ -152,7 +152,7 @@ def _copy(call: OperatorCall) -> Origin:
 
 
 def _index(call: OperatorCall) -> Origin:
-    """Indices may be on the CPU."""
+    """Allow indices on the CPU, or on the indexed tensor's device."""
     indexed, home = call.args[0], place_of(call.args[0])
     for index in tensors_among(call.args[1]):
         if home != ANYWHERE and place_of(index) not in (CPU, ANYWHERE, home):
@@ -163,7 +163,7 @@ def _index(call: OperatorCall) -> Origin:
 
 
 def _index_put(call: OperatorCall) -> Origin:
-    """The indices are moved for you, and so is a 0-dim value."""
+    """Check only the values, as CUDA moves the indices and a 0-dim value by itself."""
     target, _, values, *rest = call.args
     if not values.dim() or ANYWHERE in (place_of(target), place_of(values)) or place_of(target) == place_of(values):
         return leading_origin([target, values]) if values.dim() else origin_of(target)
@@ -174,7 +174,7 @@ def _index_put(call: OperatorCall) -> Origin:
 
 
 def _where(call: OperatorCall) -> Origin:
-    """Any 0-dim operand is moved for you."""
+    """Check all but the 0-dim operands, which CUDA moves by itself."""
     tensors = call.tensors()
     lead = leading_origin([tensor for tensor in tensors if tensor.dim() and place_of(tensor) >= 0] or tensors)
     kept = [tensor for tensor in tensors if tensor.dim() or place_of(tensor) == lead.place]

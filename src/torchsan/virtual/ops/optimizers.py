@@ -1,4 +1,4 @@
-"""Optimizers and gradient clipping group their tensors by device in C++, which sees only one."""
+"""Group tensors by device for optimizers and gradient clipping. torch does so in C++, which sees only one."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from torchsan.virtual.ops.computing import Computing
 from torchsan.virtual.ops.mixing import place_of, refuse_mix
 
 ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
-"""Their foreach form, the default on CUDA, uses other formulas. Unless it is asked for, results stay the CPU's."""
+"""Optimizers whose foreach form, CUDA's default, rounds differently. They use it only if it is asked for."""
 APART = (
     "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
     "and float32/64"
@@ -55,7 +55,7 @@ def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]
 
 
 def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
-    """The usual case, in every step: all is on one GPU, but for the step counts."""
+    """Return the GPU that holds everything but the step counts, if one does. This runs in every step."""
     params = lists[0]
     if not params or not PLAIN_TYPES.issuperset(map(type, params)):
         return None
@@ -70,7 +70,7 @@ def _kernels_must_run() -> bool:
 
 
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
-    """These only write into what they are given. If that is all on one GPU, the kernels have nothing to add."""
+    """Update without our kernels if all is on one GPU: Adam and SGD only write into what they are given."""
     if torch.compiler.is_compiling() or _kernels_must_run():
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
@@ -81,7 +81,7 @@ def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> No
 
 
 def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
-    """Any fp32 CPU tensor passes for a step count here, and is refused by the first operator that reads it."""
+    """Check one parameter's tensors. An fp32 CPU tensor passes for a step count, until an operator reads it."""
     home = place_of(lead)
     for tensor in others:
         if tensor is None or ANYWHERE in (home, place := place_of(tensor)) or place == home:

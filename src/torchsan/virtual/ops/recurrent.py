@@ -66,7 +66,7 @@ def _refuse_in_eval(forward: Stack, set_to_eval: Stack, gradients: Any) -> None:
 
 
 def _once_differentiable(operand: Tensor, forward: Stack) -> Tensor:
-    """An alias, whose gradient comes from the RNN alone. That gradient must not be differentiated in turn."""
+    """Return an alias whose gradient comes from the RNN alone, and refuses to be differentiated in turn."""
 
     def on_gradient(gradient: Tensor | None) -> None:
         if gradient is not None and gradient.grad_fn is not None:
