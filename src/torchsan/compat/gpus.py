@@ -51,7 +51,8 @@ def reducer_of(kind: type) -> Any:
 
 def backends_of(group: Any) -> str:
     """Return a group's backends, such as "cpu:gloo,cuda:nccl"."""
-    return str(dist.distributed_c10d._world.pg_backend_config.get(group or dist.group.WORLD, "cpu:gloo"))
+    group = group or dist.group.WORLD
+    return str(dist.distributed_c10d._world.pg_backend_config.get(group, "cpu:gloo"))
 
 
 def set_backend(group: Any, backend: str, config: str, store: Any) -> None:

@@ -62,7 +62,7 @@ class Properties(GpuModel):
 
 def _properties(index: int) -> Properties:
     physical, model = visible_gpus()[index], of_probe(Machine).model
-    of_model = vars(model) | {"total_memory": of_probe(memory.Allocator).capacity}
+    of_model: dict[str, Any] = vars(model) | {"total_memory": of_probe(memory.Allocator).capacity}
     return Properties(**of_model, uuid=uuid.UUID(int=physical), pci_bus_id=physical, gcnArchName=model.name)
 
 
