@@ -1,5 +1,6 @@
 """Python kernels on dispatch keys that torch itself leaves unused."""
 
+import _thread
 import functools
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,6 +13,8 @@ C: Any = torch._C
 Key = Any
 KeySet = Any
 Kernel = Callable[..., Any]
+Future = C.Future
+raw_threads = _thread
 
 INNER = C._parse_dispatch_key("Fake")
 """Below autograd: sees each operator that computes, after composite ones have been taken apart."""
@@ -36,7 +39,7 @@ def excluded(key: Key) -> AbstractContextManager[None]:
 
 
 def operator_names() -> list[str]:
-    """Such as "aten::add.Tensor"."""
+    """List every operator, such as "aten::add.Tensor"."""
     return list(C._dispatch_get_all_op_names())
 
 
@@ -71,7 +74,7 @@ class Operator:
 
     @functools.cached_property
     def redispatch(self) -> Kernel:
-        """Takes the remaining keys, then the operator's arguments."""
+        """The function that goes on dispatching. It takes the remaining keys, then the operator's arguments."""
         boxed: Kernel = self._op._handle.redispatch_boxed
         if not C._should_allow_numbers_as_tensors(self.packet):
             return boxed
@@ -86,8 +89,13 @@ class Operator:
 
         return redispatch if positions else boxed
 
+    @functools.cached_property
+    def compute(self) -> Kernel:
+        """The function that produces the results. A subclass may put another in the place of `redispatch`."""
+        return self.redispatch
+
     def call_python(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-        """As `redispatch`, for a tensor subclass or a mode. From the top, a call with a number would come back."""
+        """Redispatch to a tensor subclass or a mode. From the top, a call with a number would come back to us."""
         if not C._should_allow_numbers_as_tensors(self.packet):
             return self.redispatch(keys, *args, **kwargs)
         with C.DisableTorchFunction():

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import torch
 
 from torchsan.compat.internals import TensorBase, contents_of, is_transformed, no_torch_function, parts_of
+from torchsan.probe import core
 from torchsan.probe.code.frames import Site, Stack
 from torchsan.probe.patches import Patches
 
 CPU = -1
 """Devices are indices, as in `Tensor.get_device()`."""
 ANYWHERE = -2
-"""For what C++ creates "on the device of x". To C++ every device is the CPU, so we cannot tell which was meant."""
+"""The place of what C++ creates "on the device of x". To C++ every device is the CPU, so we cannot tell which."""
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 NOTEWORTHY = 1 << 60
@@ -92,7 +93,7 @@ class Origin:
         self.derived = derived
 
     def but(self, **details: Any) -> "Origin":
-        """A changed copy: other tensors may share this origin."""
+        """Return a changed copy, since other tensors may share this origin."""
         changed = object.__new__(Origin)
         vars(changed).update(vars(self), **details)
         changed._derive()
@@ -116,19 +117,19 @@ class Origin:
 class _Derived(Origin):
     @property
     def derived(self) -> Origin:  # type: ignore[override]
-        """Not an attribute: that would be a reference cycle, for every tensor created or moved."""
+        """Return itself. An attribute would be a reference cycle, for every tensor created or moved."""
         return self
 
 
 UNKNOWN = Origin(CPU, How.UNKNOWN)
-"""Memory that nothing has stamped is the host's."""
+"""The origin of memory that nothing has stamped, which is the host's."""
 OPAQUE = Origin(ANYWHERE, How.UNKNOWN, device=CPU)
-"""For a tensor that does not show its memory, such as a batched gradient."""
+"""The origin of a tensor that does not show its memory, such as a batched gradient."""
 
 
 def install(patches: Patches) -> None:
     # A storage keeps its Python object, and so its attributes, for as long as it lives.
-    patches.set(torch.UntypedStorage, _origin=UNKNOWN)
+    patches.add(torch.UntypedStorage, _origin=UNKNOWN)
 
 
 def origin_of(tensor: torch.Tensor) -> Origin:
@@ -143,7 +144,7 @@ def origin_of(tensor: torch.Tensor) -> Origin:
 
 
 def common_place(tensors: Iterable[Any]) -> int | None:
-    """None unless all are plain memory in one place. For an optimizer's long lists, in every step."""
+    """Return the place of all the tensors, or None unless they are plain memory in one. This runs in every step."""
     try:
         with no_torch_function():
             places = {storage._origin.place for storage in map(_storage_of, tensors)}
@@ -154,11 +155,18 @@ def common_place(tensors: Iterable[Any]) -> int | None:
 
 def set_origin(tensor: torch.Tensor, origin: Origin) -> None:
     for storage in storages_of(tensor):
-        storage._origin = origin
+        stamp(storage, origin)
+
+
+def stamp(storage: Any, origin: Origin) -> None:
+    """Give a storage its origin, and tell the virtual GPUs' allocator if that is counting."""
+    storage._origin = origin
+    if on_stamp := core.current.on_stamp:
+        on_stamp(storage)
 
 
 def storages_of(tensor: torch.Tensor) -> Iterator[Any]:
-    """More than one for sparse tensors and wrappers. The first decides."""
+    """Yield a tensor's storages: several for a sparse tensor or a wrapper. The first decides its origin."""
     parts = [] if type(tensor) in PLAIN_TYPES else contents_of(tensor)[:1]
     if not parts:
         try:
@@ -173,7 +181,7 @@ def storages_of(tensor: torch.Tensor) -> Iterator[Any]:
 
 
 def storage_of(tensor: torch.Tensor) -> Any:
-    """None for a tensor that is not plain memory."""
+    """Return a tensor's storage, or None if it is not plain memory."""
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return None
     try:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
+from torchsan.compat.gpus import function_of
 from torchsan.compat.internals import TensorBase
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_caller
@@ -14,6 +15,7 @@ from torchsan.probe.events.faults import MisplacedGradient, refuse
 from torchsan.probe.events.program import NonLeafGradientRead
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import ANYWHERE, origin_of, set_origin, storages_of
 from torchsan.virtual.api.transfers import move
 from torchsan.virtual.machine.devices import device_at
@@ -24,7 +26,7 @@ _stock_grad = TensorBase.grad.__get__
 
 
 def send_gradient_home(tensor: Tensor) -> None:
-    """For an operand that CUDA reads across devices."""
+    """Move the gradient back to the tensor's device, for an operand that CUDA reads across devices."""
     if tensor.grad_fn is None or not torch.is_grad_enabled():
         return
     home, position = index_of(tensor), tensor.output_nr
@@ -36,7 +38,7 @@ def send_gradient_home(tensor: Tensor) -> None:
 
 
 def _get_grad(self: Tensor) -> Tensor | None:
-    """C++ accumulates gradients without regard to devices, so they are put right when Python looks."""
+    """Return the gradient, on its tensor's device. C++ accumulates without regard to devices."""
     gradient: Tensor | None = _stock_grad(self)
     if gradient is None:
         if not self.is_leaf and (site := user_caller()):
@@ -47,14 +49,14 @@ def _get_grad(self: Tensor) -> Tensor | None:
 
 
 def leave_gradient_behind(tensor: Tensor) -> None:
-    """For when `.data` is about to be replaced, as offloading does. The gradient does not move with it."""
+    """Keep the gradient where it is when `.data` is replaced, as offloading does."""
     if tensor.is_leaf and _stock_grad(tensor) is not None:
         for storage in storages_of(_get_grad(tensor)):  # type: ignore[arg-type]
-            storage._stays = True
+            facts_of(storage).stays = True
 
 
 def _stays(gradient: Tensor) -> bool:
-    return any(hasattr(storage, "_stays") for storage in storages_of(gradient))
+    return any(facts_of(storage).stays for storage in storages_of(gradient))
 
 
 def _set_grad(self: Tensor, gradient: Any) -> None:
@@ -79,7 +81,7 @@ def _is_elsewhere(tensor: Tensor, index: int) -> bool:
 
 
 def _validated(gradient: Any, index: int | None, position: int, source: str = "") -> Any:
-    """The engine's own check, which moves a 0-dim gradient and refuses any other."""
+    """Check a gradient's device as the engine does: move a 0-dim one, and refuse any other."""
     if index is None or not isinstance(gradient, Tensor) or not _is_elsewhere(gradient, index):
         return gradient
     if gradient.dim():
@@ -116,9 +118,9 @@ def _apply(original: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
     result = original(cls, *args, **kwargs)
     outputs = result if isinstance(result, tuple) else (result,)
     for output in outputs:
-        if isinstance(output, Tensor) and getattr(output.grad_fn, "_forward_cls", None) is cls:
+        if isinstance(output, Tensor) and function_of(output.grad_fn) is cls:
             devices = [index_of(value) if isinstance(value, Tensor) else None for value in outputs]
-            output.grad_fn._devices = list(map(_firm_index, args)), devices  # type: ignore[union-attr]
+            vars(output.grad_fn)["_devices"] = list(map(_firm_index, args)), devices
             break
     return result
 

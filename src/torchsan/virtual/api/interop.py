@@ -6,32 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchsan.compat.dispatcher import INNER, OUTER
+from torchsan.compat.dispatcher import INNER, OUTER, C
+from torchsan.compat.gpus import OPS, higher_order_operators, keys_that_higher_order_operators_skip
 from torchsan.probe.code.frames import user_stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.virtual.machine.devices import device_at, resolve
 from torchsan.virtual.machine.thread_state import placed
 
 MOST_EXPORTS = 64
-_exported: dict[int, Origin] = {}
+
+
+class _Exported(dict[int, Origin]):
+    """The origins of the latest tensors that were exported through DLPack, by address."""
 
 
 def _to_dlpack(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    _exported[tensor.data_ptr()] = origin_of(tensor)
-    if len(_exported) > MOST_EXPORTS:
-        del _exported[next(iter(_exported))]
+    exported = of_probe(_Exported)
+    exported[tensor.data_ptr()] = origin_of(tensor)
+    if len(exported) > MOST_EXPORTS:
+        del exported[next(iter(exported))]
     return original(tensor, *args, **kwargs)
 
 
 def _from_dlpack(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     tensor = original(*args, **kwargs)
-    set_origin(tensor, _exported.pop(tensor.data_ptr(), Origin(CPU, How.LOADED, user_stack())))
+    set_origin(tensor, of_probe(_Exported).pop(tensor.data_ptr(), Origin(CPU, How.LOADED, user_stack())))
     return tensor
 
 
 def _copy_parameter(original: Callable[..., Any], parameter: nn.Parameter, memo: dict[int, Any]) -> Any:
-    """A copied model comes into being where it is copied, not where the first was built."""
+    """Give a copied parameter the line that copies it, not the one that built the first."""
     return placed(Origin(origin_of(parameter).device, How.LOADED, user_stack()), original, parameter, memo)
 
 
@@ -48,23 +54,23 @@ def _profile_cpu_only(original: Callable[..., None], /, *args: Any, **kwargs: An
 
 
 def _mark_nothing(original: Callable[..., None], marker: Any, /, *args: Any, **kwargs: Any) -> None:
-    """NVTX marks are for a profiler that is not attached."""
+    """Switch NVTX marks off: no profiler is attached."""
     original(marker, *args, **kwargs)
     marker.enabled = False
 
 
 def install(patches: Patches) -> None:
     for name in "_to_dlpack", "_to_dlpack_versioned":
-        patches.wrap(torch._C, name, _to_dlpack)
+        patches.wrap(C, name, _to_dlpack)
     for module in torch, torch.utils.dlpack:
         patches.wrap(module, "to_dlpack", _to_dlpack)
-    patches.wrap(torch._C, "_from_dlpack", _from_dlpack)
+    patches.wrap(C, "_from_dlpack", _from_dlpack)
     patches.wrap(nn.Parameter, "__deepcopy__", _copy_parameter)
     patches.wrap(torch.jit, "load", _load_script)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_cpu_only)
     patches.wrap(torch.autograd.profiler.emit_nvtx, "__init__", _mark_nothing)
     # Higher-order operators dispatch in Python, and know only the keys that they are told to pass over.
-    passed_over = [*torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS, INNER, OUTER]
-    patches.set(torch._ops, _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS=passed_over)
-    for operator in torch._ops._higher_order_ops.values():
+    passed_over = [*keys_that_higher_order_operators_skip(), INNER, OUTER]
+    patches.set(OPS, _HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS=passed_over)
+    for operator in higher_order_operators():
         patches.set(operator, non_fallthrough_keys=operator.non_fallthrough_keys.remove(INNER).remove(OUTER))

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchsan.compat.gpus import reducer_of
 from torchsan.compat.internals import StorageBase
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.patches import Patches
-from torchsan.probe.tensors.origins import CPU, How, Origin, storages_of
+from torchsan.probe.tensors.facts import facts_of
+from torchsan.probe.tensors.origins import CPU, How, Origin, stamp, storages_of
 from torchsan.virtual.machine.devices import HOST, device_at, resolve, usable
 from torchsan.virtual.operands import index_of
 
@@ -32,7 +34,7 @@ def _new_storage(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     if index is None:
         return StorageBase.__new__(cls, *args, **kwargs)
     storage = StorageBase.__new__(cls, *args, **{**kwargs, "device": HOST})
-    storage._origin = Origin(index, How.LOADED, user_stack())
+    stamp(storage, Origin(index, How.LOADED, user_stack()))
     return storage
 
 
@@ -42,7 +44,7 @@ def _device(storage: Any) -> Any:
 
 
 def _as_on_host(stock: Reducer, shared: Any) -> Reduced:
-    """CUDA shares a GPU tensor's memory with the receiver, and so does the CPU's way."""
+    """Pickle as for the CPU, which shares the memory with the receiver as CUDA does."""
     _thread.is_sharing = True
     try:
         return stock(shared)
@@ -54,20 +56,22 @@ def _reduce_tensor(stock: Reducer, tensor: Tensor) -> Reduced:
     if index_of(tensor) == CPU:
         return stock(tensor)
     for storage in storages_of(tensor):
-        storage._goes_with_tensor = True
+        facts_of(storage).goes_with_tensor = True
     return _as_on_host(stock, tensor)
 
 
 def _reduce_storage(stock: Reducer, storage: Any) -> Reduced:
-    """Once for all the tensors that view it. torch refuses a GPU's storage that is sent by itself."""
-    if not vars(storage).pop("_goes_with_tensor", False):
+    """Pickle a storage once for all its tensors. torch refuses a GPU's storage that is sent by itself."""
+    facts = facts_of(storage)
+    if not facts.goes_with_tensor:
         return stock(storage)
+    facts.goes_with_tensor = False
     return _rebuild_on_gpu, (storage._origin.device, *_as_on_host(stock, storage))
 
 
 def _rebuild_on_gpu(index: int, rebuild: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     storage = rebuild(*args)
-    storage._origin = Origin(usable(index), How.LOADED, user_stack())
+    stamp(storage, Origin(usable(index), How.LOADED, user_stack()))
     return storage
 
 
@@ -75,6 +79,6 @@ def install(patches: Patches) -> None:
     patches.set(torch.UntypedStorage, __new__=staticmethod(_new_storage), device=property(_device))
     reducers = {Tensor: _reduce_tensor, torch.nn.Parameter: _reduce_tensor, torch.UntypedStorage: _reduce_storage}
     for kind, reduce in reducers.items():
-        stock = ForkingPickler._extra_reducers[kind]  # type: ignore[attr-defined]
+        stock = reducer_of(kind)
         ForkingPickler.register(kind, functools.partial(reduce, stock))
         patches.on_undo(functools.partial(ForkingPickler.register, kind, stock))

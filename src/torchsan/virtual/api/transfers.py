@@ -7,10 +7,14 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from torchsan.compat.gpus import NN, UninitializedTensorMixin, methods_of_lazy_tensors, stock_parse_to
 from torchsan.compat.internals import TensorBase, no_torch_function
+from torchsan.probe import bus
 from torchsan.probe.code.frames import user_caller, user_stack
+from torchsan.probe.events.gpu import Copied
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
+from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import HOST, is_index, make_device, resolve
 from torchsan.virtual.machine.thread_state import placed
 from torchsan.virtual.operands import index_of
@@ -27,6 +31,9 @@ def move(tensor: Tensor, index: int, dtype: torch.dtype | None = None, *, copy: 
     origin = Origin(index, How.MOVED, user_stack(), is_direct=is_direct, names_device=True, is_pinned=is_pinned)
     moved = placed(origin, _on_host, tensor, dtype, copy=True, **options)
     origin_of(tensor).was_used = True
+    if bus.is_heard(Copied):
+        stream = streams.current_id(index if source == CPU else source)
+        bus.publish(Copied(tensor, moved, stream, not options.get("non_blocking")))
     if is_direct and index != CPU:
         set_origin(tensor, origin_of(tensor).copied_to(origin))
     if moved.grad_fn is not None:
@@ -50,14 +57,14 @@ def _to(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         parsed, copy = args[:-1], args[-1]
     if "tensor" in kwargs:
         parsed = (kwargs.pop("tensor"), *parsed)
-    device, dtype, non_blocking, memory_format = torch._C._nn._parse_to(*parsed, **kwargs)
+    device, dtype, non_blocking, memory_format = _parse_to(stock_parse_to, *parsed, **kwargs)
     options = {"copy": copy, "non_blocking": non_blocking, "memory_format": memory_format}
     index = None if device is None else resolve(device)
     return TensorBase.to(self, device, dtype, **options) if index is None else move(self, index, dtype, **options)
 
 
 def _parse_to(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """C++ would read a tensor's device as the CPU, and a build without CUDA refuses a bare index."""
+    """Spell out the device: C++ reads a tensor's as the CPU, and a build without CUDA refuses a bare index."""
     if args and isinstance(args[0], Tensor):
         args = (args[0].device, args[0].dtype, *args[1:])
     elif args and is_index(args[0]):
@@ -73,7 +80,7 @@ def _cuda(self: Tensor, device: Any = None, non_blocking: bool = False, memory_f
     index = resolve("cuda" if device is None else device)
     if index is None or index == CPU:
         raise RuntimeError("Invalid device, must be cuda device")
-    return move(self, index, memory_format=memory_format)
+    return move(self, index, non_blocking=bool(non_blocking), memory_format=memory_format)
 
 
 def _cpu(self: Tensor, memory_format: Any = KEEP_FORMAT) -> Any:
@@ -87,7 +94,7 @@ def _type_as(self: Tensor, other: Tensor) -> Any:
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch._C._nn, "_parse_to", _parse_to)
+    patches.wrap(NN, "_parse_to", _parse_to)
     patches.replace(Tensor, to=_to, cuda=_cuda, cpu=_cpu, type_as=_type_as)
-    lazy = vars(torch.nn.parameter)["UninitializedTensorMixin"]
-    patches.set(lazy, _allowed_methods=[*lazy._allowed_methods, Tensor.to, Tensor.cuda, Tensor.cpu])
+    allowed = [*methods_of_lazy_tensors(), Tensor.to, Tensor.cuda, Tensor.cpu]
+    patches.set(UninitializedTensorMixin, _allowed_methods=allowed)

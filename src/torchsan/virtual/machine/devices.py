@@ -4,15 +4,20 @@ import functools
 import itertools
 import operator
 import os
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from torchsan.compat.gpus import mark_cuda_initialised
 from torchsan.compat.internals import treat_as_builtin
+from torchsan.probe import core
 from torchsan.probe.code.frames import Stack
+from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CudaAfterFork, InvalidOrdinal, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU
+from torchsan.virtual.machine.gpu_model import GpuModel
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import stand_in
 
@@ -25,21 +30,29 @@ AFTER_FORK = (
 )
 
 
+@dataclass
 class Machine:
-    name = ""
+    """The virtual GPUs of one probe, and what the process has done with them."""
+
+    name: str = ""
     """Each `torchsan run` has GPUs of its own, even beside another on one host."""
-    physical = 0
+    physical: int = 0
+    model: GpuModel = field(default_factory=GpuModel)
     visible: list[int] | None = None
     """Fixed by the first use of a GPU, as CUDA_VISIBLE_DEVICES is read only once."""
-    is_bad_fork = False
+    is_bad_fork: bool = False
+    default_type_is_cuda: bool = False
     default_device_set: Stack = ()
+    streams_made: int = 0
+
+    def after_fork(self) -> None:
+        self.is_bad_fork = self.visible is not None
 
 
-machine = Machine()
-
-
-def install(patches: Patches, count: int, name: str) -> None:
-    patches.set(machine, name=name, physical=count, visible=None, is_bad_fork=False)
+def install(patches: Patches, machine: Machine) -> None:
+    core.current.state[Machine] = machine
+    core.current.after_fork.append(machine.after_fork)
+    patches.on_undo(vars(state).clear)
     patches.set(torch.cuda, _initialized=False)
     try:
         Device(0)
@@ -49,7 +62,8 @@ def install(patches: Patches, count: int, name: str) -> None:
 
 
 def visible_gpus() -> list[int]:
-    """The physical GPU behind each index."""
+    """List the physical GPU behind each index."""
+    machine = of_probe(Machine)
     if machine.visible is not None:
         return machine.visible
     names = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -64,25 +78,21 @@ def device_count() -> int:
     return len(visible_gpus())
 
 
-def initialise() -> None:
+def initialise() -> list[int]:
+    """Start CUDA, as its first use does. Return the visible GPUs."""
+    machine = of_probe(Machine)
     if machine.is_bad_fork:
         refuse(CudaAfterFork(RuntimeError(AFTER_FORK)))
     if machine.visible is None:
         if not visible_gpus():
             refuse(InvalidOrdinal(RuntimeError("No CUDA GPUs are available"), 0, can_go_on=False))
         machine.visible = visible_gpus()
-        torch.cuda._initialized = True  # Without it, activation checkpointing does not restore the GPU's RNG.
-
-
-def _after_fork() -> None:
-    machine.is_bad_fork = machine.visible is not None
-
-
-os.register_at_fork(after_in_child=_after_fork)
+        mark_cuda_initialised()  # Without it, activation checkpointing does not restore the GPU's RNG.
+    return machine.visible
 
 
 def is_index(value: Any) -> bool:
-    """Also NumPy's integers, which torch accepts."""
+    """Return whether torch takes this for a device's index, as it does NumPy's integers."""
     return (
         not isinstance(value, bool | torch.Tensor)
         and hasattr(type(value), "__index__")
@@ -97,7 +107,7 @@ def make_device(*args: Any, **kwargs: Any) -> Device:
 
 
 def resolve(device: Any) -> int | None:
-    """The index that a device argument means now. None for what is not emulated, such as meta or a tracer's proxy."""
+    """Return the index that a device argument means now, or None for what is not emulated, such as meta."""
     if not isinstance(device, Device):
         if not isinstance(device, str) and not is_index(device):
             return None
@@ -108,8 +118,7 @@ def resolve(device: Any) -> int | None:
 
 
 def usable(index: int) -> int:
-    initialise()
-    if index >= device_count():
+    if index >= len(initialise()):
         refuse(InvalidOrdinal(torch.AcceleratorError(INVALID_ORDINAL), index))
         return state.current
     return index

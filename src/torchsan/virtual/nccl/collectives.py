@@ -9,16 +9,20 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
+from torchsan.compat.gpus import backends_of, store_of
+from torchsan.probe import bus
+from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
+from torchsan.probe.events.gpu import CollectiveIssued
+from torchsan.probe.operators import BELOW
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.values import tensors_among
-from torchsan.virtual.machine.devices import machine, visible_gpus
+from torchsan.virtual.machine import streams
+from torchsan.virtual.machine.devices import Machine, visible_gpus
 from torchsan.virtual.machine.thread_state import anywhere, state
 from torchsan.virtual.nccl import gloo, nccl_groups
-from torchsan.virtual.nccl.nccl_groups import backends_of, c10d
 from torchsan.virtual.operands import OperatorCall
-from torchsan.virtual.ops.kernels import BELOW
 from torchsan.virtual.ops.mixing import leading_origin, place_of
 from torchsan.virtual.unsupported import needs_real_gpu
 
@@ -28,13 +32,13 @@ LAYOUT_IS_CHECKED = {
     **dict.fromkeys(["_allgather_base_", "_reduce_scatter_base_", "alltoall_", "alltoall_base_"], slice(2)),
     "allgather_": slice(1, 2),
 }
-"""Of which arguments. The lists of `all_gather` and `reduce_scatter` are copied."""
+"""The arguments whose layout NCCL checks. It copies the lists of `all_gather` and `reduce_scatter`."""
 DENSE_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 BITWISE = ("BAND", "BOR", "BXOR")
 
 
 def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """Every collective passes here, those of DDP's C++ reducer too."""
+    """Check a collective as NCCL would, and run it. Those of DDP's C++ reducer pass here too."""
     call = OperatorCall(operator, keys & BELOW, args, kwargs)
     group = dist.ProcessGroup.unbox(next(arg for arg in args if isinstance(arg, torch.ScriptObject)))
     tensors, backends = call.tensors(), backends_of(group)
@@ -58,6 +62,9 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
         result = gloo.carry(call, group) if is_nccl else call.run()
     finally:
         dispatcher.include(INNER, True)
+    if is_nccl and bus.is_heard(CollectiveIssued):
+        stream = streams.current_id(state.current if on_gpu is None else place_of(on_gpu))
+        bus.publish(CollectiveIssued(gloo.work_in(result), tensors, stream, call.arguments().get("async_op", True)))
     if coalesced := nccl_groups.thread.coalesced:
         coalesced.works.append(gloo.work_in(result))
     return result
@@ -101,11 +108,19 @@ def _claim_gpu(group: Any, tensor: Tensor) -> None:
         refuse(SharedGpu(dist.DistBackendError(message), tensor, (min(owner, rank), max(owner, rank))))
 
 
-@functools.cache
+class _Claims(dict[tuple[str, int, int], int]):
+    """The first rank that used each GPU, by the group's name, the GPU and the rank that asked."""
+
+
 def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
-    """Through the group's store, so that no collective is added."""
-    store = c10d._get_process_group_store(c10d._resolve_process_group(group_name))
-    return int(store.compare_set(f"torchsan/{machine.name}/{gpu}", "", str(rank)))
+    """Claim a GPU through the group's store, which adds no collective. Return the rank that has it."""
+    claims = of_probe(_Claims)
+    if (group_name, gpu, rank) not in claims:
+        store = store_of(group_name)
+        claims[group_name, gpu, rank] = int(
+            store.compare_set(f"torchsan/{of_probe(Machine).name}/{gpu}", "", str(rank))
+        )
+    return claims[group_name, gpu, rank]
 
 
 def install(patches: Patches, registrations: Registrations) -> None:

@@ -9,8 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from torchsan.compat.internals import boxed_sum, finished_work
+from torchsan.probe.core import of_probe
+from torchsan.probe.events.gpu import CollectiveWaited
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
+from torchsan.virtual.machine import streams
+from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import OperatorCall, map_tensors
 
 FLATTENED = ("allgather_", "_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "gather_", "scatter_")
@@ -20,11 +24,14 @@ Rule = Callable[[OperatorCall, Any], Any]
 
 class _Thread(threading.local):
     factor: Any = None
-    """Of the latest PREMUL_SUM. A kernel gets the reduction without it."""
+    """The factor of the latest PREMUL_SUM. A kernel gets the reduction without it."""
+
+
+class _Unawaited(dict[Any, None]):
+    """The handles of sends that nobody has waited for, oldest first."""
 
 
 _thread = _Thread()
-_unawaited: dict[Any, None] = {}
 
 
 def carry(call: OperatorCall, group: Any) -> Any:
@@ -89,12 +96,12 @@ def _corrected(call: OperatorCall, group: Any, correct: Callable[[Tensor], objec
 
 
 def _reduce(call: OperatorCall, group: Any) -> Any:
-    """gloo leaves partial results in the other ranks' tensors."""
+    """Reduce a copy on all ranks but the root, since gloo leaves partial results there."""
     return (call if call.arguments()["root_rank"] == group.rank() else call.with_tensors(Tensor.clone)).run()
 
 
 def _padded(call: OperatorCall, group: Any) -> Any:
-    """The ranks' shares may differ in size."""
+    """Pad the ranks' shares to one size, which gloo needs and NCCL does not."""
     (shares,), (own,) = call.args[:2] if call.operator.packet == "allgather_" else call.args[1::-1]
     sizes = [share.numel() for share in shares]
     if len(set(sizes)) < 2 or len(sizes) != group.size() or sizes[group.rank()] != own.numel():
@@ -131,16 +138,18 @@ def _done(call: OperatorCall) -> Any:
 
 
 def _send(call: OperatorCall, group: Any) -> Any:
-    """NCCL ignores tags, and gloo drops a send whose handle is dropped."""
+    """Send without a tag, as NCCL does, and keep the handle: gloo drops a send whose handle is dropped."""
     work = _with(call, tag=0).run()
-    _unawaited[work_in(work)] = None
-    if len(_unawaited) > MOST_UNAWAITED_SENDS:
-        del _unawaited[next(iter(_unawaited))]
+    unawaited = of_probe(_Unawaited)
+    unawaited[work_in(work)] = None
+    if len(unawaited) > MOST_UNAWAITED_SENDS:
+        del unawaited[next(iter(unawaited))]
     return work
 
 
 def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any) -> bool:
-    _unawaited.pop(work, None)
+    of_probe(_Unawaited).pop(work, None)
+    streams.publish(CollectiveWaited, work, streams.current_id(state.current))
     return original(work, *args, **kwargs)
 
 
@@ -164,7 +173,7 @@ RULES: dict[str, Rule] = {
 
 
 def install(patches: Patches) -> None:
-    patches.on_undo(_unawaited.clear)
+    patches.on_undo(of_probe(_Unawaited).clear)
     patches.wrap(dist.Work, "wait", _wait)
     for name in [name for name in vars(dist.ProcessGroup) if "reduce" in name and "__" not in name]:
         patches.wrap(dist.ProcessGroup, name, _note_factor)

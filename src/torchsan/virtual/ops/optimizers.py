@@ -1,4 +1,4 @@
-"""Optimizers and gradient clipping group their tensors by device in C++, which sees only one."""
+"""Group tensors by device for optimizers and gradient clipping. torch does so in C++, which sees only one."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,25 +9,26 @@ import torch
 from torch import Tensor
 
 from torchsan.compat import dispatcher
+from torchsan.compat.dispatcher import C
 from torchsan.compat.modes import dispatch_mode_count
+from torchsan.probe import core
+from torchsan.probe.core import of_probe
+from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.values import NO_TENSORS
-from torchsan.virtual.machine import memory
-from torchsan.virtual.machine.devices import device_at, machine
+from torchsan.virtual.machine.devices import Machine, device_at
 from torchsan.virtual.machine.thread_state import placed, state
+from torchsan.virtual.ops.computing import Computing
 from torchsan.virtual.ops.mixing import place_of, refuse_mix
 
 ROUND_DIFFERENTLY = ("asgd", "nadam", "radam")
-"""Their foreach form, the default on CUDA, uses other formulas. Unless it is asked for, results stay the CPU's."""
+"""Optimizers whose foreach form, CUDA's default, rounds differently. They use it only if it is asked for."""
 APART = (
     "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
     "and float32/64"
 )
 UNUSUAL = ("capturable", "differentiable")
-
-may_skip_kernels = True
-"""False where every operator is recorded."""
 
 
 def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
@@ -54,7 +55,7 @@ def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]
 
 
 def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
-    """The usual case, in every step: all is on one GPU, but for the step counts."""
+    """Return the GPU that holds everything but the step counts, if one does. This runs in every step."""
     params = lists[0]
     if not params or not PLAIN_TYPES.issuperset(map(type, params)):
         return None
@@ -63,9 +64,14 @@ def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
     return place if place is not None and place >= 0 else None
 
 
+def _kernels_must_run() -> bool:
+    is_observed = core.current.on_stamp is not None or of_probe(Operators).has_listeners
+    return is_observed or of_probe(Machine).is_bad_fork or not of_probe(Computing).has_values
+
+
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
-    """These only write into what they are given. If that is all on one GPU, the kernels have nothing to add."""
-    if torch.compiler.is_compiling() or not may_skip_kernels or memory.ledger.is_counting or machine.is_bad_fork:
+    """Update without our kernels if all is on one GPU: Adam and SGD only write into what they are given."""
+    if torch.compiler.is_compiling() or _kernels_must_run():
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
     if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None:
@@ -75,7 +81,7 @@ def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> No
 
 
 def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
-    """Any fp32 CPU tensor passes for a step count here, and is refused by the first operator that reads it."""
+    """Check one parameter's tensors. An fp32 CPU tensor passes for a step count, until an operator reads it."""
     home = place_of(lead)
     for tensor in others:
         if tensor is None or ANYWHERE in (home, place := place_of(tensor)) or place == home:
@@ -90,4 +96,4 @@ def install(patches: Patches) -> None:
         patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
     for name in "adam", "sgd":
         patches.wrap(sys.modules[f"torch.optim.{name}"], f"_multi_tensor_{name}", _update)
-    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _group)
+    patches.wrap(C, "_group_tensors_by_device_and_dtype", _group)
