@@ -133,7 +133,9 @@ def test_an_unread_backward_pass_does_not_keep_the_model_alive(tmp_path):
 
 
 def test_a_forked_worker_reads_nothing_of_its_parents(tmp_path, monkeypatch):
-    def note_child(vectors, read=readings.read_now, parent=os.getpid()):
+    read, parent = readings.read_now, os.getpid()
+
+    def note_child(vectors):
         if os.getpid() != parent and any(len(vector) for vector in vectors):
             (tmp_path / "read").touch()
         return read(vectors)

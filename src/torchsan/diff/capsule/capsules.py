@@ -13,7 +13,7 @@ from torchsan.compat import dispatcher
 from torchsan.compat.interception import is_on_real_gpu
 from torchsan.diff.capsule.made_up import Packed
 from torchsan.diff.capsule.script import script_for
-from torchsan.diff.reference.op_call import Case, on_cpu, tensors_of
+from torchsan.diff.reference.op_call import OpCall, on_cpu, tensors_of
 from torchsan.diff.reference.ops import Op, computes
 from torchsan.recordings import Capsule, Phase, TensorLayout
 from torchsan.recordings.capsule import ALLOWED, DESCRIPTION, EXPECTED, MOST_TENSOR_BYTES, SCRIPT, SETTING, TENSORS
@@ -71,8 +71,8 @@ def write_capsule(folder: str, contents: Packed, phase: Phase, step: int, settin
             file.write(data)
 
 
-def _result_expression(case: Case, number: int) -> str:
-    """Where a script finds the result, in the order of `Case.results`."""
+def _result_expression(case: OpCall, number: int) -> str:
+    """Where a script finds the result, in the order of `OpCall.results`."""
     written = [
         f"arguments[{name!r}]" + ("" if isinstance(case.values[name], Tensor) else f"[{position}]")
         for name in case.op.written
@@ -83,7 +83,7 @@ def _result_expression(case: Case, number: int) -> str:
     return "returned" if case.op.returns == ["Tensor"] else f"returned[{number - len(written)}]"
 
 
-def unpacked(folder: str, capsule: Capsule, adapt: Callable[[Tensor, bool], Tensor]) -> tuple[Case, Tensor, Tensor]:
+def unpacked(folder: str, capsule: Capsule, adapt: Callable[[Tensor, bool], Tensor]) -> tuple[OpCall, Tensor, Tensor]:
     """Return a capsule's call, expected result and allowed error. `adapt` places each argument's memory."""
     from safetensors import SafetensorError
     from safetensors.torch import load
@@ -111,7 +111,7 @@ def unpacked(folder: str, capsule: Capsule, adapt: Callable[[Tensor, bool], Tens
 
     try:
         stored = load(capsule.tensor_bytes(folder))
-        case = Case(Op(name), {key: decoded(value) for key, value in capsule.arguments.items()})
+        case = OpCall(Op(name), {key: decoded(value) for key, value in capsule.arguments.items()})
         return case, stored[EXPECTED], stored[ALLOWED]
     except (SafetensorError, LookupError, ValueError, RuntimeError) as error:
         raise Unreadable(f"{folder} is damaged: its tensors do not fit its description ({error!s:.80})") from error

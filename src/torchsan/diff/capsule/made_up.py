@@ -13,7 +13,7 @@ from torch import Tensor
 from torchsan.diff.capsule.saved import SAVED, with_saved_values
 from torchsan.diff.capsule.shrinking import SECONDS, if_still_faulty, shrunk
 from torchsan.diff.reference import referee
-from torchsan.diff.reference.op_call import Case, laid_out_like, widened
+from torchsan.diff.reference.op_call import OpCall, laid_out_like, widened
 from torchsan.diff.reference.referee import WrongElements
 
 TRIES = 30
@@ -94,7 +94,7 @@ class ValueMaker:
     def __init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0x70C5A)
 
-    def calls(self, case: Case, slots: list[Slot], tries: int) -> Iterator[Case]:
+    def calls(self, case: OpCall, slots: list[Slot], tries: int) -> Iterator[OpCall]:
         deadline = time.monotonic() + SECONDS
         for attempt in range(tries):
             candidate = case
@@ -154,11 +154,11 @@ class ValueMaker:
         return torch.empty(like.shape, dtype=torch.float64, device="cpu").uniform_(generator=self._generator)
 
 
-def _call_of(fault: WrongElements) -> Case:
+def _call_of(fault: WrongElements) -> OpCall:
     return fault.outcome.case.as_it_was(fault.outcome.wide)
 
 
-def _slots(case: Case) -> list[Slot]:
+def _slots(case: OpCall) -> list[Slot]:
     """List the arguments that hold data. Sizes, options and what a forward op saves are left out."""
     slots: list[Slot] = []
     for argument in case.op.arguments:
@@ -173,16 +173,16 @@ def _slots(case: Case) -> list[Slot]:
     return slots
 
 
-def _get(case: Case, slot: Slot) -> Any:
+def _get(case: OpCall, slot: Slot) -> Any:
     name, position = slot
     return case.values[name] if position is None else case.values[name][position]
 
 
-def _with(case: Case, slot: Slot, value: Any) -> Case:
+def _with(case: OpCall, slot: Slot, value: Any) -> OpCall:
     name, position = slot
     if position is not None:
         value = [*case.values[name][:position], value, *case.values[name][position + 1 :]]
-    return Case(case.op, case.values | {name: value})
+    return OpCall(case.op, case.values | {name: value})
 
 
 def _names(slots: list[Slot]) -> list[str]:

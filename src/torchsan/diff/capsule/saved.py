@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import torch
 
-from torchsan.diff.reference.op_call import Case
+from torchsan.diff.reference.op_call import OpCall
 from torchsan.diff.reference.ops import Op
 
 SAVED: dict[str, tuple[str | None, ...]] = {
@@ -29,15 +29,15 @@ RENAMED = {"cx_": "cx_tmp", "bias": "weight", **{f"weight{number}": f"weight{num
 FIXED = {"training": True, "exponential_average_factor": 0.0, "compute_log_sumexp": True}
 
 
-def with_saved_values(case: Case) -> Case:
+def with_saved_values(case: OpCall) -> OpCall:
     if (saved := SAVED.get(case.op.packet)) is None:
         return case
     forward = Op(case.op.name.removesuffix("_backward"))
     given = case.values | FIXED
     values = {name: given[key] for name in forward.names if (key := RENAMED.get(name, name)) in given}
     with torch.enable_grad(), _cleared_memory():  # Without gradients, it saves nothing.
-        results = forward.run(Case(forward, values).with_fresh_targets().values)
-    return Case(case.op, case.values | {name: result for name, result in zip(saved, results, strict=False) if name})
+        results = forward.run(OpCall(forward, values).with_fresh_targets().values)
+    return OpCall(case.op, case.values | {name: result for name, result in zip(saved, results, strict=False) if name})
 
 
 @contextlib.contextmanager

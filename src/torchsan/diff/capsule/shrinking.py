@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchsan.diff.capsule.saved import with_saved_values
 from torchsan.diff.reference import referee
-from torchsan.diff.reference.op_call import Case, laid_out_like, tensors_of
+from torchsan.diff.reference.op_call import OpCall, laid_out_like, tensors_of
 from torchsan.diff.reference.referee import WrongElements
 
 SECONDS = 5.0
@@ -45,7 +45,7 @@ def shrunk(fault: WrongElements) -> WrongElements:
             return fault
 
 
-def if_still_faulty(case: Case, original: WrongElements) -> WrongElements | None:
+def if_still_faulty(case: OpCall, original: WrongElements) -> WrongElements | None:
     """The fault in a changed call, if it has one that is about as clear as the original's."""
     least = max(1.0, min(original.ruling.share / 2, CLEAR))
     # Most of the candidates are no valid call, and a faulty kernel may raise anything.
@@ -65,7 +65,7 @@ def _spared_generator() -> Iterator[None]:
         torch.default_generator.set_state(state)
 
 
-def _smaller(case: Case) -> Iterator[Case]:
+def _smaller(case: OpCall) -> Iterator[OpCall]:
     """Yield smaller calls. Dimensions of one length most likely belong together, so they are cut at once."""
     if case.op.trusts_shapes:
         return
@@ -76,7 +76,7 @@ def _smaller(case: Case) -> Iterator[Case]:
     for length in sorted(lengths - {0, 1}, reverse=True):
         half = (length + 1) // 2
         for start, count in dict.fromkeys([(0, 1), (length - 1, 1), (0, half), (length - half, half)]):
-            yield Case(case.op, {name: _cut(value, length, start, count) for name, value in case.values.items()})
+            yield OpCall(case.op, {name: _cut(value, length, start, count) for name, value in case.values.items()})
 
 
 def _cut(value: Any, length: int, start: int, count: int) -> Any:

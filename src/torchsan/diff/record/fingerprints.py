@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from torchsan.compat.interception import is_inside_transform, is_plain_tensor
 from torchsan.compat.internals import contents_of
-from torchsan.diff.reference.op_call import Case, flattened, tensors_of, widened
+from torchsan.diff.reference.op_call import OpCall, flattened, tensors_of, widened
 from torchsan.recordings import CallPrint, Mark, MarkKind
 
 COLUMNS = 509
@@ -50,7 +50,7 @@ def rough_digest(*tensors: Tensor) -> int:
     return _number([_condensed(_in_one([*_joined(tensors)]).add(0.0).to(torch.bfloat16))])
 
 
-def digest_of_inputs(wide: Case, *more: Tensor) -> int:
+def digest_of_inputs(wide: OpCall, *more: Tensor) -> int:
     plain: list[Any] = []
     parts, table, unread = list(map(_condensed, more)), wide.large_table, wide.op.unread
     for name, value in wide.values.items():

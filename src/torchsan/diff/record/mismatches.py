@@ -14,11 +14,11 @@ from torchsan.diff.capsule.capsules import NoCapsule, write_capsule
 from torchsan.diff.capsule.made_up import packed
 from torchsan.diff.capsule.shrinking import repeated
 from torchsan.diff.record import op_hooks
-from torchsan.diff.record.writer import Journal
+from torchsan.diff.record.writer import RecordingWriter
 from torchsan.diff.reference import referee
 from torchsan.diff.reference.conditioning import distance
 from torchsan.diff.reference.distributions import implausibility
-from torchsan.diff.reference.op_call import Case, is_inexact, tensors_of, widened
+from torchsan.diff.reference.op_call import OpCall, is_inexact, tensors_of, widened
 from torchsan.diff.reference.referee import ResultPair, WrongElements
 from torchsan.probe.code.scene import Scene
 from torchsan.recordings import Miss, Moment
@@ -36,7 +36,7 @@ class KnownMiss:
 
 
 class Misses:
-    def __init__(self, journal: Journal, settings: list[str]) -> None:
+    def __init__(self, journal: RecordingWriter, settings: list[str]) -> None:
         self.has_threads = False
         self._journal, self._settings = journal, settings
         self._known: dict[tuple[str, int], KnownMiss] = {}
@@ -63,7 +63,7 @@ class Misses:
             self._journal.save()
         return min(ruling.share, LARGEST_SHARE)
 
-    def examine_draw(self, case: Case, drawn: list[Tensor], moment: Moment) -> None:
+    def examine_draw(self, case: OpCall, drawn: list[Tensor], moment: Moment) -> None:
         if not drawn or not (found := implausibility(case, drawn[0])) or found.share <= 1:
             return
         summary, key = self._journal.summary, (case.op.packet, moment.place)
@@ -171,7 +171,7 @@ def _innermost(fault: WrongElements) -> WrongElements | None:
     if case.op.has_number_for_tensor(case.values):
         return None  # Such a call is dispatched from the top, and would come back to us.
 
-    def judge(inner: Case, run: Callable[[], Any]) -> Any:
+    def judge(inner: OpCall, run: Callable[[], Any]) -> Any:
         if inner.op.draws or found or not referee.has_single_answer(inner):
             return run()
         with Unobserved():
@@ -182,7 +182,7 @@ def _innermost(fault: WrongElements) -> WrongElements | None:
             found.extend(filter(None, map(referee.fault_in, outcomes)))
         return returned
 
-    def enter(_: Case, run: Callable[[], Any]) -> Any:
+    def enter(_: OpCall, run: Callable[[], Any]) -> Any:
         with op_hooks.diverted(judge):
             return run()
 

@@ -8,13 +8,13 @@ from typing import Any
 from torchsan.compat import dispatcher, relay
 from torchsan.compat.dispatcher import INNER, PYTHON, Kernel, KeySet, include
 from torchsan.compat.interception import hide_from_compiler, is_inside_transform, is_plain
-from torchsan.diff.reference.op_call import Case
+from torchsan.diff.reference.op_call import OpCall
 from torchsan.diff.reference.ops import Op, computes
 from torchsan.probe.core import of_probe
 from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 
-Observer = Callable[[Case, Callable[[], Any]], Any]
+Observer = Callable[[OpCall, Callable[[], Any]], Any]
 """Gets the call and a function that runs it, and returns the op's result. It sees none of the ops that it calls."""
 
 
@@ -40,7 +40,7 @@ class OpHook(Op):
         try:
             if not is_plain(keys) or is_inside_transform():
                 return run()
-            return (_thread.observer or self._observer)(Case(self, dict(zip(self.names, args), **kwargs)), run)  # noqa: B905
+            return (_thread.observer or self._observer)(OpCall(self, dict(zip(self.names, args), **kwargs)), run)  # noqa: B905
         finally:
             include(INNER, True)
 

@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 from torchsan.compat.interception import running_node_number
 from torchsan.compat.internals import ENGINE_CODE
 from torchsan.compat.modes import next_node_number
-from torchsan.diff.reference.op_call import Case
+from torchsan.diff.reference.op_call import OpCall
 from torchsan.probe.code.frames import Owner, Site, owner_of, user_stack
 from torchsan.probe.loop import progress
 from torchsan.recordings import Phase
@@ -43,12 +43,12 @@ class OpLocator:
     def is_loading(self) -> bool:
         return progress.thread.is_loading or get_worker_info() is not None
 
-    def is_forward(self, case: Case) -> bool:
+    def is_forward(self, case: OpCall) -> bool:
         """Whether an op outside any module is part of a forward pass."""
         is_tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in case.tensors())
         return is_tracked and running_node_number() is None and not self.is_loading
 
-    def locate(self, case: Case) -> tuple[Phase, Site | None]:
+    def locate(self, case: OpCall) -> tuple[Phase, Site | None]:
         if (node := running_node_number()) is not None:
             self.stage = Phase.BACKWARD
             is_kept = node < 1 << 63 and next_node_number() - node <= NODES_KEPT

@@ -16,8 +16,8 @@ from torchsan.compat.internals import TensorBase
 from torchsan.diff.record.fingerprints import MANY_SHADOWS, mark, readable, rough_digest
 from torchsan.diff.record.guard import Guard
 from torchsan.diff.record.op_location import OpLocator, user_site
-from torchsan.diff.record.writer import Journal
-from torchsan.diff.reference.op_call import Case, tensors_of, widened
+from torchsan.diff.record.writer import RecordingWriter
+from torchsan.diff.reference.op_call import OpCall, tensors_of, widened
 from torchsan.probe.loop import progress
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_in
@@ -43,7 +43,7 @@ class Outputs:
     differ only by what they stem from, or by rounding.
     """
 
-    def __init__(self, journal: Journal, where: OpLocator, guard: Guard) -> None:
+    def __init__(self, journal: RecordingWriter, where: OpLocator, guard: Guard) -> None:
         self._journal, self._where, self._guard = journal, where, guard
         self._recipes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._counts, self._counted = Counter[int](), journal.marks
@@ -57,7 +57,7 @@ class Outputs:
         for name in READERS:
             patches.wrap(Tensor, name, self._read)
 
-    def follow(self, case: Case, returned: Any) -> None:
+    def follow(self, case: OpCall, returned: Any) -> None:
         """Pass the recipes of a call's operands on to its results."""
         op, results = case.op, [result for result in case.results(returned) if result is not None]
         recipes = [self.recipe_of(tensor) for tensor in case.tensors()]

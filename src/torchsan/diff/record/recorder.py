@@ -13,12 +13,12 @@ from torchsan.diff.record.guard import Guard
 from torchsan.diff.record.mismatches import Misses
 from torchsan.diff.record.op_location import OpLocator
 from torchsan.diff.record.outputs import Outputs
-from torchsan.diff.record.shared_random import Draws, converted, draws_unseen, is_standard, standardised
+from torchsan.diff.record.shared_random import SharedRandom, converted, draws_unseen, is_standard, standardised
 from torchsan.diff.record.updates import Updates
-from torchsan.diff.record.writer import Journal
+from torchsan.diff.record.writer import RecordingWriter
 from torchsan.diff.reference import referee
 from torchsan.diff.reference.matmul_check import norm_if_right
-from torchsan.diff.reference.op_call import Case, widened
+from torchsan.diff.reference.op_call import OpCall, widened
 from torchsan.diff.reference.tolerance import COARSE
 from torchsan.probe.loop import progress
 from torchsan.recordings import CallPrint, MarkKind, Phase
@@ -31,7 +31,7 @@ REFUSALS = (RuntimeError, TypeError, ValueError, IndexError)
 
 
 class OpRecorder:
-    def __init__(self, journal: Journal, draws: Draws, settings: list[str]) -> None:
+    def __init__(self, journal: RecordingWriter, draws: SharedRandom, settings: list[str]) -> None:
         self.journal = journal
         self.where = OpLocator()
         self._draws = draws
@@ -74,7 +74,7 @@ class OpRecorder:
         self.journal.summary.is_cut = False
         self.journal.save()
 
-    def observe(self, case: Case, run: Callable[[], Any]) -> Any:
+    def observe(self, case: OpCall, run: Callable[[], Any]) -> Any:
         # A graph's capture computes nothing, and a copy to the CPU would end it.
         if self.guard.has_failed or (self._has_gpu and _is_capturing()):
             return run()
@@ -90,7 +90,7 @@ class OpRecorder:
             thread.is_busy = was_busy
         return returned
 
-    def _run_and_referee(self, case: Case, run: Callable[[], Any]) -> Any:
+    def _run_and_referee(self, case: OpCall, run: Callable[[], Any]) -> Any:
         place, wide = 0, None
         with self.guard, Unobserved():
             place = self._locate(case)
@@ -105,7 +105,7 @@ class OpRecorder:
             self._referee(case, wide, returned, place)
         return returned
 
-    def _locate(self, case: Case) -> int:
+    def _locate(self, case: OpCall) -> int:
         where = self.where
         if not where.thread.is_main:
             self._misses.has_threads = True
@@ -116,7 +116,7 @@ class OpRecorder:
             self._last_update = place
         return place
 
-    def _referee(self, case: Case, wide: Case | None, returned: Any, place: int) -> None:
+    def _referee(self, case: OpCall, wide: OpCall | None, returned: Any, place: int) -> None:
         journal, summary, op = self.journal, self.journal.summary, case.op
         # Other threads call in no fixed order.
         wants_fingerprint = journal.wants_fingerprints and self.where.thread.is_main
@@ -141,7 +141,7 @@ class OpRecorder:
             references = [] if may_race else [outcome.expected for outcome in outcomes]
             journal.calls.append(fingerprint(place, references, digest_of_inputs(wide) if wants_digest else None))
 
-    def _outcomes(self, case: Case, wide: Case, returned: Any) -> list[referee.ResultPair] | None:
+    def _outcomes(self, case: OpCall, wide: OpCall, returned: Any) -> list[referee.ResultPair] | None:
         """Pair each result with its float64 one. Return None if float64 cannot judge the call."""
         if case.op.is_random and draws_unseen(case):
             self.journal.has_own_draws = True
@@ -150,7 +150,7 @@ class OpRecorder:
                 return list(referee.outcomes(case, wide, case.results(returned), wide.reference()))
         return None
 
-    def _can_afford_digest(self, wide: Case, place: int) -> bool:
+    def _can_afford_digest(self, wide: OpCall, place: int) -> bool:
         """Whether to digest this call's inputs. Doing it always would add half to a large model's cost."""
         if self.where.step < FULLY_DIGESTED_STEPS or self.journal.summary.places[place].phase is Phase.DATA:
             return True
@@ -158,7 +158,7 @@ class OpRecorder:
             self._digested += sum(tensor.numel() for tensor in wide.tensors())
         return self._digested < MOST_DIGESTED
 
-    def _draw(self, case: Case, run: Callable[[], Any], place: int) -> Any:
+    def _draw(self, case: OpCall, run: Callable[[], Any], place: int) -> Any:
         journal = self.journal
         if progress.thread.is_in_model and not self.where.thread.is_main:
             journal.has_own_draws = True  # DataParallel's replicas draw in no fixed order.

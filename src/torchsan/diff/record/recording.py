@@ -10,9 +10,9 @@ from torchsan.config.sides import SideSettings
 from torchsan.diff.record import op_hooks, settings
 from torchsan.diff.record.recorder import OpRecorder
 from torchsan.diff.record.seedings import Seedings
-from torchsan.diff.record.shared_random import Draws
-from torchsan.diff.record.step_marks import Milestones
-from torchsan.diff.record.writer import Journal
+from torchsan.diff.record.shared_random import SharedRandom
+from torchsan.diff.record.step_marks import StepMarks
+from torchsan.diff.record.writer import RecordingWriter
 from torchsan.imports import AfterImport
 from torchsan.probe import bus
 from torchsan.probe.core import Probe
@@ -28,13 +28,13 @@ def install(probe: Probe) -> None:
     order = Order(**json.loads(probe.options.recording or ""))
     settings.apply(probe, SideSettings(tuple(order.settings)))
     if order.folder is not None:
-        _record(probe, Journal(order.folder, order.cap), order.settings)
+        _record(probe, RecordingWriter(order.folder, order.cap), order.settings)
 
 
-def _record(probe: Probe, journal: Journal, words: list[str]) -> None:
+def _record(probe: Probe, journal: RecordingWriter, words: list[str]) -> None:
     patches = probe.patches
-    recorder = OpRecorder(journal, Draws(patches), words)
-    Milestones(recorder, probe.options.steps).subscribe()
+    recorder = OpRecorder(journal, SharedRandom(patches), words)
+    StepMarks(recorder, probe.options.steps).subscribe()
     recorder.outputs.install(patches)
     op_hooks.install(patches, recorder.observe)
     bus.subscribe(Exit, lambda _: recorder.finish())

@@ -13,13 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchsan.compat.interception import Unobserved, is_on_real_gpu
 from torchsan.diff.record.op_hooks import seen_through
-from torchsan.diff.reference.op_call import Case, map_tensors, on_cpu, tensors_of
+from torchsan.diff.reference.op_call import OpCall, map_tensors, on_cpu, tensors_of
 from torchsan.probe.patches import Patches
 
 DROPOUT_POSITION = 4
 
 
-class Draws:
+class SharedRandom:
     def __init__(self, patches: Patches) -> None:
         self._stand_ins: dict[int, torch.Generator] = {}
         # Ranks that are not seeded differ from each other, and a script may count on that.
@@ -29,7 +29,7 @@ class Draws:
         if torch.version.cuda:
             patches.wrap(F, "scaled_dot_product_attention", _attend_with_visible_dropout)
 
-    def generator_of(self, case: Case) -> torch.Generator:
+    def generator_of(self, case: OpCall) -> torch.Generator:
         given: torch.Generator | None = case.values.get("generator")
         if given is None:
             return torch.default_generator
@@ -45,7 +45,7 @@ class Draws:
         return generator.initial_seed() == self._seed
 
 
-def is_standard(case: Case) -> bool:
+def is_standard(case: OpCall) -> bool:
     """Whether the call already draws as every side should."""
     tensors = [tensor for value in case.values.values() for tensor in tensors_of(value)]
     return all(
@@ -54,18 +54,18 @@ def is_standard(case: Case) -> bool:
     )
 
 
-def draws_unseen(case: Case) -> bool:
+def draws_unseen(case: OpCall) -> bool:
     """Whether a fused kernel, such as cuDNN's for recurrent layers, draws a dropout mask inside."""
     values = case.values
     return bool(values.get("dropout_p") or values.get("dropout")) and bool(values.get("train", True))
 
 
-def standardised(case: Case, generator: torch.Generator) -> Case:
+def standardised(case: OpCall, generator: torch.Generator) -> OpCall:
     standard = case.mapped(lambda tensor: on_cpu(tensor).to(_standard_dtype(tensor)).contiguous())
-    return Case(case.op, standard.values | {"generator": generator}) if "generator" in case.op.names else standard
+    return OpCall(case.op, standard.values | {"generator": generator}) if "generator" in case.op.names else standard
 
 
-def converted(case: Case, standard: Case, returned: Any) -> Any:
+def converted(case: OpCall, standard: OpCall, returned: Any) -> Any:
     """Hand what the standard call drew to the caller of the real one."""
     first = next(tensor for value in case.values.values() for tensor in tensors_of(value))
     targets = {}

@@ -48,7 +48,7 @@ LEAST_SCALE = 2**-8
 """A GradScaler that still skips steps at this scale will not find one that works."""
 
 
-class Milestones:
+class StepMarks:
     def __init__(self, recorder: OpRecorder, limit: int | None) -> None:
         self._limit = limit
         self._recorder, self._journal, self._where = recorder, recorder.journal, recorder.where

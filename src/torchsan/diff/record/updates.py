@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.compat.internals import TensorBase
 from torchsan.diff.record.fingerprints import MANY_SHADOWS, mark, readable
-from torchsan.diff.reference.op_call import Case, tensors_of, widened
+from torchsan.diff.reference.op_call import OpCall, tensors_of, widened
 from torchsan.recordings import MarkKind, Part, Update
 
 MARKED_STEPS = 100
@@ -59,7 +59,7 @@ class Updates:
         """Note that the optimizer has asked for gradients again, as L-BFGS does."""
         self._searches = True
 
-    def note_call(self, case: Case, returned: Any) -> None:
+    def note_call(self, case: OpCall, returned: Any) -> None:
         """Note what one op of the update writes, and whether it mixes elements."""
         op = case.op
         for name in op.written:

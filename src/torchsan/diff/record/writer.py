@@ -24,7 +24,7 @@ MOST_SOURCE = 400
 SAVE_SECONDS = 2.0
 
 
-class Journal:
+class RecordingWriter:
     def __init__(self, folder: str, cap: int) -> None:
         self._folder, self._cap = folder, cap
         self.begin()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.diff.reference.op_call import Case, is_inexact, map_tensors
+from torchsan.diff.reference.op_call import OpCall, is_inexact, map_tensors
 from torchsan.diff.reference.tolerance import largest
 
 TRIALS = 6
@@ -22,7 +22,7 @@ FRACTIONS = {
 }
 
 
-def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Iterator[tuple[Tensor, Tensor]]:
+def responses(wide: OpCall, number: int, expected: Tensor, rounding: float) -> Iterator[tuple[Tensor, Tensor]]:
     """Ever better estimates, for each element of one result, of its slope and of its reach.
 
     The slope is the change for each unit of relative change in the inputs. The reach is the change that a few
@@ -56,7 +56,7 @@ def responses(wide: Case, number: int, expected: Tensor, rounding: float) -> Ite
     yield slope, reach
 
 
-def contested(wide: Case, expected: Tensor) -> Tensor | None:
+def contested(wide: OpCall, expected: Tensor) -> Tensor | None:
     """The elements that a scatter writes more than once, or that lie between two pixels. Any of those may win."""
     op, values = wide.op, wide.values
     if "upsample_nearest" in op.packet:
@@ -75,14 +75,14 @@ def contested(wide: Case, expected: Tensor) -> Tensor | None:
     return counts > 1
 
 
-def _between_pixels(wide: Case, expected: Tensor) -> Tensor:
+def _between_pixels(wide: OpCall, expected: Tensor) -> Tensor:
     values, found = wide.values, torch.zeros(expected.shape, dtype=torch.bool)
     names = [name for name in wide.op.names if name.startswith("scales")]
     before = (values.get("input_size") or values["self"].shape)[2:]
     for name, old, new in zip(names, before, values["output_size"], strict=True):
         scale = values.get(name) or new / old
         for factor in () if math.log2(scale).is_integer() else (1 - 1e-6, 1 + 1e-6):
-            found |= _change(Case(wide.op, values | {name: scale * factor}), 0, expected) > 0
+            found |= _change(OpCall(wide.op, values | {name: scale * factor}), 0, expected) > 0
     return found
 
 
@@ -94,7 +94,7 @@ def distance(one: Tensor, other: Tensor) -> Tensor:
     return (one - other).abs().nan_to_num_(torch.inf, torch.inf).masked_fill_(is_same, 0.0)
 
 
-def _change(case: Case, number: int, expected: Tensor) -> Tensor:
+def _change(case: OpCall, number: int, expected: Tensor) -> Tensor:
     with contextlib.suppress(RuntimeError):  # The nudge left the op's domain.
         if (result := case.reference()[number]) is not None and result.shape == expected.shape:
             return distance(result, expected)
@@ -116,7 +116,7 @@ def _nudged(tensor: Tensor, direction: Tensor | None, size: float, breaks_ties: 
     return tensor * (1 + size * direction)
 
 
-def _has_numbers(wide: Case) -> bool:
+def _has_numbers(wide: OpCall) -> bool:
     return any(type(value) is float or _is_double_number(value) for value in wide.values.values())
 
 
@@ -124,7 +124,7 @@ def _is_double_number(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dim() == 0 and value.dtype is torch.float64
 
 
-def _with_rounded_numbers(wide: Case, rounding: float) -> Case:
+def _with_rounded_numbers(wide: OpCall, rounding: float) -> OpCall:
     """Round the call's scalars as its kernel does: for an `x` of 0.1, `x > 0.1` holds only in float64."""
     dtypes = (torch.bfloat16, torch.float16)
     dtype = next((dtype for dtype in dtypes if torch.finfo(dtype).eps == rounding), torch.float32)
@@ -134,4 +134,4 @@ def _with_rounded_numbers(wide: Case, rounding: float) -> Case:
             return torch.scalar_tensor(value, dtype=torch.float64).to(dtype).item()
         return map_tensors(lambda tensor: tensor.to(dtype).double(), value) if _is_double_number(value) else value
 
-    return Case(wide.op, {name: rounded(value) for name, value in wide.values.items()})
+    return OpCall(wide.op, {name: rounded(value) for name, value in wide.values.items()})

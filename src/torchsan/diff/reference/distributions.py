@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from torchsan.diff.reference.op_call import Case
+from torchsan.diff.reference.op_call import OpCall
 
 FEWEST = 100
 ODDS = 32
@@ -27,7 +27,7 @@ class Implausibility(NamedTuple):
     expected: str
 
 
-def implausibility(case: Case, drawn: Tensor) -> Implausibility | None:
+def implausibility(case: OpCall, drawn: Tensor) -> Implausibility | None:
     """Measure how far the draws' mean and deviation are off, for the ops of initialisation and dropout."""
     moments, count = _moments(case), drawn.numel()
     if moments is None or count < FEWEST or drawn.is_complex() or not moments.deviation > 1e-3 * abs(moments.mean):
@@ -54,7 +54,7 @@ def _bound(variance: float, reach: float, count: int) -> float:
     return math.sqrt(2 * max(variance, 0.0) * ODDS / count) + reach * ODDS / count + 1e-3
 
 
-def _moments(case: Case) -> Moments | None:
+def _moments(case: OpCall) -> Moments | None:
     values = case.values
     if any(True for _ in case.tensors()):  # Each element has a distribution of its own.
         return None

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from torchsan.diff.reference import tolerance
-from torchsan.diff.reference.op_call import Case, widened
+from torchsan.diff.reference.op_call import OpCall, widened
 from torchsan.diff.reference.referee import extent
 
 LEAST_WORK = 1 << 22
 
 
-def norm_if_right(case: Case, wide: Case, result: Tensor) -> float | None:
+def norm_if_right(case: OpCall, wide: OpCall, result: Tensor) -> float | None:
     """Return the result's norm if it is a large product that passes the test, and otherwise None."""
     values = wide.values
     if case.op.name not in ("aten::mm", "aten::addmm") or "alpha" in values or "beta" in values:

@@ -80,7 +80,7 @@ def laid_out_like(values: Tensor, model: Tensor) -> Tensor:
     return memory.as_strided(values.shape, strides)
 
 
-class Case(NamedTuple):
+class OpCall(NamedTuple):
     op: Op
     values: Values
 
@@ -89,8 +89,8 @@ class Case(NamedTuple):
         unread = self.op.unread
         return [tensor for name, value in self.values.items() if name not in unread for tensor in tensors_of(value)]
 
-    def mapped(self, function: Callable[[Tensor], Any]) -> "Case":
-        return Case(self.op, {name: map_tensors(function, value) for name, value in self.values.items()})
+    def mapped(self, function: Callable[[Tensor], Any]) -> "OpCall":
+        return OpCall(self.op, {name: map_tensors(function, value) for name, value in self.values.items()})
 
     def results(self, returned: Any) -> list[Tensor | None]:
         """The arguments that were written to, then whatever else was returned."""
@@ -110,11 +110,11 @@ class Case(NamedTuple):
 
     def with_fresh_targets(
         self, copy: Callable[[Tensor], Tensor] = lambda tensor: laid_out_like(tensor, tensor)
-    ) -> "Case":
+    ) -> "OpCall":
         copies = {name: map_tensors(copy, self.values[name]) for name in self.op.written if name in self.values}
-        return Case(self.op, self.values | copies) if copies else self
+        return OpCall(self.op, self.values | copies) if copies else self
 
-    def as_it_was(self, wide: "Case") -> "Case":
+    def as_it_was(self, wide: "OpCall") -> "OpCall":
         """This call with the values that were widened before it ran."""
         values = dict(self.values)
         for name, value in self.values.items():
@@ -123,7 +123,7 @@ class Case(NamedTuple):
             elif tensors_of(value):
                 pairs = zip(wide.values[name], value, strict=True)
                 values[name] = [old if now is None else laid_out_like(old, now) for old, now in pairs]
-        return Case(self.op, values)
+        return OpCall(self.op, values)
 
     def reference(self) -> list[Tensor | None]:
         """Compute the results of a widened call. None stands for a result that has no counterpart."""
@@ -143,7 +143,7 @@ class Case(NamedTuple):
         source = self.values[self.op.names[0]]
         return self.op.names[0] if source.numel() > LARGE_TABLE and source.element_size() in BITS else None
 
-    def widened(self) -> "Case":
+    def widened(self) -> "OpCall":
         """Return the call in float64 on the CPU. Take it before the op runs, which may write to its arguments."""
         values, table, is_changed = {}, self.large_table, bool(self.op.written)
         for name, value in self.values.items():
@@ -160,7 +160,7 @@ class Case(NamedTuple):
             elif isinstance(value, torch.device):
                 value = CPU
             values[name] = value
-        return Case(self.op, values)
+        return OpCall(self.op, values)
 
 
 def _is_among(tensor: Tensor, others: list[Tensor]) -> bool:

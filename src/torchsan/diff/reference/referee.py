@@ -15,7 +15,7 @@ from torch import Tensor
 from torchsan.compat.interception import is_plain_tensor
 from torchsan.diff.reference import tolerance
 from torchsan.diff.reference.conditioning import contested, distance, responses
-from torchsan.diff.reference.op_call import Case, flattened, is_inexact, on_cpu, tensors_of, widened
+from torchsan.diff.reference.op_call import OpCall, flattened, is_inexact, on_cpu, tensors_of, widened
 
 SQUARE_OVERFLOWS = 1e16
 JUMP = 8
@@ -26,8 +26,8 @@ _memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 class ResultPair(NamedTuple):
     """One result of a call."""
 
-    case: Case
-    wide: Case
+    case: OpCall
+    wide: OpCall
     number: int
     result: Tensor
     expected: Tensor
@@ -53,7 +53,7 @@ def fault_in(outcome: ResultPair) -> WrongElements | None:
     return WrongElements(outcome, ruling) if ruling.share > 1 else None
 
 
-def has_single_answer(case: Case) -> bool:
+def has_single_answer(case: OpCall) -> bool:
     op, values = case.op, case.values
     if op.is_elementwise:
         return True
@@ -65,7 +65,7 @@ def has_single_answer(case: Case) -> bool:
 
 
 def outcomes(
-    case: Case, wide: Case, results: list[Tensor | None], references: list[Tensor | None]
+    case: OpCall, wide: OpCall, results: list[Tensor | None], references: list[Tensor | None]
 ) -> Iterator[ResultPair]:
     """Pair results with their references. Scratch space is skipped, as are indices among which there may be ties."""
     op = case.op
@@ -82,11 +82,11 @@ def outcomes(
             )
 
 
-def _reads_only_integers(case: Case) -> bool:
+def _reads_only_integers(case: OpCall) -> bool:
     return not any(is_inexact(tensor.dtype) for tensor in case.tensors())
 
 
-def run_afresh(case: Case, number: int) -> ResultPair | None:
+def run_afresh(case: OpCall, number: int) -> ResultPair | None:
     """Run the call afresh, and pair one result. The reference goes first: the CPU's kernels check their arguments."""
     wide = case.widened()
     references, case = wide.reference(), case.with_fresh_targets()

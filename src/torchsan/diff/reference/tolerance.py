@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchsan.compat.interception import is_on_real_gpu, product_precision
-from torchsan.diff.reference.op_call import Case, is_inexact, tensors_of
+from torchsan.diff.reference.op_call import OpCall, is_inexact, tensors_of
 from torchsan.diff.reference.ops import Op
 
 SINGLE = torch.finfo(torch.float32).eps
@@ -21,7 +21,7 @@ WINOGRAD = 400
 """The epsilons that a fast convolution may lose: NNPACK's errs by about 100."""
 
 
-def rounding_of(case: Case, result: Tensor) -> float:
+def rounding_of(case: OpCall, result: Tensor) -> float:
     """The epsilon of the coarsest arithmetic behind a result. Float64 is held to the standard of float32."""
     op, rounding = case.op, EPSILONS.get(result.dtype, SINGLE)
     if not op.is_elementwise:
@@ -33,7 +33,7 @@ def rounding_of(case: Case, result: Tensor) -> float:
     return rounding
 
 
-def relative(case: Case, result: Tensor, rounding: float) -> float:
+def relative(case: OpCall, result: Tensor, rounding: float) -> float:
     return few_roundings(rounding, elementwise=case.op.is_elementwise) + _summation_error(case, result, rounding)
 
 
@@ -48,7 +48,7 @@ def negligible(dtype: torch.dtype, op: Op) -> float:
     return max(torch.finfo(dtype).tiny, 1e-16 if op.squares else 1e-30) if is_inexact(dtype) else 0.0
 
 
-def _summation_error(case: Case, result: Tensor, rounding: float) -> float:
+def _summation_error(case: OpCall, result: Tensor, rounding: float) -> float:
     """Bound the error of a sum. Adding n terms one by one, as some kernels do, errs by about n / 8 epsilons."""
     if case.op.is_pointwise:
         return 0.0
@@ -67,7 +67,7 @@ def _summation_error(case: Case, result: Tensor, rounding: float) -> float:
     return error
 
 
-def hidden_scale(wide: Case, result: Tensor) -> float:
+def hidden_scale(wide: OpCall, result: Tensor) -> float:
     """The size of terms that cancel inside the kernel, as the 1 does in `1 + erf(x)` and in `log(1 + tiny)`."""
     op = wide.op
     if wide.op.is_elementwise:
@@ -81,7 +81,7 @@ def hidden_scale(wide: Case, result: Tensor) -> float:
     )
 
 
-def offset(wide: Case) -> float:
+def offset(wide: OpCall) -> float:
     """How many deviations a mean lies from zero. Kernels scale the input and the mean apart, and then subtract."""
     if not wide.op.standardises:
         return 0.0
