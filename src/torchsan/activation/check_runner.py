@@ -63,12 +63,12 @@ def _warning_at(fault: Fault, log: FindingLog) -> Finding | None:
 
 
 def _run(check: Check, event: object) -> Finding | None:
-    failed = core.of_episode(_FailedChecks)
-    if check in failed:
+    state = core.current.episode.state
+    if (failed := state[_FailedChecks]) and check in failed:
         return None
     try:
         with bus.muted():
-            return check.function(core.of_episode(check.owner), event) if check.owner else check.function(event)
+            return check.function(state[check.owner], event) if check.owner else check.function(event)
     except Exception as error:
         failed.add(check)
         core.of_episode(FindingLog).add_internal_error(f"the check `{check.function.__qualname__}`, now off,", error)

@@ -8,6 +8,7 @@ import torch
 from torchsan.checks import coverage_by_family
 from torchsan.checks.check import Covered
 from torchsan.probe import bus, core
+from torchsan.probe.core import When
 from torchsan.probe.events.faults import InvalidOrdinal
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit
@@ -37,10 +38,13 @@ class Fallback:
     def on_refusal(self, fault: InvalidOrdinal) -> None:
         self._refused = fault.index if self._refused is None else self._refused
 
-    @bus.on(Step, Exit)
+    @bus.on(Step, when=When.FIRST)
+    def on_step(self, step: Step) -> None:
+        if step.count == 1:
+            self.look(step)
+
+    @bus.on(Exit)
     def look(self, event: Step | Exit) -> None:
-        if isinstance(event, Step) and event.count > 1:
-            return
         visible = os.environ.get(VISIBLE, "").replace(" ", "")
         if visible and not visible.startswith("-") and not torch.cuda.is_initialized():
             if torch.cuda.device_count() == 0:
@@ -52,5 +56,7 @@ class Fallback:
 def install() -> None:
     for family, covered in coverage_by_family().items():
         for kind in covered.kinds:
-            bus.subscribe(kind, functools.partial(_cover, family, covered))
+            bus.subscribe(
+                kind, functools.partial(_cover, family, covered), When.SAMPLED if kind is Step else When.ALWAYS
+            )
     bus.attach(Fallback)

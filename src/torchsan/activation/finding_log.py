@@ -15,7 +15,6 @@ from torchsan.checks.labels import label
 from torchsan.findings import Finding, Outcome, Problem
 from torchsan.probe import bus, core
 from torchsan.probe.events.faults import Failure, Fault
-from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit, Unsupported
 from torchsan.runlog import Kind
 from torchsan.runlog.marks import outline
@@ -36,7 +35,7 @@ class FindingLog:
         self._log = core.current.log
         self._problems: set[Problem] = set()
         self._times_raised: Counter[object] = Counter()
-        self._unlogged_raise: dict[str, Any] | None = None
+        self.unlogged_raise: dict[str, Any] | None = None
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -69,7 +68,7 @@ class FindingLog:
             if not isinstance(fault, Failure):
                 self.refusals.add(text)
             self._times_raised[finding.identity] += 1
-            self._unlogged_raise = record
+            self.unlogged_raise = record
             # A script that catches the error in each step would fill the disk.
             if self._times_raised[finding.identity] <= MOST_REPEATS_LOGGED:
                 self.log_latest_raise()
@@ -93,15 +92,11 @@ class FindingLog:
         where = label(limit.scene.site, "needs a real GPU")
         self._add_problem(Problem(Outcome.UNSUPPORTED, limit.what, limit.fix, where))
 
-    @bus.on(Step)
-    def on_step(self, _: Step) -> None:
-        self._unlogged_raise = None
-
     @bus.on(Exit)
     def log_latest_raise(self, _: object = None) -> None:
-        if self._unlogged_raise is not None:
-            self._log.write(Kind.RAISED, **self._unlogged_raise)
-            self._unlogged_raise = None
+        if self.unlogged_raise is not None:
+            self._log.write(Kind.RAISED, **self.unlogged_raise)
+            self.unlogged_raise = None
             self.raises_logged += 1
 
     def _add_problem(self, problem: Problem) -> None:

@@ -28,6 +28,7 @@ class StepLog:
 
     @bus.on(Step)
     def on_step(self, step: Step) -> None:
+        self._findings.unlogged_raise = None
         self._stepped_in, now = os.getpid(), time.monotonic()
         has_survived_error = self._raises_logged != self._findings.raises_logged
         if now >= self._next_time or step.count <= STEPS_ALL_LOGGED or has_survived_error:

@@ -33,7 +33,7 @@ class Updates:
     def note_step(self, optimizer: Optimizer) -> None:
         if optimizer not in self._latest:
             self._bad_from_the_start.update(map(id, non_finite(parameters_of(optimizer))))
-        self._latest[optimizer] = site_of(sys._getframe()), core.steps_done()
+        self._latest[optimizer] = site_of(sys._getframe(5)), core.steps_done()
 
     def recent(self) -> list[Optimizer]:
         """Return the optimizers that have stepped lately, and so not those of an earlier stage or trial."""

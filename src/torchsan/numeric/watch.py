@@ -8,7 +8,7 @@ traced once it is about to do harm.
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,7 +16,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase
 from torchsan.numeric import inputs, measure, weight_edits
 from torchsan.numeric.events import Harm, NonFinite
@@ -85,7 +84,8 @@ class Watch:
         self._readings = core.of_episode(Readings)
         self._unread = self._unread_bytes = 0
         """The passes whose norms have not been read, and what their tapes keep."""
-        self._weight_norm: Callable[[], float | None] = self.scales.weight_norm
+        self._weight_norm = functools.cache(self.scales.weight_norm)
+        """Cached for the passes of one reading."""
 
     @property
     def step(self) -> int:
@@ -105,19 +105,19 @@ class Watch:
         return replace(suspicion, held=[*self.models.roots(), *self.weights(), *optimizers.all_optimizers()])
 
     def after_backward(self, outputs: list[Tensor], seeds: Any) -> None:
-        site, tape, is_sampled = site_of(sys._getframe(2)), self.tapes.current, bool(core.current.episode.pace)
-        trained = [weight for weight in self.weights() if weight.is_leaf and _gradient_of(weight) is not None]
-        with dispatcher.excluded(dispatcher.INNER):
-            detached = [output.detach() for output in outputs]
+        episode, trainers, tape = core.current.episode, optimizers.all_optimizers(), self.tapes.current
+        site, step = site_of(sys._getframe(5)), episode.steps if trainers else self.backward_count
+        weights = parameters_of(*trainers) if trainers else self.weights()
+        trained = [weight for weight in weights if weight.is_leaf and _gradient_of(weight) is not None]
+        detached = list(map(Tensor.detach, outputs))
         buffers, scale = self.models.changing_buffers(), [] if self.loss_scale is None else [self.loss_scale]
         norms = measure.start_norms(
             [*detached[: len(outputs) * (seeds is None)], *map(_gradient_of, trained), *buffers, *scale]
         )
         target = TraceTarget(self.tapes.latest_first(), detached, seeds, values=list(map(tape.name, outputs)))
-        unread = Pass(target, site, self.step, norms, list(map(id, trained)), buffers, bool(scale), is_sampled)
-        self.scales.hand_in_layers(site, unread.step)
-        if not self._unread:
-            self._weight_norm = functools.cache(self.scales.weight_norm)
+        unread = Pass(target, site, step, norms, list(map(id, trained)), buffers, bool(scale), bool(episode.pace))
+        if unread.is_sampled:
+            self.scales.hand_in_layers(site, step)
         self._readings.hand_in(norms.vectors, functools.partial(self._judge, unread))
         self._unread, self._unread_bytes = self._unread + 1, self._unread_bytes + tape.kept_bytes
         self.backward_count += 1
@@ -126,7 +126,7 @@ class Watch:
         inputs.clear_recent_errors()
         # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
         can_wait = seeds is None and tape.is_whole and self._unread_bytes < MOST_KEPT_BYTES
-        if not (can_wait and self._unread < MOST_UNREAD and optimizers.all_optimizers()):
+        if not (can_wait and self._unread < MOST_UNREAD and trainers):
             self.judge_unread()
 
     def judge_unread(self) -> None:
@@ -159,6 +159,7 @@ class Watch:
         self._were_gradients_cleared = False
         if not self._unread:
             self._unread_bytes = 0
+            self._weight_norm.cache_clear()
             self.tapes.release_first()
             if unread.is_sampled and self.suspicion is None:
                 self.look_at_weights(unread.site)

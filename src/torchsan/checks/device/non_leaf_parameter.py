@@ -44,6 +44,8 @@ class NonLeafParameters:
     @on(Step)
     def stepped(self, step: Step) -> Finding | None:
         """Report an untrained attribute at an optimizer's second step. By then any other optimizer has stepped too."""
+        if not (self._attributes or self._untrained):
+            return None
         is_known = step.optimizer in self._optimizers
         self._optimizers.add(step.optimizer)
         self._attributes = [(name, held) for name, held in self._attributes if held() is not None]

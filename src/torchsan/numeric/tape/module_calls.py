@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from torchsan.compat.internals import CHILDREN_KEY, REPLICA_KEY, own_children, own_parameters, tree_leaves
-from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, mode_count, pop_mode, push_mode, remove_modes
+from torchsan.compat.modes import GLOBAL_MODULE_HOOKS, has_hooks, mode_at, mode_count, pop_mode, push_mode, remove_modes
 from torchsan.numeric.models import Models
 from torchsan.numeric.tape import call_state
 from torchsan.numeric.tape.calls import Scope
@@ -17,7 +17,7 @@ from torchsan.numeric.tape.recorder import TapeRecorder, active_recorder
 from torchsan.probe import bus, core
 from torchsan.probe.dataparallel.data_parallel import running_replica
 from torchsan.probe.events.loop import LossCalled
-from torchsan.probe.loop.function_mode import FunctionMode, active_mode, resume, unwatched
+from torchsan.probe.loop.function_mode import FunctionMode, resume, unwatched
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import storage_of
 
@@ -59,7 +59,7 @@ def _call_stock(mode: FunctionMode, call: Any, module: nn.Module, may_draw: bool
         # One without weights may be made for a single call, as in `nn.MSELoss()(x, y)`.
         get = weakref.ref(module) if own_parameters(module) or own_children(module) else lambda: module
         stock = tuple.__new__(StockModule, (get, module.training))
-        recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=4)
+        recorder.record(stock, type(module).__name__, args, kwargs, output, randomness, depth=5)
     except Exception as error:
         recorder.on_error(error, args)
         raise
@@ -113,7 +113,7 @@ class ModuleCalls:
         self._stock = STOCK - LOSSES if bus.is_wanted(LossCalled) else STOCK
 
     def surround(self, call: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if mode_count() and (mode := active_mode()) is not None and mode.tape is not None:
+        if (count := mode_count()) and type(mode := mode_at(count - 1)) is FunctionMode and mode.tape is not None:
             output = self._taped(mode, call, module, args, kwargs)
         elif REPLICA_KEY in module.__dict__:
             output = self._in_replica(call, module, args, kwargs)

@@ -37,14 +37,15 @@ class Readings:
             with no_torch_function():
                 values = iter(read_now([vector for vectors, _ in pending for vector in vectors]))
                 for vectors, receiver in pending:
-                    receiver(list(itertools.islice(values, sum(map(len, vectors)))))
+                    receiver(list(itertools.islice(values, sum(map(Tensor.numel, vectors)))))
 
 
 def read_now(vectors: Sequence[Tensor]) -> list[float]:
     """The elements of the vectors, in order, after one wait for each device."""
-    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+    with no_torch_function():
         if len(vectors) == 1:
             return vectors[0].tolist()
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         devices = list(map(TensorBase.get_device, vectors))
         values = {
             device: iter(
