@@ -13,14 +13,14 @@ from torch import nn
 from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
 from torchsan.checks.labels import label
-from torchsan.findings import Finding, Rule, Severity
+from torchsan.findings import Finding
+from torchsan.findings.rules.replica import STALE_OPTIMIZER
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
 from torchsan.probe.loop import readings
 
-NEVER_CLEARED = Rule("device/never-cleared", Severity.WARNING, "Gradients pile up", "", wrong="", right="")
 LOOP = """
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -41,7 +41,7 @@ class MissingZeroGrad:
 
     @on(Backward)
     def accumulates(self, _):
-        return Finding(NEVER_CLEARED, "piles up", label(user_stack()[1]), "clear") if self.are_used else None
+        return Finding(STALE_OPTIMIZER, "piles up", label(user_stack()[1]), "clear") if self.are_used else None
 
 
 def train(model, steps, micro_batches=1, around=lambda step: step()):
