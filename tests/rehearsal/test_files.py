@@ -282,3 +282,18 @@ def test_folders_keep_their_times(project):
         os.utime(project / name, (1, 1))
     rehearse(project, "open('old/last.pt', 'w').write('toy'); open('older/new.pt', 'w')")
     assert [(project / name).stat().st_mtime for name in ("old", "older")] == [1, 1]
+
+
+@both_announcers
+def test_a_file_that_is_written_through_a_removed_name_is_still_the_rehearsals(project, only_python):
+    source = """
+        import time
+        file = open("draft", "wb", buffering=0)
+        os.link("draft", "last.pt")
+        os.remove("draft")
+        open(__file__).read()
+        time.sleep(0.5)
+        file.write(b"toy")
+    """
+    rehearse(project, source, only_python=only_python)
+    assert tree(project) == {}

@@ -4,6 +4,8 @@ import contextlib
 import math
 import os
 import re
+import stat
+import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -104,7 +106,14 @@ def _is_called(path: str, file: _File) -> bool:
 
 
 def _writable_inodes(pid: int, with_mappings: bool) -> set[int]:
-    inodes = {status.st_ino for status in map(status_of, _open_files(pid, for_writing=True)) if status}
+    if sys.platform != "linux":
+        return {status.st_ino for status in map(status_of, _open_files(pid, for_writing=True)) if status}
+    inodes = set()
+    with contextlib.suppress(OSError):  # By descriptor, since a file's name may have been removed or be changing.
+        for descriptor in list(os.scandir(f"/proc/{pid}/fd")):
+            with contextlib.suppress(OSError):
+                if descriptor.stat(follow_symlinks=False).st_mode & stat.S_IWUSR:
+                    inodes.add(descriptor.stat().st_ino)
     if with_mappings:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/maps", "rb") as maps:
             inodes.update(map(int, SHARED_MAPPING.findall(maps.read())))
