@@ -57,7 +57,6 @@ def main():
         scheduler.step((mean_loss if FIXED else epoch_loss).item())  # cause
         if dist.get_rank() == 0:
             print(f"epoch {epoch} loss {mean_loss.item():.4f} lr {optimizer.param_groups[0]['lr']:.4f}")
-    del model  # Freed after its group, DDP can deadlock in gloo's destructor.
     dist.destroy_process_group()
 
 

@@ -92,6 +92,9 @@ class Replicas:
 
     def wrap(self, original: Callable[..., None], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
         original(ddp, *args, **kwargs)
+        # The group must be freed after the reducer. The reducer would keep the GIL while it joins gloo's threads, and
+        # those need it to free the tensors that we have seen.
+        vars(ddp)["process_group"] = vars(ddp).pop("process_group")
         me = rank.current()
         if me is None or (group := me.group_id(ddp.process_group.group_name)) is None:
             return
