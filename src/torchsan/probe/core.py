@@ -1,5 +1,6 @@
 """The probe and its episodes, which own all that torchsan remembers in a watched process."""
 
+import functools
 import os
 from collections.abc import Callable
 from enum import IntEnum
@@ -74,9 +75,8 @@ class Probe:
 
     def open(self) -> None:
         """Make this the current probe, until `close`."""
-        global current
-        self.patches.on_undo(lambda previous=current: globals().update(current=previous))  # type: ignore[misc]
-        current = self
+        self.patches.on_undo(functools.partial(_make_current, current))
+        _make_current(self)
 
     def close(self) -> None:
         self.episode.patches.undo()
@@ -93,6 +93,11 @@ class Probe:
 current = Probe(ProbeOptions(""), EventWriter(RunDirectory("")))
 """The open probe. The initial one has no listeners, and serves wrappers that other code holds after a `close`."""
 os.register_at_fork(after_in_child=lambda: [action() for action in current.after_fork])
+
+
+def _make_current(probe: Probe) -> None:
+    global current
+    current = probe
 
 
 def of_probe(kind: type[T]) -> T:

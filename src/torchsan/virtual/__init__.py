@@ -20,7 +20,7 @@ from torchsan.virtual.api import (
     tensors,
     transfers,
 )
-from torchsan.virtual.libraries import finder
+from torchsan.virtual.libraries import custom_ops, extensions, finder
 from torchsan.virtual.machine import cpu_threads, devices, generators, memory, streams
 from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.nccl import collectives
@@ -29,8 +29,6 @@ from torchsan.virtual.ops import (
     attention,
     autocast,
     composites,
-    custom_ops,
-    extensions,
     kernels,
     optimizers,
     out_dtype,

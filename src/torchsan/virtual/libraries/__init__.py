@@ -1,1 +1,1 @@
-"""Stand-ins for packages that need a real GPU."""
+"""Other packages on virtual GPUs: their operators, and stand-ins for those that need a real GPU."""
