@@ -1,6 +1,5 @@
 """`--steps`: each rank stops itself, and a parent that waits for spawned ranks stops with them."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +11,7 @@ from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Crash
 from torchsan.probe.patches import Patches
 from torchsan.runlog import Kind
-from torchsan.stored.files import create_private
+from torchsan.stored.files import raise_flag
 
 
 class StepLimit:
@@ -27,8 +26,7 @@ class StepLimit:
         if step.count == self._limit:
             self._log.write(Kind.STEP, count=step.count)
             self._log.write(Kind.STEP_LIMIT)
-            with contextlib.suppress(OSError):
-                os.close(create_private(self._flag))
+            raise_flag(self._flag)
         if step.count >= self._limit:
             bus.publish(Crash())
             raise SystemExit(0)  # Runs the script's `finally` blocks, and passes its `except Exception`.

@@ -15,7 +15,17 @@ from torchsan.rehearsal.changes import WRITING, Action, Change
 from torchsan.rehearsal.in_progress import InProgress, has_open
 from torchsan.rehearsal.registry import Registry
 from torchsan.rehearsal.scope import Scope
-from torchsan.rehearsal.undo_log import ABSENT, FOLDER, Attributes, Entry, UndoLog, stamp_of, status_of
+from torchsan.rehearsal.undo_log import (
+    ABSENT,
+    FOLDER,
+    Attributes,
+    Entry,
+    UndoLog,
+    is_same_file,
+    stamp_from,
+    stamp_of,
+    status_of,
+)
 
 OF_THE_CALLER = ("/dev/std", "/dev/fd/", "/proc/self/", "/proc/thread-self/")
 """These name files that the caller has open already. Here they would lead to ours."""
@@ -71,7 +81,8 @@ class Keeper:
                 self._stamp(self._log.entries[self._in_progress.files.popitem()[0]])
 
     def _stamp(self, entry: Entry) -> None:
-        entry.stamp, status = stamp_of(entry.path), status_of(entry.path)
+        status = status_of(entry.path)
+        entry.stamp = stamp_from(status)
         if status and _has_other_names(status):
             self._linked[status.st_ino].add(entry.path)
         is_log = status is not None and entry.path in self._appended and stat.S_ISREG(status.st_mode)
@@ -134,9 +145,10 @@ class Keeper:
         edited = {
             os.path.dirname(one.path) for one in entries if one.before and not one.was_folder and one.stamp is not None
         }
+        subfolders = edited - {self._scope.working_directory}
         for entry in [entry for entry in entries if entry.may_stay]:
             is_marker = bool(edited) and (status := status_of(entry.path)) is not None and not status.st_size
-            is_beside_edit = os.path.dirname(entry.path) in edited - {self._scope.working_directory}
+            is_beside_edit = os.path.dirname(entry.path) in subfolders
             if (is_complete or entry.path in self._renamed) and not (is_marker or is_beside_edit):
                 entry.prepared = entry.stamp
             entry.may_stay = entry.prepared is not None
@@ -175,17 +187,17 @@ class Keeper:
         open, then see nothing of the rehearsal. But locks, databases and the script's own readers need the very file.
         """
         original, is_original_here = self._log.original_of(path), self._log.entries[path].before is not None
-        is_shared = status.st_nlink > 1 + _is_same_file(original, status)
+        is_shared = status.st_nlink > 1 + is_same_file(original, status)
         if is_shared or not (change.flags & os.O_RDWR or has_open(change.thread, path)):
             self._keep_content(path)
-            if is_shared or _is_same_file(original, status):
+            if is_shared or is_same_file(original, status):
                 try:
                     copies.copy(path, path, is_empty=bool(change.flags & os.O_TRUNC))
                     return
                 except OSError:  # As in a folder that takes no new file.
                     if is_shared:
                         raise
-        if is_original_here and (status_of(original) is None or _is_same_file(original, status)):
+        if is_original_here and (status_of(original) is None or is_same_file(original, status)):
             if status.st_size:  # An empty one is a lock, and is meant to be shared.
                 self._refuse_if_in_use(path)
             copies.copy(path, original)
@@ -252,7 +264,7 @@ class Keeper:
             copies.discard(ours)
         if status_of(original) and not theirs.was_folder and not copies.link(original, ours):
             copies.copy(original, ours)
-        if theirs.before and (status := status_of(path)) and (_is_same_file(ours, status) or status_of(ours) is None):
+        if theirs.before and (status := status_of(path)) and (is_same_file(ours, status) or status_of(ours) is None):
             self._originals[_identity(status)] = theirs.before
         return replace(theirs, stamp=None, earlier_copy=previous.earlier_copy if previous else None)
 
@@ -322,7 +334,3 @@ def _identity(status: os.stat_result) -> tuple[int, int]:
 
 def _has_other_names(status: os.stat_result) -> bool:
     return status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
-
-
-def _is_same_file(path: str, status: os.stat_result) -> bool:
-    return (other := status_of(path)) is not None and _identity(other) == _identity(status)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from torchsan.findings import FileChange, FileState
 from torchsan.rehearsal import appends, copies
-from torchsan.rehearsal.undo_log import ABSENT, FOLDER, Attributes, Entry, UndoLog, stamp_of, status_of
+from torchsan.rehearsal.undo_log import ABSENT, FOLDER, Attributes, Entry, UndoLog, is_same_file, stamp_of, status_of
 
 
 def changes_in(log: UndoLog, is_wanted: Callable[[Entry], bool] = bool) -> Iterator[FileChange]:
@@ -98,7 +98,7 @@ def _is_as_before(log: UndoLog, entry: Entry) -> bool:
     status, original = status_of(entry.path), _original(log, entry)
     if status is None or entry.before is None or stat.S_IFMT(status.st_mode) != stat.S_IFMT(entry.before.mode):
         return False
-    if original is None or os.path.samestat(status, os.lstat(original)):
+    if original is None or is_same_file(original, status):
         return True
     try:
         if stat.S_ISLNK(status.st_mode):
@@ -138,7 +138,7 @@ def _take_away(log: UndoLog, entry: Entry) -> bool:
 
 def _is_written_in_place(log: UndoLog, entry: Entry) -> bool:
     status, before, original = status_of(entry.path), entry.before, _original(log, entry)
-    if status is None or before is None or original is None or os.path.samestat(status, os.lstat(original)):
+    if status is None or before is None or original is None or is_same_file(original, status):
         return False
     return stat.S_ISREG(status.st_mode) and stat.S_ISREG(before.mode) and status.st_ino == before.inode
 

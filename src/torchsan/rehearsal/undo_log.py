@@ -13,7 +13,7 @@ from typing import Any, Self
 import psutil
 
 from torchsan.runlog import RunDirectory
-from torchsan.stored.files import create_private
+from torchsan.stored.files import create_private, raise_flag
 from torchsan.stored.typed_json import parse
 
 ABSENT, FOLDER = "", "folder"
@@ -31,9 +31,17 @@ def status_of(path: str) -> os.stat_result | None:
 
 def stamp_of(path: str) -> str:
     """A text that changes when the file is written or replaced."""
-    if (status := status_of(path)) is None:
+    return stamp_from(status_of(path))
+
+
+def stamp_from(status: os.stat_result | None) -> str:
+    if status is None:
         return ABSENT
     return FOLDER if stat.S_ISDIR(status.st_mode) else f"{status.st_ino} {status.st_size} {status.st_mtime_ns}"
+
+
+def is_same_file(path: str, status: os.stat_result) -> bool:
+    return (other := status_of(path)) is not None and os.path.samestat(other, status)
 
 
 def this_host() -> str:
@@ -167,8 +175,7 @@ class UndoLog:
 
     def close(self) -> None:
         """Say that the rehearsal is over, although its process lives on."""
-        with contextlib.suppress(OSError):
-            os.close(create_private(self._closed_flag))
+        raise_flag(self._closed_flag)
 
     def show_life(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Open stored files without following links, and within limits of size."""
 
+import contextlib
 import io
 import json
 import os
@@ -61,3 +62,9 @@ def _bounded(digits: str) -> int:
 def _refuse_link(path: str) -> None:
     if os.path.islink(path):
         raise Unreadable(f"{path} is a symbolic link, which torchsan does not follow")
+
+
+def raise_flag(path: str) -> None:
+    """Create an empty file that tells other processes something, if the disk takes it."""
+    with contextlib.suppress(OSError):
+        os.close(create_private(path))

@@ -24,7 +24,7 @@ from torchsan.rehearsal.undo_log import this_host
 from torchsan.runlog import EventWriter, Kind, RunDirectory
 from torchsan.runlog.layout import node_of
 from torchsan.runlog.secrets import command_secrets, command_without_secrets, handed_on
-from torchsan.stored.files import Unreadable, create_private
+from torchsan.stored.files import Unreadable, raise_flag
 from torchsan.supervisor.environment import command_environment
 from torchsan.supervisor.judge import MAKE_ROOM, judge
 from torchsan.supervisor.live_ranks import Lookout
@@ -72,7 +72,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                     family.count()
                     can_never_finish = relay.interrupted_by is None and lookout.sees_fault()
                     if not watch_only and (can_never_finish or _is_overdue(run, lookout.ranks.nodes)):
-                        _raise_flag(run.ending_flag)
+                        raise_flag(run.ending_flag)
                         family.end()
                 relay.pass_on(process)
                 was_cut_short = bool(relay.interrupted_by or process.returncode or os.path.exists(run.step_limit_flag))
@@ -84,7 +84,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                 elif was_cut_short and not watch_only:  # A launcher may leave its ranks behind.
                     family.ask_to_end(spare_group=relay.has_reached_group and relay.interrupted_by is not None)
                 lookout.conclude()
-                _raise_flag(run.ended_flag)
+                raise_flag(run.ended_flag)
                 if guard and not keep_files and relay.interrupted_by is None:
                     _wait_for_other_nodes(run, lookout.ranks.nodes, relay.has_pending)
         finally:
@@ -141,8 +141,3 @@ def _wait_for_other_nodes(run: RunDirectory, nodes: set[str], is_interrupted: Ca
     deadline, flags = time.monotonic() + GRACE_SECONDS, [run.of_node(node).ended_flag for node in nodes - {run.node}]
     while not all(map(os.path.exists, flags)) and time.monotonic() < deadline and not is_interrupted():
         time.sleep(POLL_SECONDS)
-
-
-def _raise_flag(flag: str) -> None:
-    with contextlib.suppress(OSError):
-        os.close(create_private(flag))
