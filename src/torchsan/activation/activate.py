@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from torchsan import numeric, virtual
+from torchsan import virtual
 from torchsan.activation import check_runner, children, coverage, finding_log
 from torchsan.activation.failing_exit import FailingExit
 from torchsan.activation.fatal_error import explain_uncaught
@@ -10,8 +10,8 @@ from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.step_log import StepLog
 from torchsan.activation.uncaught import UncaughtErrors
-from torchsan.checks import all_checks
-from torchsan.checks.check import Check
+from torchsan.checks import all_checks, observers_of_families
+from torchsan.checks.check import Check, Observer
 from torchsan.config import ProbeOptions
 from torchsan.numeric.events import NonFinite
 from torchsan.probe import bus, distributed
@@ -19,7 +19,6 @@ from torchsan.probe.code import frames, warning_sites
 from torchsan.probe.core import Probe
 from torchsan.probe.cuda import real_cuda
 from torchsan.probe.dataparallel import data_parallel
-from torchsan.probe.dataparallel.lost_writes import LostWrites, WriteLost
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned
 from torchsan.probe.distributed import checkpoints
 from torchsan.probe.events.faults import Fault
@@ -31,25 +30,24 @@ from torchsan.probe.tensors import origins
 from torchsan.runlog import EventWriter
 from torchsan.virtual.machine.devices import Machine
 
-OBSERVERS = (
-    (modules.install, [TensorAssigned, Fault]),
-    (data_parallel.install, [ReplicasReturned, Fault]),
-    (LostWrites, [WriteLost]),
-    (checkpoints.install, [LoadedOntoGpu]),
-    (numeric.install, [NonFinite]),
-    (function_mode.install, [NonFinite, LossCalled]),
+SHARED_OBSERVERS = (
+    Observer(modules.install, (TensorAssigned, Fault)),
+    Observer(data_parallel.install, (ReplicasReturned, Fault)),
+    Observer(checkpoints.install, (LoadedOntoGpu,)),
 )
-"""Each observer starts only if something listens to one of its events."""
+FUNCTION_MODE = Observer(function_mode.install, (NonFinite, LossCalled))
 
 
 def activate(
     options: ProbeOptions, log: EventWriter, uncaught: UncaughtErrors, checks: Sequence[Check] | None = None
 ) -> Probe:
-    """Open a probe, whose `close` undoes it all. By default a recording runs no check, and any other run all."""
+    """Open a probe, whose `close` undoes it all. By default all enabled checks run, but in a recording none."""
+    if checks is None:
+        checks = [] if options.recording else [each for each in all_checks() if each.family not in options.disable]
     probe = Probe(options, log)
     probe.open()
     try:
-        _install(probe, uncaught, (() if options.recording else all_checks()) if checks is None else checks)
+        _install(probe, uncaught, checks)
     except BaseException:
         probe.close()
         raise
@@ -79,9 +77,9 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches)
-    for install, events in OBSERVERS:
-        if bus.is_wanted(*events):
-            install(patches)
+    for observer in *SHARED_OBSERVERS, *observers_of_families(), FUNCTION_MODE:
+        if bus.is_wanted(*observer.kinds):
+            observer.install(patches)
     for part_of_loop in loaders, module_calls, backward, optimizers:
         part_of_loop.install(patches)
     if options.batches is not None:

@@ -10,7 +10,7 @@ import pkgutil
 from collections.abc import Iterator
 from types import ModuleType
 
-from torchsan.checks.check import Check, Covered, checks_of
+from torchsan.checks.check import Check, Covered, Observer, checks_of
 
 
 @functools.cache
@@ -33,6 +33,11 @@ def all_checks() -> list[Check]:
 def coverage_by_family() -> dict[str, Covered]:
     """Return each family's `COVERED`. Families that compare ranks have none, as the supervisor decides."""
     return {family.__name__.rpartition(".")[2]: family.COVERED for family in _families() if hasattr(family, "COVERED")}
+
+
+def observers_of_families() -> list[Observer]:
+    """Return the `OBSERVERS` of all families: the machinery that only one family needs."""
+    return [observer for family in _families() for observer in getattr(family, "OBSERVERS", ())]
 
 
 def _families() -> Iterator[ModuleType]:

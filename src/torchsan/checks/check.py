@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from torchsan.findings import Finding
 from torchsan.probe.core import When
+from torchsan.probe.patches import Patches
 
 F = TypeVar("F", bound=Callable[..., Finding | None])
 
@@ -21,6 +22,17 @@ class Check(NamedTuple):
     def module(self) -> str:
         """The check's module within this package, such as "device.mixed_operands"."""
         return self.function.__module__.removeprefix("torchsan.checks.")
+
+    @property
+    def family(self) -> str:
+        return self.module.partition(".")[0]
+
+
+class Observer(NamedTuple):
+    """Machinery that publishes these events, and starts only if something listens to one of them."""
+
+    install: Callable[[Patches], object]
+    kinds: tuple[type, ...]
 
 
 class Covered(NamedTuple):

@@ -15,7 +15,7 @@ from torchsan.config.user_options import Options
 if TYPE_CHECKING:
     from torchsan.findings import Verdict
 
-RUN_FLAGS = ("gpus", "gpu_memory", "keep_going", "steps", "batches", "watch_only")
+RUN_FLAGS = ("gpus", "gpu_memory", "keep_going", "steps", "batches", "watch_only", "disable")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

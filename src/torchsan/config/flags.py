@@ -13,7 +13,7 @@ def add_flags(add_argument: Callable[..., object], *names: str, prefix: str = "-
         option, flag = DECLARED[name], prefix + name.replace("_", "-")
         if option.parse is values.flag:
             add_argument(flag, help=option.help, action=argparse.BooleanOptionalAction)
-        elif option.parse is values.rules:
+        elif option.parse in (values.rules, values.families):
             add_argument(flag, help=option.help, metavar=option.metavar, action="append")
         else:
             add_argument(flag, help=option.help, metavar=option.metavar, type=checked_by(option.parse))

@@ -29,6 +29,8 @@ class ProbeOptions(NamedTuple):
     """Tells this command's logs from those of others in the run directory."""
     keeper: str | None = None
     """In a rehearsal, the socket on which changes to files are announced where the kernel does not do it."""
+    disable: Sequence[str] = ()
+    """The families whose checks, and whose observers, are off."""
 
     @property
     def run(self) -> "RunDirectory":

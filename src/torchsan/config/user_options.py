@@ -61,13 +61,16 @@ class Options(NamedTuple):
     sarif: Annotated[Path | None, _report("SARIF 2.1.0, for code scanning")] = None
     html: Annotated[Path | None, _report("one HTML page")] = None
     ignore: Annotated[tuple[str, ...], Option(values.rules, "a rule or family to leave out", "RULE")] = ()
+    disable: Annotated[
+        tuple[str, ...], Option(values.families, "neither run this family's checks, nor pay for them", "FAMILY")
+    ] = ()
     user_code: Annotated[tuple[str, ...], Option(values.texts, locate=values.locate_code)] = ()
     """Installed code that counts as the user's: absolute paths, and the names of packages."""
     file: Path | None = None
     """The settings file that was read."""
 
     def overridden(self, **given: object) -> Self:
-        """Check the values of flags or arguments, and put them in. None changes nothing, and `ignore` adds up."""
+        """Check the values of flags or arguments, and put them in. None changes nothing, and lists of names add up."""
         parsed: dict[str, Any] = {}
         for name, value in given.items():
             try:
@@ -75,7 +78,8 @@ class Options(NamedTuple):
                     parsed[name] = DECLARED[name].parse(value)
             except ValueError as error:
                 raise UsageError(f"`{name}`: {error}") from None
-        parsed["ignore"] = self.ignore + parsed.get("ignore", ())
+        for name in "ignore", "disable":
+            parsed[name] = getattr(self, name) + parsed.get(name, ())
         return self._replace(**parsed)
 
     def without(self, *names: str) -> Self:

@@ -75,3 +75,12 @@ def rules(value: object) -> tuple[str, ...]:
     for mistake in filter(None, map(what_is_wrong_with, names)):
         raise ValueError(mistake)
     return names
+
+
+def families(value: object) -> tuple[str, ...]:
+    from torchsan.findings.rules import CHECKED_BY_RUN
+
+    for name in (names := texts(value)):
+        if name not in CHECKED_BY_RUN:
+            raise ValueError(f"expected one of the families {', '.join(CHECKED_BY_RUN)}, but got {name!r}")
+    return names

@@ -12,3 +12,5 @@ class Coverage:
     """The most that one rank made, sends and recvs included."""
     families: list[str] = field(default_factory=list)
     """Those whose checks had something to look at."""
+    disabled: list[str] = field(default_factory=list)
+    """The families that were switched off."""

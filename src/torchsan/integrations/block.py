@@ -45,6 +45,7 @@ def watch(
     gpu_memory: str | None = None,
     keep_going: bool | None = None,
     ignore: Sequence[str] = (),
+    disable: Sequence[str] = (),
     quiet: bool = False,
 ) -> Iterator[Findings]:
     """Run the block as `torchsan run` runs a script, and print the report unless `quiet`. Errors pass through.
@@ -56,7 +57,9 @@ def watch(
         findings._verdict = Verdict(problems=[ALREADY_WATCHED])
         yield findings
         return
-    chosen, options = configure(Path(), gpus=gpus, gpu_memory=gpu_memory, keep_going=keep_going, ignore=ignore)
+    chosen, options = configure(
+        Path(), gpus=gpus, gpu_memory=gpu_memory, keep_going=keep_going, ignore=ignore, disable=disable
+    )
     with _watcher(chosen, options) as watcher:
         error = None
         try:

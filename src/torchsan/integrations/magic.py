@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 def register(shell: InteractiveShell) -> None:
     parser = _Parser("%%torchsan", description="Run the cell under torchsan's checks.", add_help=False)
-    add_flags(parser.add_argument, "gpus", "gpu_memory", "keep_going", "ignore")
+    add_flags(parser.add_argument, "gpus", "gpu_memory", "keep_going", "ignore", "disable")
     parser.add_argument("--into", metavar="NAME", help="keep the findings in this variable")
 
     def torchsan(line: str, cell: str) -> Any:

@@ -44,7 +44,7 @@ class Watcher:
     def __init__(self, gpus: Gpus, settings: Options, scratch: Sequence[str] = ()) -> None:
         """Start watching. Files in the `scratch` folders are not kept."""
         self._guard: BlockGuard | None = None
-        self._gpus, self._pid = gpus, os.getpid()
+        self._gpus, self._disabled, self._pid = gpus, settings.disable, os.getpid()
         self._reported_of_ranks: set[object] = set()
         self._patches = Patches()
         try:
@@ -69,6 +69,7 @@ class Watcher:
             user_code=settings.user_code,
             allow_uploads=settings.allow_uploads,
             node=self._run.node,
+            disable=settings.disable,
         )
         if options.is_rehearsal:
             self._guard = BlockGuard(self._run, settings.runs_dir, scratch)
@@ -105,7 +106,13 @@ class Watcher:
         self._log.write(Kind.UPLOAD_HELD, service=service, what=what)
 
     def _log_start(self) -> None:
-        self._log.write(Kind.COMMAND_STARTED, command=[], virtual_gpus=self._gpus.virtual, real_gpus=self._gpus.real)
+        self._log.write(
+            Kind.COMMAND_STARTED,
+            command=[],
+            virtual_gpus=self._gpus.virtual,
+            real_gpus=self._gpus.real,
+            disabled=self._disabled,
+        )
         self._log.write(Kind.TORCH_IMPORTED, version=str(torch.__version__))
 
     def _judge(self, error: BaseException | None) -> Conclusion:

@@ -56,6 +56,8 @@ def verdict_lines(verdict: Verdict) -> Iterator[Text]:
         yield Text()
     if verdict.coverage and verdict.outcome == Outcome.CLEAN:
         yield from _coverage(verdict.coverage, verdict)
+    if verdict.coverage and verdict.coverage.disabled:
+        yield styled(("switched off: ", "bold"), ", ".join(verdict.coverage.disabled))
     yield styled(("torchsan: ", "bold"), (wording.summary(verdict), "yellow" if wording.is_untrained(verdict) else ""))
 
 

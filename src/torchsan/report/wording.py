@@ -71,7 +71,7 @@ def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
     gpus = coverage.virtual_gpus or coverage.real_gpus
     machine = counted(gpus, f"{'virtual' if coverage.virtual_gpus else 'real'} GPU") if gpus else "no GPU"
     return [
-        f"{machine} (unused)" if gpus and "device" not in coverage.families else machine,
+        f"{machine} (unused)" if gpus and "device" in idle_families(coverage) else machine,
         counted(coverage.ranks, "rank") if coverage.ranks else "no ranks",
         _steps(verdict),
         counted(coverage.collectives, "collective"),
@@ -79,7 +79,7 @@ def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
 
 
 def idle_families(coverage: Coverage) -> list[str]:
-    return [family for family in CHECKED_BY_RUN if family not in coverage.families]
+    return [family for family in CHECKED_BY_RUN if family not in (*coverage.families, *coverage.disabled)]
 
 
 def circumstances(finding: Finding) -> str:

@@ -62,6 +62,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                     command=command_without_secrets(command),
                     virtual_gpus=gpus.virtual,
                     real_gpus=gpus.real,
+                    disabled=options.disable,
                     host=this_host(),
                     root=root,
                     only_python=bool(guard and not guard.sees_all),

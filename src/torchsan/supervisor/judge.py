@@ -125,7 +125,8 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
     # The ranks' records are too many to check one by one, so what has been made of them is.
     of_ranks = [read_finding(finding.to_record()) for finding in (*unfinished, *hangs, *drifts)]
     restarts = [] if verdict.has_failed or interrupted_by else restart_note(events)
-    verdict.findings = merge_and_order([*findings, *errors, *of_ranks, *restarts])
+    found, disabled = [*findings, *errors, *of_ranks, *restarts], _disabled(events)
+    verdict.findings = merge_and_order(finding for finding in found if finding.rule.family not in disabled)
     if ran_its_course and not of_kind(events, Kind.TORCH_IMPORTED):
         verdict.problems = list(_why_no_torch(events, was_killed=(status or 0) < 0))
     elif ran_its_course and not verdict.has_failed:
@@ -183,12 +184,19 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
         *(name for event in of_kind(events, Kind.COVERED) for name in event.data["families"]),
     }
     covered.update(finding.rule.family for finding in findings)
+    disabled = _disabled(events)
     return replace(
         of_ranks,
         virtual_gpus=sum(parse(int, event.data["virtual_gpus"]) for event in starts),
         real_gpus=sum(parse(int, event.data["real_gpus"]) for event in starts),
-        families=[family for family in CHECKED_BY_RUN if family in covered],
+        families=[family for family in CHECKED_BY_RUN if family in covered and family not in disabled],
+        disabled=disabled,
     )
+
+
+def _disabled(events: Sequence[Event]) -> list[str]:
+    names = {name for start in of_kind(events, Kind.COMMAND_STARTED) for name in start.data.get("disabled", ())}
+    return [family for family in CHECKED_BY_RUN if family in names]
 
 
 def _command(events: Sequence[Event]) -> list[str]:

@@ -1,6 +1,8 @@
 """What nn.DataParallel's scatter, replicas or gather do to the program."""
 
-from torchsan.checks.check import Covered
+from torchsan.checks.check import Covered, Observer
+from torchsan.probe.dataparallel.lost_writes import LostWrites, WriteLost
 from torchsan.probe.dataparallel.parallel_call import ReplicasStarting
 
 COVERED = Covered((ReplicasStarting,))
+OBSERVERS = [Observer(LostWrites, (WriteLost,))]

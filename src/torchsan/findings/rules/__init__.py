@@ -26,6 +26,12 @@ FAMILIES = (
     Family("replica", compares_ranks=True),
     Family("numeric"),
     Family("portability"),
+    Family("race"),
+    Family("memory"),
+    Family("autograd"),
+    Family("training"),
+    Family("scaling", command="scale"),
+    Family("resume", command="resume"),
     Family("divergence", command="diff"),
 )
 CATALOGUE = {rule.id: rule for family in FAMILIES for rule in family.rules}

@@ -1,0 +1,1 @@
+"""Rules for GPU memory that grows without end."""

@@ -1,0 +1,1 @@
+"""Rules for jobs that train otherwise after a restart."""

@@ -1,0 +1,1 @@
+"""Rules for programs that make another update on N GPUs than on one."""

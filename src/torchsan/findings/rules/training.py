@@ -1,0 +1,1 @@
+"""Rules for programs that run, and learn wrongly or not at all."""
