@@ -258,6 +258,41 @@ def test_autocast_dtype(code, dtype):
         assert run(code).dtype == dtype
 
 
+def sees_an_update(device, before, after):
+    weight, batch = torch.ones(1, 1, device=device, requires_grad=True), torch.ones(1, 1, device=device)
+    with torch.autocast(device, torch.bfloat16):
+        with before(device):
+            F.linear(batch, weight)
+        weight.data.add_(1)
+        with after(device):
+            output = F.linear(batch, weight)
+    with torch.autocast(device, torch.bfloat16):
+        return output.item(), output.requires_grad, F.linear(batch, weight).item()
+
+
+BLOCKS = {
+    "nested": lambda device: torch.autocast(device, torch.bfloat16),
+    "no_cache": lambda device: torch.autocast(device, torch.bfloat16, cache_enabled=False),
+    "no_grad": lambda device: torch.no_grad(),
+    "inference": lambda device: torch.inference_mode(),
+}
+
+
+@pytest.mark.parametrize("after", BLOCKS)
+@pytest.mark.parametrize("before", BLOCKS)
+def test_autocast_keeps_a_weights_cast_as_the_cpus_does(before, after):
+    assert sees_an_update("cuda", BLOCKS[before], BLOCKS[after]) == sees_an_update("cpu", BLOCKS[before], BLOCKS[after])
+
+
+def test_compiled_code_casts_weights_anew():
+    layer, batch = nn.Linear(1, 1).cuda(), torch.ones(1, 1, device="cuda")
+    compiled = torch.compile(layer)
+    with torch.autocast("cuda", torch.bfloat16):
+        before = compiled(batch).item()
+        layer.bias.data.add_(1)
+        assert compiled(batch).item() > before
+
+
 def test_cpu_autocast_leaves_gpu_tensors_alone():
     with torch.autocast("cpu"):
         assert (run("g @ g").dtype, run("c @ c").dtype) == (torch.float32, torch.bfloat16)

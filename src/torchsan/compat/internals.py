@@ -43,6 +43,7 @@ MODULE_TABLES = "_parameters", "_buffers", CHILDREN_KEY
 
 # The functions of torch by which a frame is recognised.
 WORKER_LOOP, RECEIVE_OBJECT = "_worker_loop", "_tensor_to_object"
+COMPILED_CALL = "compile_wrapper"
 DDP_SYNC_BUFFERS, DDP_PRE_FORWARD = "_sync_buffers", "_pre_forward"
 ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE: CodeType = torch.nn.Module._call_impl.__code__

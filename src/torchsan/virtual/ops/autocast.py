@@ -9,8 +9,10 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import AUTOCAST_CPU, AUTOCAST_CUDA, OUTER, KeySet, Operator, Registrations
-from torchsan.compat.internals import TensorBase
+from torchsan.compat.internals import COMPILED_CALL, TensorBase, base_of
 from torchsan.compat.sources import autocast_lists
+from torchsan.probe import core
+from torchsan.probe.code.frames import caller, outward
 from torchsan.probe.events.faults import BannedInAutocast, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
@@ -76,11 +78,38 @@ def _policies() -> dict[str, Policy]:
     }
 
 
+class CastWeights(dict[int, tuple[Tensor, Tensor]]):
+    """Each weight and its cast, by the weight's id. All threads share them, until an outermost block ends."""
+
+
+def _cast_and_keep(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast a weight once for the whole block, as CUDA does. An update inside the block then goes unseen."""
+    is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32 and base_of(tensor) is None
+    if not is_weight or not torch.is_autocast_cache_enabled() or torch.is_inference_mode_enabled():
+        return TensorBase.to(tensor, dtype)  # type: ignore[no-any-return]
+    casts = core.of_probe(CastWeights)
+    if id(tensor) not in casts or _is_in_compiled_code():
+        with torch.enable_grad():
+            casts[id(tensor)] = tensor, TensorBase.to(tensor, dtype)
+    return casts[id(tensor)][1]
+
+
+def _is_in_compiled_code() -> bool:
+    """Whether this would be compiled on a real GPU, with the casts as a part of the code."""
+    return any(frame.f_code.co_name == COMPILED_CALL for frame in outward(caller()))
+
+
+def _clear_cache(original: Callable[[], None]) -> None:
+    core.of_probe(CastWeights).clear()
+    original()
+
+
 def _cast(policy: Policy, operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     call = OperatorCall(operator, keys, args, kwargs)
     with dispatcher.excluded(AUTOCAST_CUDA):
         if (dtype := policy(call)) is not None:
-            call = call.with_tensors(lambda tensor: TensorBase.to(tensor, dtype) if _is_eligible(tensor) else tensor)
+            cast = _cast_and_keep if policy is _lower_precision else TensorBase.to
+            call = call.with_tensors(lambda tensor: cast(tensor, dtype) if _is_eligible(tensor) else tensor)
         return operator(*call.args, **call.kwargs)
 
 
@@ -118,3 +147,4 @@ def install(patches: Patches, registrations: Registrations) -> None:
         original(*args, **kwargs)
 
     patches.wrap(torch, "set_autocast_enabled", set_autocast_enabled)
+    patches.wrap(torch, "clear_autocast_cache", _clear_cache)
