@@ -201,6 +201,7 @@ def _start(request, descriptors, channel):
     if kind == "-c":
         return functools.partial(exec, rest[0], main)
     path = main["__file__"] = os.path.abspath(kind)
+    sys.audit("cpython.run_file", path)
     with open(path, "rb") as script:
         return functools.partial(exec, compile(script.read(), path, "exec"), main)
 

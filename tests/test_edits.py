@@ -114,17 +114,81 @@ MENDED = {
         "(layer)(x.unsqueeze(0))",
     ),
 }
+MENDED |= {
+    "device that is named later": (
+        'x = torch.ones(3)\ndevice = "cuda"\ntorch.ones(3).to(device) + x',
+        'x = torch.ones(3)\ndevice = "cuda"\ntorch.ones(3).to(device) + x.to(device)',
+    ),
+    "global that a local hides": (
+        'device = "cuda"\n' + module("z = torch.ones(3)\ndevice = 0\nreturn z + self.bias", "Net().cuda()(None)"),
+        "z.to(self.bias.device) + self.bias",
+    ),
+    "one gpu's name in a replica": (
+        'device = "cuda"\n'
+        + module("return torch.ones(3) + self.bias", "nn.DataParallel(Net().cuda())([torch.ones(4, 3)])"),
+        "torch.ones(3).to(self.bias.device) + self.bias",
+    ),
+    "helper that has returned": (
+        "def like(x):\n    return torch.ones(len(x))\nx = torch.ones(3).cuda()\nx + like(x)",
+        "torch.ones(len(x), device=x.device)",
+    ),
+    "helper that knows no gpu": (
+        "def table():\n    return torch.ones(3)\nx = torch.ones(3).cuda()\nx + table()",
+        "x + table().to(x.device)",
+    ),
+    "device in the settings": (
+        "import argparse\nargs = argparse.Namespace(device='cuda')\nlayer = nn.Linear(3, 3)\n"
+        "layer(torch.ones(3, device=args.device))",
+        "nn.Linear(3, 3).to(args.device)",
+    ),
+    "layer added after the move": (
+        "model = nn.Sequential(nn.Linear(3, 3)).cuda()\nmodel.head = nn.Linear(3, 1)\ndevice = 'cuda'\n"
+        "model(torch.ones(3, device=device))",
+        "nn.Linear(3, 1).cuda()",
+    ),
+    "batch": (
+        "device = 'cuda'\nfor x, y in torch.utils.data.DataLoader([(torch.ones(3), torch.ones(3))]):\n"
+        "    x.to(device) + 2 * y\n    assert y.is_cuda",
+        ":\n    y = y.to(device)\n    x.to",
+    ),
+    "attribute that exists": (
+        module("return x + self.table", init="self.table = None\nself.table = torch.ones(3)"),
+        "x + self.table.to(x.device)",
+    ),
+    "list of layers": (
+        module("return self.more[0](x)", init="self.more = [nn.Linear(3, 3) for _ in range(2)]"),
+        "nn.ModuleList([nn.Linear(3, 3) for _ in range(2)])",
+    ),
+    "dict of parameters": (
+        module("return x + self.more['a']", init="self.more = {}\nself.more['a'] = nn.Parameter(torch.ones(3))"),
+        "self.more = nn.ParameterDict()",
+    ),
+    "moved parameter": (
+        "w = nn.Parameter(torch.ones(3) * 2).to(0)\ntorch.optim.SGD([w])\nassert w.is_cuda",
+        "nn.Parameter((torch.ones(3) * 2).to(0))\n",
+    ),
+    "moved leaf": (
+        "w = torch.ones(3, requires_grad=True).cuda()\ntorch.optim.SGD([w])\nassert w.is_cuda and w.requires_grad",
+        ".cuda().detach().requires_grad_()",
+    ),
+    "list for NumPy": (
+        "import numpy as np\nlosses = [torch.ones(()).cuda()]\nassert np.mean(losses) == 1",
+        "np.mean([each.cpu() for each in losses])",
+    ),
+    "lengths": (
+        "n = torch.ones(1).long().cuda()\nnn.utils.rnn.pack_padded_sequence(torch.ones(1, 1, 1).cuda(), n)",
+        "n.cpu())",
+    ),
+    "optimizer state": (
+        "model = nn.Linear(3, 1)\nopt = torch.optim.Adagrad(model.parameters())\nmodel.cuda()  # Late.\n"
+        "model(torch.ones(3).cuda()).backward()\nopt.step()",
+        "# Late.\nopt.load_state_dict(opt.state_dict())\n",
+    ),
+}
 NO_EDIT = {
     "NumPy array alone": module(
         "out = torch.zeros(x.shape)\nout[:] = self.bias\nreturn out + self.bias", "Net().cuda()(np.ones(3))"
     ),
-    "device that is named later": 'x = torch.ones(3)\ndevice = "cuda"\ntorch.ones(3).to(device) + x',
-    "global that a local hides": 'device = "cuda"\n'
-    + module("z = torch.ones(3)\ndevice = 0\nreturn z + self.bias", "Net().cuda()(None)"),
-    "one gpu's name in a replica": 'device = "cuda"\n'
-    + module("return torch.ones(3) + self.bias", "nn.DataParallel(Net().cuda())([torch.ones(4, 3)])"),
-    "factory that another call runs": adding("next(map(torch.ones, [3]))"),
-    "leaf that would be copied": adding("torch.rand(3, generator=torch.Generator(), requires_grad=True)"),
     "move of a call's result": "b = {0: torch.ones(3)}\nb.get(0).cuda()\ntorch.ones(3).cuda() + b[0]",
     "numpy of another object": 'exec("class Box:\\n def numpy(_): return torch.ones(1).cuda().numpy()")\nBox().numpy()',
     "move in a tuple": "b = (torch.ones(3),)\nb[0].cuda()\ntorch.ones(3).cuda() + b[0]",
@@ -132,11 +196,9 @@ NO_EDIT = {
     "move in a helper": "def move(x):\n    x.cuda()\nx = torch.ones(3)\nmove(x)\ntorch.ones(3).cuda() + x",
     "move of an alias": "x = y = torch.ones(3)\ny.cuda()\ntorch.ones(3).cuda() + x",
     "move of a loop variable": "b = [torch.ones(3)]\nfor x in b:\n    x.cuda()\n    n = 1\ntorch.ones(3).cuda() + b[0]",
-    "attribute that exists": module("return x + self.table", init="self.table = None\nself.table = torch.ones(3)"),
-    "attribute set after the move": module("return x + self.t", init="self.cuda()\nself.t = torch.ones(3)").replace(
-        "Net().cuda()", "Net()"
-    ),
-    "secret on a later line": adding('torch.ones(\n  3 * len(dict(password="hunter2' + 'hunter2")))'),
+    "write that a copy would swallow": "sums = torch.zeros(2, 3)\nsums[0].add_(torch.ones(3).cuda())",
+    "secret on a later line": 'device = "cuda"\ntorch.ones(3).cuda() + torch.ones(\n  3 * len(dict(password="hunter2'
+    + 'hunter2")))',
 }
 
 

@@ -60,7 +60,8 @@ help: keep it
   9 -     z = torch.zeros(n)
   9 +     z = x.new_zeros(n)
     |
-    = help: for more, run `torchsan explain device/output-left-gpu`
+    = help: `torchsan fix` can try this edit, and prove it by running again
+  = help: for more, run `torchsan explain device/output-left-gpu`
 
 torchsan: 1 warning"""
     )

@@ -28,6 +28,10 @@ def start() -> None:
         from torchsan.rehearsal import audit
 
         audit.install(audit.over_socket(options.keeper, run, log))
+    if options.patched:
+        from torchsan.activation import patched_sources
+
+        patched_sources.install(options.patched)
     if options.holds_uploads:
         hold_uploads(lambda service, what: log.write(Kind.UPLOAD_HELD, service=service, what=what), run.held_uploads)
 

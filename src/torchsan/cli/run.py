@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     from torchsan.config.settings import for_run, script_in, settings_for
-    from torchsan.findings import Finding, Outcome, Problem, Verdict
+    from torchsan.findings import Finding
     from torchsan.findings.suppression import is_suppressed
     from torchsan.report.terminal import print_finding
     from torchsan.report.text import short_path
@@ -39,8 +39,7 @@ def execute(arguments: argparse.Namespace) -> int:
     try:
         gpus = spec.gpus
     except BrokenDriver as error:
-        problem = Problem(Outcome.UNSUPPORTED, str(error), "repair the driver, or choose virtual GPUs with --gpus N")
-        return deliver(Verdict(problems=[problem]), options)
+        return deliver(error.verdict(), options)
     if arguments.gpu_memory and not gpus.virtual:
         raise UsageError(f"--gpu-memory is for virtual GPUs, and this would run on {gpus}; add --gpus N")
     say(f"running on {gpus}" + (f", with the settings in {short_path(str(options.file))}" if options.file else ""))

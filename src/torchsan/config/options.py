@@ -1,7 +1,7 @@
 """The options that a watched process needs, which reach it in one environment variable."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self
 
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ class ProbeOptions(NamedTuple):
     """In a rehearsal, the socket on which changes to files are announced where the kernel does not do it."""
     disable: Sequence[str] = ()
     """The families whose checks, and whose observers, are off."""
+    patched: Mapping[str, str] | None = None
+    """Under `fix`: by the real path of a source file, the patched copy that runs in its place."""
 
     @property
     def run(self) -> "RunDirectory":
@@ -41,7 +43,7 @@ class ProbeOptions(NamedTuple):
     @property
     def is_rehearsal(self) -> bool:
         """Whether the script reaches its checkpoint code with weights that are worth nothing."""
-        return bool(self.virtual_gpus or self.steps or self.batches or self.recording)
+        return bool(self.virtual_gpus or self.steps or self.batches or self.recording) or self.patched is not None
 
     @property
     def holds_uploads(self) -> bool:

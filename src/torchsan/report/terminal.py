@@ -73,6 +73,8 @@ def _finding(finding: Finding) -> Iterator[Text]:
         yield from _indented(chart_lines(chart))
     yield styled(("help", "bold green"), f": {finding.fix}")
     yield from snippet.edits(finding.edits)
+    if finding.edits:
+        yield snippet.remark("help", "`torchsan fix` can try this edit, and prove it by running again")
     if finding.remedy:
         yield snippet.remark("help", "torchsan has a safe way to do this:")
         yield from _indented(finding.remedy.splitlines())

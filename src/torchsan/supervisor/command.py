@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import BinaryIO
 
 from torchsan.config.errors import UsageError
 from torchsan.config.settings import project_root
@@ -55,7 +56,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
         was_cut_short = True
         try:
             with adopting_orphans() as outsiders:
-                start = functools.partial(_start, command, environment)
+                start = functools.partial(_start, command, environment, spec.output)
                 process = guard.start(start) if guard else start()
                 log.write(
                     Kind.COMMAND_STARTED,
@@ -104,12 +105,12 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
         return Verdict([], problems, changes, command_status=process.returncode, interrupted_by=relay.interrupted_by)
 
 
-def _start(command: Sequence[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+def _start(command: Sequence[str], environment: dict[str, str], output: BinaryIO | None) -> subprocess.Popen[bytes]:
     # `venv/bin/torchsan run -- torchrun` should work without activating the environment.
     path = os.pathsep.join([environment.get("PATH", os.defpath), sysconfig.get_path("scripts")])
     program = shutil.which(command[0], path=path) or command[0]
     try:
-        return subprocess.Popen([program, *command[1:]], env=environment, close_fds=False)
+        return subprocess.Popen([program, *command[1:]], env=environment, stdout=output, stderr=output, close_fds=False)
     except OSError as error:
         raise UsageError(f"cannot run `{command[0]}`: {error.strerror}") from error
 

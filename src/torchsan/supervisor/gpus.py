@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from torchsan.findings import Outcome, Problem, Verdict
+
 DEFAULT_VIRTUAL_GPUS = 2
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 CUDA_ERROR_NO_DEVICE = 100
@@ -14,6 +16,10 @@ NVIDIA, DISPLAY_CONTROLLER = "0x10de", "0x03"
 
 class BrokenDriver(Exception):
     """The machine has a GPU that CUDA cannot use. Falling back to virtual ones would hide that."""
+
+    def verdict(self) -> Verdict:
+        fix = "repair the driver, or choose virtual GPUs with --gpus N"
+        return Verdict(problems=[Problem(Outcome.UNSUPPORTED, str(self), fix)])
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import BinaryIO
 
 from torchsan.config import ProbeOptions
 from torchsan.config.user_options import Options
@@ -23,6 +24,10 @@ class RunSpec:
     """An encoded `Order`, to record the run instead of checking it."""
     outputs: tuple[str, ...] = ()
     """Folders in which the processes write for torchsan. A rehearsal leaves them alone."""
+    patched: Mapping[str, str] | None = None
+    """By the real path of a source file, the copy to run in its place."""
+    output: BinaryIO | None = None
+    """Takes the command's stdout and stderr, which otherwise are ours."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "environment", MappingProxyType(dict(self.environment)))
@@ -38,6 +43,6 @@ class RunSpec:
         shared = {name: value for name, value in self.options._asdict().items() if name in ProbeOptions._fields}
         # Each run is a machine of its own, so one host can rehearse several nodes. The tasks of an `srun` share one.
         machine = self.environment.get("SLURMD_NODENAME") or os.urandom(8).hex()
-        return ProbeOptions(**shared)._replace(
+        return ProbeOptions(**shared, patched=self.patched)._replace(
             run_dir=run.path, node=run.node, virtual_gpus=self.gpus.virtual, machine=machine, recording=self.recording
         )

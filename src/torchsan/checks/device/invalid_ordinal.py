@@ -6,6 +6,7 @@ import re
 import torch
 
 from torchsan.checks.check import on
+from torchsan.checks.edits import loading_to_cpu
 from torchsan.checks.labels import finding
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import INVALID_ORDINAL
@@ -45,4 +46,5 @@ def _finding(scene: Scene, device: str, fix: str) -> Finding:
         else [f"CUDA_VISIBLE_DEVICES is {visible!r}, and the visible GPUs are numbered from 0"],
         fix=fix,
         subject=device,
+        edits=loading_to_cpu(scene.site),
     )

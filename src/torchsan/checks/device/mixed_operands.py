@@ -1,8 +1,8 @@
 """Operands on two devices, for no reason that a more specific rule knows."""
 
 from torchsan.checks.check import on
+from torchsan.checks.device.moves import moving, moving_at_use
 from torchsan.checks.device.strays import Stray, device_expression, origin_label, stray_in
-from torchsan.checks.edits import with_device
 from torchsan.checks.labels import labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import MIXED_OPERANDS
@@ -17,7 +17,8 @@ def mixed_operands(fault: MixedDevices) -> Finding:
     message = f"{stray.name} is on {where(stray.tensor)}, and meets a tensor on {home}"
     if _crosses_model(stray):
         fix = f"move it where the model goes on: `.to({str(stray.partner.device)!r})`"
-        return stray.explained(MIXED_OPERANDS, message, cause=None, fix=fix, trail=labels(origin_label(origin, "it")))
+        trail = labels(origin_label(origin, "it"))
+        return stray.explained(MIXED_OPERANDS, message, cause=None, fix=fix, trail=trail, edits=moving_at_use(stray))
     expression = device_expression(origin, fault.scene, stray.partner.device)
     fixes = {
         How.BATCH: f"move each tensor of the batch to {home}, as in `x = x.to({expression or 'device'})`",
@@ -29,7 +30,7 @@ def mixed_operands(fault: MixedDevices) -> Finding:
         message,
         cause=origin_label(origin),
         fix=fixes.get(origin.how) or f"move it to {home} with `.to({expression or 'device'})`",
-        edits=with_device(origin, expression),
+        edits=moving(stray),
         notes=["what is computed from a tensor stays on its device"] if origin.is_derived else [],
     )
 

@@ -1,7 +1,9 @@
 """An argument that the host reads itself is on a GPU."""
 
 from torchsan.checks.check import on
+from torchsan.checks.device.moves import operand_at
 from torchsan.checks.device.strays import origin_label
+from torchsan.checks.edits import suffixed
 from torchsan.checks.labels import finding, labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import MUST_BE_ON_CPU
@@ -16,6 +18,7 @@ def must_be_on_cpu(fault: NeedsCpu) -> Finding:
     in_replica = data_parallel.running_replica() is not None
     # Lengths that were computed on the GPU, or scattered there, came by no mistake. They need a `.cpu()`.
     is_misplaced = is_pinning or not (origin.is_derived or in_replica)
+    site, operand = fault.scene.site, None if is_pinning else operand_at(fault.scene, fault.tensor)
     return finding(
         MUST_BE_ON_CPU,
         fault.scene,
@@ -25,4 +28,5 @@ def must_be_on_cpu(fault: NeedsCpu) -> Finding:
         symptom="only cpu tensors can be pinned" if is_pinning else "the host reads this argument itself",
         notes=["DataParallel moves every tensor argument to the replica's GPU"] if in_replica else [],
         fix="keep the data on the cpu, or do without `pin_memory`" if is_pinning else "pass it with `.cpu()`",
+        edits=suffixed(site, operand, ".cpu()") if site and operand else [],
     )

@@ -1,13 +1,18 @@
 """What NCCL refuses: CPU tensors, and two ranks on one GPU."""
 
+import ast
+import os
+
 import torch
 
 from torchsan.checks.check import on
 from torchsan.checks.device.strays import device_expression, origin_label
-from torchsan.checks.edits import with_device
+from torchsan.checks.edits import before_statement, imported_as, with_device
 from torchsan.checks.labels import finding, name_of, where
-from torchsan.findings import Finding
+from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import CPU_TENSOR_IN_NCCL, RANKS_SHARE_GPU
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Stack
 from torchsan.probe.events.faults import CpuInNccl, SharedGpu
 from torchsan.probe.tensors.origins import origin_of
 
@@ -36,4 +41,17 @@ def shared_gpu(fault: SharedGpu) -> Finding:
         symptom="NCCL needs a GPU for each rank",
         fix="call `torch.cuda.set_device(local_rank)` in each rank, before anything goes to a GPU",
         subject="ranks",
+        edits=_choosing_own_gpu(origin_of(fault.tensor).stack),
     )
+
+
+def _choosing_own_gpu(placed: Stack) -> list[Edit]:
+    """Select the rank's GPU before the statement that first used one, outside any class."""
+    site = next((site for site in placed if source.enclosing(site, ast.ClassDef) is None), None)
+    statement = site and source.enclosing(site, ast.stmt)
+    if site is None or statement is None or (package := imported_as(torch, site)) is None:
+        return []
+    rank = f"{imported_as(torch.distributed, site)}.get_rank() % {package}.cuda.device_count()"
+    if "LOCAL_RANK" in os.environ and (name := imported_as(os, site)):
+        rank = f'int({name}.environ["LOCAL_RANK"])'
+    return before_statement(site, statement, f"{package}.cuda.set_device({rank})")

@@ -1,14 +1,17 @@
 """A trainable tensor was moved after it was created, so the script holds a copy that cannot be trained."""
 
+import ast
 import weakref
 
 import torch
 
 from torchsan.checks.check import on
+from torchsan.checks.edits import replace, suffixed, text_of
 from torchsan.checks.labels import label, where
 from torchsan.compat.internals import leaf_behind_copy
-from torchsan.findings import Finding, Label
+from torchsan.findings import Edit, Finding, Label
 from torchsan.findings.rules.device import NON_LEAF_PARAMETER
+from torchsan.probe.code import source
 from torchsan.probe.events.faults import ParametersRejected
 from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Exit, NonLeafGradientRead, TensorAssigned
@@ -76,4 +79,21 @@ def _finding(tensor: torch.Tensor, consequence: str, symptom: Label | None) -> F
         cause=label(origin_of(tensor).site, "a differentiable copy; on a cpu, this would do nothing"),
         symptom=symptom,
         fix="move the data first and make it trainable afterwards, as in `nn.Parameter(torch.zeros(n, device=device))`",
+        edits=_moved_first(tensor),
     )
+
+
+def _moved_first(tensor: torch.Tensor) -> list[Edit]:
+    """Put the move inside `Parameter(...)`, or before `requires_grad`."""
+    site = origin_of(tensor).site
+    match move := site and source.call_at(site):
+        case ast.Call(func=ast.Attribute(value=ast.Call() as made)) if site:
+            suffix = text_of(site, move).removeprefix(text_of(site, made))
+        case _:
+            return []
+    if not suffix.startswith("."):
+        return []
+    if isinstance(leaf_behind_copy(tensor), torch.nn.Parameter):
+        edits = suffixed(site, made.args[0], suffix) if made.args else []
+        return edits and [*edits, *replace(site, source.end_of(made), source.end_of(move), "")]
+    return suffixed(site, move, ".detach().requires_grad_()")

@@ -1,12 +1,17 @@
 """An optimizer's state was placed before its parameters moved."""
 
+import ast
+
 import torch
 
 from torchsan.checks.check import on
+from torchsan.checks.edits import after_statement
 from torchsan.checks.labels import finding, label, labels, where
 from torchsan.compat.internals import tree_leaves
-from torchsan.findings import Finding
+from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import OPTIMIZER_STATE
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Site
 from torchsan.probe.events.faults import MixedDevices
 from torchsan.probe.loop.optimizers import history_of
 from torchsan.probe.tensors.origins import origin_of
@@ -37,4 +42,14 @@ def _finding(
         trail=labels(label(origin_of(parameter).site, "moves the parameters, and not the state")),
         symptom="the step needs both on one device",
         fix="move the model first, or after moving it call `optimizer.load_state_dict(optimizer.state_dict())`",
+        edits=_reloaded(fault, optimizer, origin_of(parameter).site),
     )
+
+
+def _reloaded(fault: MixedDevices, optimizer: torch.optim.Optimizer, move: Site | None) -> list[Edit]:
+    """Load the state again after the move, which puts it beside the parameters."""
+    frame, statement = move and fault.scene.frame_running(move.code), move and source.enclosing(move, ast.stmt)
+    name = next((name for name, value in frame.f_locals.items() if value is optimizer), None) if frame else None
+    if move is None or statement is None or name is None:
+        return []
+    return after_statement(move, statement, f"{name}.load_state_dict({name}.state_dict())")

@@ -1,6 +1,7 @@
 """A rank loads tensors onto a GPU that it does not work on."""
 
 from torchsan.checks.check import on
+from torchsan.checks.edits import loading_to_cpu
 from torchsan.checks.labels import label
 from torchsan.compat.internals import RECEIVE_OBJECT
 from torchsan.findings import Finding
@@ -43,5 +44,6 @@ class OtherRanksGpu:
                     fix="move tensors to the cpu before putting them in the object"
                     if is_received
                     else 'load with `map_location="cpu"`, or with the rank\'s own device',
+                    edits=[] if is_received else loading_to_cpu(site),
                 )
         return None

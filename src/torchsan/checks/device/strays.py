@@ -110,13 +110,11 @@ def origin_label(origin: Origin, subject: str = "") -> Label | None:
 
 
 def device_expression(origin: Origin, scene: Scene, device: torch.device) -> str | None:
-    """Find how the code that made a tensor could name this GPU, if that code is still running."""
+    """Find how the code that made a tensor could name this GPU."""
     frame = scene.frame_running(origin.site.code) if origin.site else None
-    if frame is None:
-        return None
     # What a variable holds now, it may not have held when the factory ran.
     is_factory = origin.how is How.CREATED and origin.is_direct and not origin.names_device
-    names = origin.device_names if is_factory else device_names(frame, torch.cuda.current_device())
+    names = origin.device_names if is_factory or frame is None else device_names(frame, torch.cuda.current_device())
     # A variable would name one GPU for all replicas.
     usable = (name for name in names if name.is_tensor or not data_parallel.running_replica())
     return next((name.expression for name in usable if name.gpu == device.index), None)

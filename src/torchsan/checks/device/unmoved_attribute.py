@@ -1,11 +1,17 @@
 """What a module holds outside its parameters, buffers and submodules does not move with it."""
 
+import ast
+
+from torch import nn
+
 from torchsan.checks.check import on
+from torchsan.checks.device.moves import moving_at_use
 from torchsan.checks.device.strays import Holder, Stray, origin_label, stray_in
-from torchsan.checks.edits import as_buffer
+from torchsan.checks.edits import as_buffer, imported_as, replace, surrounded, text_of
 from torchsan.checks.labels import label, labels, where
-from torchsan.findings import Finding
+from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import UNMOVED_ATTRIBUTE, UNREGISTERED_MODULE
+from torchsan.probe.code import source
 from torchsan.probe.events.faults import MixedDevices
 from torchsan.probe.loop.modules import assignment_of
 from torchsan.probe.tensors.origins import NOTEWORTHY, Attribute, How, origin_of
@@ -25,15 +31,16 @@ def unmoved(fault: MixedDevices) -> Finding | None:
 
 
 def _tensor_attribute(stray: Stray, attribute: Attribute) -> Finding:
-    made = origin_label(stray.origin)
+    made, move = origin_label(stray.origin), moving_at_use(stray)
+    registration = [] if _was_set_after_move(stray) else as_buffer(attribute)
     return stray.explained(
         UNMOVED_ATTRIBUTE,
         f"`{attribute.owner.__name__}.{attribute.name}` is a plain attribute, and stays on {where(stray.tensor)}",
         cause=label(attribute.site, "neither a parameter nor a buffer", whole_statement=True),
         trail=labels(made if made and made.line != attribute.site.line else None),
         notes=[NOT_MOVED],
-        fix="register it as a buffer",
-        edits=[] if _was_set_after_move(stray) else as_buffer(attribute),
+        fix="register it as a buffer" if registration or not move else "move it to where it is used",
+        edits=registration or move,
     )
 
 
@@ -56,4 +63,21 @@ def _container(stray: Stray, holder: Holder) -> Finding:
         if holder.holds_layers
         else "register each tensor as a buffer, or create them on the input's device",
         subject=name,
+        edits=_as_module_container(holder, registry),
     )
+
+
+def _as_module_container(holder: Holder, registry: str) -> list[Edit]:
+    """Turn a list or dict of layers, or one of parameters, into torch's own."""
+    site, container = assignment_of(holder.module, holder.name), vars(holder.module)[holder.name]
+    statement = source.enclosing(site, ast.stmt) if site else None
+    if site is None or not isinstance(statement, ast.Assign | ast.AnnAssign) or statement.value is None:
+        return []
+    items = container.values() if isinstance(container, dict) else container if type(container) in (list, tuple) else ()
+    kinds = [kind for kind in (nn.Module, nn.Parameter) if items and all(isinstance(item, kind) for item in items)]
+    if not kinds or (package := imported_as(nn, site)) is None:
+        return []
+    start, value = f"{package}.{kinds[0].__name__}{registry}(", statement.value
+    if text_of(site, value) in ("[]", "{}"):
+        return replace(site, source.start_of(value), source.end_of(value), f"{start})")
+    return surrounded(site, value, start, ")")

@@ -3,10 +3,13 @@
 from torch import nn
 
 from torchsan.checks.check import on
+from torchsan.checks.device.moves import move_to
 from torchsan.checks.device.strays import origin_label, stray_in
+from torchsan.checks.edits import suffixed
 from torchsan.checks.labels import label, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import UNMOVED_MODULE
+from torchsan.probe.code import source
 from torchsan.probe.code.frames import Site
 from torchsan.probe.events.faults import MixedDevices
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of
@@ -23,9 +26,12 @@ def unmoved_module(fault: MixedDevices) -> Finding | None:
     module = next((owner for owner in reversed(owners) if all(o.place < 0 for o in _origins(owner))), owners[0])
     name = fault.scene.path_of(module)
     if origin.how is How.MOVED:
-        cause, fix = origin_label(origin), "move it back afterwards, or work on a copy"
+        cause, fix, edits = origin_label(origin), "move it back afterwards, or work on a copy", []
     else:
-        cause = label(construction_of(module, origin), "starts on the cpu, and is not moved afterwards")
+        site = construction_of(module, origin)
+        call = site and source.call_at(site)
+        edits = suffixed(site, call, move_to(stray.partner.device, fault.scene, site)) if site and call else []
+        cause = label(site, "starts on the cpu, and is not moved afterwards")
         fix = f"call `.to({str(stray.partner.device)!r})` on it once it is complete, and before the optimizer is built"
     return stray.explained(
         UNMOVED_MODULE,
@@ -33,6 +39,7 @@ def unmoved_module(fault: MixedDevices) -> Finding | None:
         cause=cause,
         fix=fix,
         subject=name,
+        edits=edits,
     )
 
 

@@ -1,14 +1,19 @@
 """Every epoch has the same shuffle."""
 
+import ast
 import weakref
 from typing import Any
 
 from torch.utils.data import DataLoader, RandomSampler
 
 from torchsan.checks.check import on
+from torchsan.checks.edits import before_statement
 from torchsan.checks.labels import label, labels
-from torchsan.findings import Finding
+from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.replica import SAME_SHUFFLE
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Stack
+from torchsan.probe.code.scene import Scene
 from torchsan.probe.distributed import rank
 from torchsan.probe.loop.loaders import TrainingPass, creation_of
 
@@ -39,7 +44,25 @@ class SameShuffle:
             fix="call `sampler.set_epoch(epoch)` before each pass"
             if hasattr(sampler, "set_epoch")
             else "seed the generator once, not before each pass",
+            edits=_setting_epoch(this_pass.stack, loader, sampler) if hasattr(sampler, "set_epoch") else [],
         )
+
+
+def _setting_epoch(stack: Stack, loader: "DataLoader[Any]", sampler: Any) -> list[Edit]:
+    """Call `set_epoch` before the pass, in the innermost loop around it that counts."""
+    scene = Scene.here()
+    for site in stack:
+        frame, statement = scene.frame_running(site.code), source.enclosing(site, ast.stmt)
+        if frame is None or statement is None:
+            continue
+        counters = (n.target for n in source.nodes_around(site) if isinstance(n, ast.For) and n is not statement)
+        epoch = next((ast.unparse(each) for each in counters if type(source.value_of(each, frame)) is int), None)
+        values = dict(source.values_in(statement, frame)) | frame.f_locals
+        names = [name for name, value in values.items() if value is sampler]
+        names += [f"{name}.sampler" for name, value in values.items() if value is loader and loader.sampler is sampler]
+        if epoch and names:
+            return before_statement(site, statement, f"{names[0]}.set_epoch({epoch})")
+    return []
 
 
 def _shuffler(loader: "DataLoader[Any]") -> Any:

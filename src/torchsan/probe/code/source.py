@@ -52,7 +52,7 @@ def span_of(site: Site, *, whole_statement: bool = False) -> tuple[str, int, str
 
 
 @functools.cache
-def _tree(file: str) -> ast.Module:
+def tree_of(file: str) -> ast.Module:
     try:
         with _parsing, warnings.catch_warnings(action="ignore"):
             return ast.parse("".join(linecache.getlines(file)))
@@ -65,7 +65,7 @@ def _nodes_around(file: str, position: tuple[int | None, ...]) -> tuple[ast.AST,
     line, end_line, column, end_column = position
     if line is None or end_line is None or column is None or end_column is None:
         return ()
-    return tuple(_search(_tree(file), (line, column), (end_line, end_column)))
+    return tuple(_search(tree_of(file), (line, column), (end_line, end_column)))
 
 
 def _search(parent: ast.AST, start: Position, end: Position) -> list[ast.AST]:
