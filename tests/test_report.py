@@ -61,7 +61,7 @@ help: keep it
   9 +     z = x.new_zeros(n)
     |
     = help: `torchsan fix` can try this edit, and prove it by running again
-  = help: for more, run `torchsan explain device/output-left-gpu`
+    = help: for more, run `torchsan explain device/output-left-gpu`
 
 torchsan: 1 warning"""
     )

@@ -8,6 +8,7 @@ import torch
 
 from torchsan.checks.device.strays import Stray, device_expression
 from torchsan.checks.edits import before_statement, suffixed, with_device
+from torchsan.checks.labels import shape_of
 from torchsan.findings import Edit
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Site
@@ -37,8 +38,10 @@ def moving_at_use(stray: Stray) -> list[Edit]:
 
 
 def operand_at(scene: Scene, tensor: torch.Tensor) -> ast.expr | None:
-    """Find the name by which the failing line reads the tensor. None if a copy could not take its place."""
-    return next((node for node, value in _operands_at(scene) if value is tensor), None)
+    """Find the name by which the failing line reads the tensor, or one that a library has made it from."""
+    held = [(node, value) for node, value in _operands_at(scene) if isinstance(value, torch.Tensor)]
+    alike = [node for node, value in held if _description(value) == _description(tensor)]
+    return next((node for node, value in held if value is tensor), alike[0] if len(alike) == 1 else None)
 
 
 def _operands_at(scene: Scene) -> Iterator[tuple[ast.expr, object]]:
@@ -79,6 +82,10 @@ def _is_set_before(name: str, site: Site) -> bool:
     scope = source.enclosing(site, ast.FunctionDef) or source.tree_of(site.file)
     stores = [n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, ast.Store)]
     return all(store.lineno < site.line for store in stores)
+
+
+def _description(tensor: torch.Tensor) -> tuple[object, ...]:
+    return shape_of(tensor), tensor.dtype, tensor.device
 
 
 def _has_source(value: object, origin: Origin) -> bool:
