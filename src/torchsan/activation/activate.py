@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from torchsan import virtual
-from torchsan.activation import check_runner, children, coverage, finding_log
+from torchsan.activation import check_runner, children, coverage, forks
 from torchsan.activation.failing_exit import FailingExit
 from torchsan.activation.fatal_error import explain_uncaught
+from torchsan.activation.finding_log import FindingLog
 from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.step_log import StepLog
@@ -17,14 +18,14 @@ from torchsan.numeric.events import NonFinite
 from torchsan.probe import bus, distributed
 from torchsan.probe.code import frames, warning_sites
 from torchsan.probe.core import Probe
-from torchsan.probe.cuda import real_cuda
 from torchsan.probe.dataparallel import data_parallel
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned
 from torchsan.probe.distributed import checkpoints
 from torchsan.probe.events.faults import Fault
 from torchsan.probe.events.loop import LossCalled
 from torchsan.probe.events.program import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
-from torchsan.probe.loop import backward, function_mode, loaders, module_calls, modules, optimizers
+from torchsan.probe.guard import contained
+from torchsan.probe.loop import backward, function_mode, loaders, module_calls, modules, optimizers, progress
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors import origins
 from torchsan.runlog import EventWriter
@@ -59,9 +60,9 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
     for base in frames, origins, warning_sites:
         base.install(patches)
     children.install(patches, uncaught)
-    finding_log.install()
+    bus.attach(FindingLog)
     bus.attach(Readings)
-    probe.after_fork.append(lambda: probe.episode.state[Readings].discard())
+    probe.after_fork.append(forks.begin_own_episode)
     if checks:
         check_runner.install(patches, checks)
         coverage.install()
@@ -71,16 +72,14 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
     if options.virtual_gpus:
         computing = recording.SHARED_DRAWS if options.recording else None
         virtual.install(patches, Machine(options.machine, options.virtual_gpus), options.gpu_memory, computing)
-    elif checks:
-        real_cuda.install(patches)
     if options.recording:
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches)
-    for observer in *SHARED_OBSERVERS, *observers_of_families(), FUNCTION_MODE:
+    for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), FUNCTION_MODE:
         if bus.is_wanted(*observer.kinds):
             observer.install(patches)
-    for part_of_loop in loaders, module_calls, backward, optimizers:
+    for part_of_loop in progress, loaders, module_calls, backward, optimizers:
         part_of_loop.install(patches)
     if options.batches is not None:
         ShortEpochs(options.batches).install(patches)
@@ -93,6 +92,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         explain_uncaught(error)
         bus.publish(Crash())
 
+    @contained
     def on_exit() -> None:
         uncaught.hear(failing_exit.error)
         bus.publish(Exit())

@@ -10,14 +10,20 @@ from torchsan.activation.finding_log import FindingLog
 from torchsan.checks.check import Check
 from torchsan.checks.labels import label
 from torchsan.findings import Finding
-from torchsan.probe import bus, core
+from torchsan.probe import bus, core, guard
 from torchsan.probe.code.handlers import would_be_handled
 from torchsan.probe.events.faults import Failure, Fault
 from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.origins import origin_of
+from torchsan.probe.values import tensors_among
 
 
 class _FailedChecks(set[Check]):
     """The checks that have raised, and are off for the rest of the episode."""
+
+
+class _Forgiven(set[object]):
+    """The refusals that `--keep-going` has gone past. To explain one again could take a walk through the model."""
 
 
 def install(patches: Patches, checks: Sequence[Check]) -> None:
@@ -40,17 +46,29 @@ def _on_fault(checks: Sequence[Check], fault: Fault) -> None:
     # A refusal passes through `backward` or DataParallel on its way out.
     if (is_failure and any(known in str(fault.error) for known in log.refusals)) or fault.scene.is_at_debugger_prompt:
         return
+    goes_on = core.current.options.keep_going and fault.can_go_on
+    forgiven, signature = core.of_episode(_Forgiven), _signature(fault) if goes_on and not is_failure else None
+    if signature in forgiven and not would_be_handled(fault.error, fault.scene):
+        fault.is_forgiven = True
+        return
     offers = (_run(check, fault) for check in checks if isinstance(fault, check.kinds))
     finding = next(filter(None, offers), None) or (_warning_at(fault, log) if is_failure else None)
     if finding is None:
         return
     finding = replace(finding, raises=True)
-    if core.current.options.keep_going and fault.can_go_on and not would_be_handled(fault.error, fault.scene):
+    if goes_on and not would_be_handled(fault.error, fault.scene):
         fault.is_forgiven = True
+        forgiven.update(filter(None, [signature]))
     else:
         log.add_raised(finding, fault)
     if fault.is_forgiven or fault.is_beyond_recovery:
         log.add(finding)
+
+
+def _signature(fault: Fault) -> object:
+    """Return what two refusals share if they are one fault: the error, its lines, and the lines behind its tensors."""
+    origins = map(origin_of, tensors_among(vars(fault).values()))
+    return type(fault), str(fault.error), fault.scene.stack, *((each.stack, each.attribute) for each in origins)
 
 
 def _warning_at(fault: Fault, log: FindingLog) -> Finding | None:
@@ -70,6 +88,7 @@ def _run(check: Check, event: object) -> Finding | None:
         with bus.muted():
             return check.function(state[check.owner], event) if check.owner else check.function(event)
     except Exception as error:
+        guard.raise_if_scripts(error)
         failed.add(check)
         core.of_episode(FindingLog).add_internal_error(f"the check `{check.function.__qualname__}`, now off,", error)
         return None

@@ -1,6 +1,5 @@
 """Report the error that ends a `multiprocessing` child, which catches it before `sys.excepthook` can see it."""
 
-import functools
 import importlib
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -9,6 +8,7 @@ from typing import Any
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.probe import bus
 from torchsan.probe.events.program import Exit
+from torchsan.probe.guard import guarded
 from torchsan.probe.patches import Patches
 
 
@@ -27,7 +27,7 @@ def install(patches: Patches, uncaught: UncaughtErrors) -> None:
             bus.publish(Exit())  # A forked process skips `atexit`.
 
     def spawned(original: Callable[..., Any], function: Callable[..., Any], /, *args: Any) -> None:
-        original(functools.partial(report_errors_of, function), *args)
+        original(guarded(report_errors_of, function), *args)
 
     patches.wrap(BaseProcess, "run", run)
     patches.wrap(importlib.import_module("torch.multiprocessing.spawn"), "_wrap", spawned)

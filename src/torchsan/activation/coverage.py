@@ -55,7 +55,7 @@ class Fallback:
 
 def install() -> None:
     for family, covered in coverage_by_family().items():
-        for kind in covered.kinds:
+        for kind in () if family in core.current.options.disable else covered.kinds:
             bus.subscribe(
                 kind, functools.partial(_cover, family, covered), When.SAMPLED if kind is Step else When.ALWAYS
             )

@@ -14,8 +14,9 @@ from torchsan.activation.uncaught import describe
 from torchsan.checks.labels import label
 from torchsan.findings import Finding, Outcome, Problem
 from torchsan.probe import bus, core
-from torchsan.probe.events.faults import Failure, Fault
+from torchsan.probe.events.faults import Failure, Fault, is_gpu_lost
 from torchsan.probe.events.program import Exit, Unsupported
+from torchsan.probe.loop.readings import Readings
 from torchsan.runlog import Kind
 from torchsan.runlog.marks import outline
 from torchsan.runlog.secrets import without_secrets
@@ -34,11 +35,9 @@ class FindingLog:
         self.raises_logged = 0
         self._log = core.current.log
         self._problems: set[Problem] = set()
+        self._failed_at: set[object] = set()
         self._times_raised: Counter[object] = Counter()
         self.unlogged_raise: dict[str, Any] | None = None
-        self.renew_lock()
-
-    def renew_lock(self) -> None:
         self._lock = threading.RLock()
 
     def explanations_of(self, error: BaseException) -> list[Finding]:
@@ -76,7 +75,13 @@ class FindingLog:
                 self._say_if_unlogged(finding)
 
     def add_internal_error(self, where: str, error: BaseException) -> None:
+        if is_gpu_lost(error):  # The script's own kernel has failed, and its next call will say so.
+            core.of_episode(Readings).stop()
+            return
         frame = traceback.extract_tb(error.__traceback__)[-1]
+        if (place := (where, frame.filename, frame.lineno)) in self._failed_at:  # A wrapper may fail in each step.
+            return
+        self._failed_at.add(place)
         message = f"{where} failed: {describe(error)} ({os.path.basename(frame.filename)}:{frame.lineno})"
         fix = (
             "make room on the disk" if isinstance(error, OSError) else "please report this, with the script if you can"
@@ -115,8 +120,3 @@ def _with_step_and_rank(finding: Finding) -> Finding:
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else os.environ.get("RANK", "")
     step = core.steps_done() if finding.step is None else finding.step
     return replace(finding, step=step, ranks=[int(rank)] if str(rank).isdecimal() else [])
-
-
-def install() -> None:
-    bus.attach(FindingLog)
-    core.current.after_fork.append(lambda: core.of_episode(FindingLog).renew_lock())

@@ -63,7 +63,7 @@ def _show_crashes() -> None:
     """Turn on `faulthandler`, so that a segfault prints a traceback."""
     import faulthandler
 
-    if not faulthandler.is_enabled():
+    if sys.__stderr__ is not None and not faulthandler.is_enabled():
         faulthandler.enable(2, all_threads=False)
 
 

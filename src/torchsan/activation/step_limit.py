@@ -7,7 +7,7 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import Step
+from torchsan.probe.events.loop import OtherThreadStepped, Step
 from torchsan.probe.events.program import Crash
 from torchsan.probe.patches import Patches
 from torchsan.runlog import Kind
@@ -17,17 +17,26 @@ from torchsan.stored.files import raise_flag
 class StepLimit:
     def __init__(self, limit: int) -> None:
         self._limit, self._flag, self._log = limit, core.current.options.run.step_limit_flag, core.current.log
+        self._in_other_threads = 0
 
     def install(self, patches: Patches) -> None:
         bus.subscribe(Step, self._on_step)
+        bus.subscribe(OtherThreadStepped, self._on_other_thread)
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
 
     def _on_step(self, step: Step) -> None:
-        if step.count == self._limit:
-            self._log.write(Kind.STEP, count=step.count)
+        self._stop_if_reached(step.count + self._in_other_threads)
+
+    def _on_other_thread(self, _: OtherThreadStepped) -> None:
+        self._in_other_threads += 1
+        self._stop_if_reached(core.steps_done() + self._in_other_threads)
+
+    def _stop_if_reached(self, count: int) -> None:
+        if count == self._limit:
+            self._log.write(Kind.STEP, count=count)
             self._log.write(Kind.STEP_LIMIT)
             raise_flag(self._flag)
-        if step.count >= self._limit:
+        if count >= self._limit:
             bus.publish(Crash())
             raise SystemExit(0)  # Runs the script's `finally` blocks, and passes its `except Exception`.
 

@@ -1,11 +1,10 @@
 """Write the count of optimizer steps to the log: ever less often, so that a month's log holds about a thousand."""
 
-import os
 import time
 
 from torchsan.activation.finding_log import FindingLog
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import OptimizerCreated, Step
+from torchsan.probe.events.loop import OptimizerCreated, OtherThreadStepped, Step
 from torchsan.probe.events.program import Exit
 from torchsan.runlog import Kind
 
@@ -17,8 +16,7 @@ class StepLog:
         self._log, self._findings = core.current.log, core.of_episode(FindingLog)
         self._began, self._next_time = time.monotonic(), 0.0
         self._raises_logged = 0
-        self._stepped_in: int | None = None
-        self._has_optimizer = False
+        self._has_stepped = self._has_optimizer = self._has_other_thread = False
 
     @bus.on(OptimizerCreated)
     def on_optimizer(self, _: OptimizerCreated) -> None:
@@ -29,14 +27,20 @@ class StepLog:
     @bus.on(Step)
     def on_step(self, step: Step) -> None:
         self._findings.unlogged_raise = None
-        self._stepped_in, now = os.getpid(), time.monotonic()
+        self._has_stepped, now = True, time.monotonic()
         has_survived_error = self._raises_logged != self._findings.raises_logged
         if now >= self._next_time or step.count <= STEPS_ALL_LOGGED or has_survived_error:
             self._next_time = now + max(LEAST_SECONDS, (now - self._began) * SHARE_OF_RUN)
             self._raises_logged = self._findings.raises_logged
             self._log.write(Kind.STEP, count=step.count)
 
+    @bus.on(OtherThreadStepped)
+    def on_other_thread(self, _: OtherThreadStepped) -> None:
+        if not self._has_other_thread:
+            self._has_other_thread = True
+            self._log.write(Kind.OTHER_THREAD)
+
     @bus.on(Exit)
     def on_exit(self, _: Exit) -> None:
-        if self._stepped_in == os.getpid():  # Each epoch's DataLoader workers inherit the count.
+        if self._has_stepped:  # Each epoch's DataLoader workers inherit the count.
             self._log.write(Kind.STEP, count=core.steps_done(), at_exit=True)

@@ -7,7 +7,7 @@ import functools
 import graphlib
 import importlib
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from torchsan.checks.check import Check, Covered, Observer, checks_of
@@ -35,9 +35,10 @@ def coverage_by_family() -> dict[str, Covered]:
     return {family.__name__.rpartition(".")[2]: family.COVERED for family in _families() if hasattr(family, "COVERED")}
 
 
-def observers_of_families() -> list[Observer]:
-    """Return the `OBSERVERS` of all families: the machinery that only one family needs."""
-    return [observer for family in _families() for observer in getattr(family, "OBSERVERS", ())]
+def observers_of_families(disabled: Sequence[str] = ()) -> list[Observer]:
+    """Return the `OBSERVERS` of the enabled families: the machinery that only one family needs."""
+    enabled = (family for family in _families() if family.__name__.rpartition(".")[2] not in disabled)
+    return [observer for family in enabled for observer in getattr(family, "OBSERVERS", ())]
 
 
 def _families() -> Iterator[ModuleType]:

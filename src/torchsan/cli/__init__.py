@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from torchsan.cli import compare, demo, diff, doctor, explain, fix, record, replay, report, restore, run
-from torchsan.cli.usage import say_error
+from torchsan.cli.usage import forgive_stderr, say_error
 from torchsan.config.errors import UsageError
 from torchsan.stored.files import Unreadable
 
@@ -28,10 +28,12 @@ def parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    forgive_stderr()
     parsed = parser().parse_args(arguments)
     try:
         status: int = parsed.execute(parsed)
-        sys.stdout.flush()
+        if sys.stdout is not None:
+            sys.stdout.flush()
     except (UsageError, Unreadable) as error:
         say_error(error)
         return 2

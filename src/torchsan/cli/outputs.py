@@ -1,7 +1,6 @@
 """The options and the ending that all commands with a verdict share."""
 
 import argparse
-import contextlib
 import importlib
 import os
 import shlex
@@ -53,8 +52,7 @@ def deliver(verdict: "Verdict", options: Options) -> int:
         except OSError as error:
             redo = f"; `torchsan report --{name} FILE {verdict.run_dir}` writes it again" if verdict.run_dir else ""
             failures.append(f"cannot write {path}: {error.strerror}{redo}")
-    with contextlib.suppress(OSError):  # The status still counts where stderr goes to a full disk.
-        print_verdict(verdict)
+    print_verdict(verdict)
     if failures:
         raise UsageError("\n".join(failures))
     return verdict.exit_status(None if options.fail_on == "never" else Severity(options.fail_on))

@@ -1,17 +1,34 @@
 """torchsan's own lines on stderr: progress, and wrong usage."""
 
-import contextlib
 import difflib
+import io
 import sys
 from collections.abc import Iterable
+from typing import Any
 
 from torchsan.config.errors import UsageError
 from torchsan.report.printable import printable
 
 
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
+def forgive_stderr() -> None:
+    """Drop what stderr does not take, if it is closed or full or its reader has left. The status must not change."""
+    if sys.stderr is None:  # `print` would fall back on stdout, which is the script's.
+        sys.stderr = io.StringIO()
+    elif sys.stderr is sys.__stderr__:
+        file = io.BufferedWriter(_Forgiving(sys.stderr.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(file, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
+
+
 def say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        print(printable(f"torchsan: {text}"), file=sys.stderr, flush=True)
+    print(printable(f"torchsan: {text}"), file=sys.stderr, flush=True)
 
 
 def say_error(error: Exception | str) -> None:

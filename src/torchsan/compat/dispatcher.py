@@ -106,6 +106,19 @@ class Operator:
         with C.DisableTorchFunction():
             return self._op._op(*args, **kwargs)
 
+    def with_numbers_as_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """Restore the tensors that have reached Python as numbers, as a trace's constants do. None if none has."""
+        if C._should_allow_numbers_as_tensors(self.packet):
+            return None
+        dtypes = {bool: torch.bool, int: torch.int64, float: torch.float64}
+        restored = tuple(
+            torch.scalar_tensor(value, dtype=dtypes[type(value)], device="cpu")
+            if type(value) in dtypes and str(argument.type) == "Tensor"
+            else value
+            for argument, value in zip(self.arguments, args, strict=False)
+        )
+        return restored if any(new is not old for new, old in zip(restored, args, strict=True)) else None
+
     def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[tuple[Any, Any]]:
         """Each argument's schema, with its value."""
         yield from zip(self.arguments, args, strict=False)

@@ -84,11 +84,12 @@ def running_node_number() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
-def hide_from_compiler(function: Callable[..., Any]) -> None:
-    """Keep `torch.compile` from tracing this function and what it calls."""
+def hide_from_compiler(function: Callable[..., Any], *, with_callees: bool = True) -> None:
+    """Keep `torch.compile` from tracing this function, and by default what it calls."""
     frames = C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    callees = skip if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
 
 
 def product_precision(*, on_gpu: bool, is_matmul: bool) -> str:

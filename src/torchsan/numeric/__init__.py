@@ -18,7 +18,6 @@ from torchsan.probe.patches import Patches
 
 def install(patches: Patches) -> None:
     bus.attach(NumericListener)
-    core.current.after_fork.append(lambda: core.of_episode(NumericListener).after_fork())
     for part in module_calls, batches, inputs:
         part.install(patches)
     patches.wrap(pickling_helpers, "_rebuild_tensor", _unpickle)

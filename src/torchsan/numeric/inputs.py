@@ -12,6 +12,7 @@ from torchsan.compat.internals import no_torch_function
 from torchsan.numeric.measure import Extent
 from torchsan.probe import core
 from torchsan.probe.code.frames import Owner, Site, owner_of, site_of
+from torchsan.probe.guard import contained
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
@@ -35,6 +36,7 @@ class Entry(NamedTuple):
 
 
 class _Errors:
+    outlives_fork = True  # A DataLoader's worker serves the data that its parent prepared.
     recent: NumpyErrors = ()
     """The errors since the last batch or step."""
     in_setup: NumpyErrors | None = None
@@ -45,10 +47,15 @@ class _NumpyLog:
 
     def write(self, line: str) -> None:
         message = line.removeprefix("Warning: ").strip()
-        if "cast" not in message and (site := _users_site()):
-            errors, error = core.of_episode(_Errors), NumpyError(site, message)
-            errors.recent = (*(other for other in errors.recent[-MOST_ERRORS:] if other != error), error)
+        _note_error(message)
         warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+@contained
+def _note_error(message: str) -> None:
+    if "cast" not in message and (site := _users_site()):
+        errors, error = core.of_episode(_Errors), NumpyError(site, message)
+        errors.recent = (*(other for other in errors.recent[-MOST_ERRORS:] if other != error), error)
 
 
 def clear_recent_errors() -> None:

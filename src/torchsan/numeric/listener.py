@@ -4,14 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from torchsan.compat.internals import loss_scale_of, no_torch_function
-from torchsan.compat.modes import dispatch_mode_count
 from torchsan.numeric import weight_edits
 from torchsan.numeric.events import Harm
 from torchsan.numeric.seen_by_script import ScriptObserver
 from torchsan.numeric.tape.module_calls import ModuleCalls
 from torchsan.numeric.tape.recorder import TapeRecorder, stop_taping
 from torchsan.numeric.watch import Watch
-from torchsan.probe import bus, core
+from torchsan.probe import bus, core, guard
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
 from torchsan.probe.events.loop import (
@@ -23,10 +22,12 @@ from torchsan.probe.events.loop import (
     OptimizerCreated,
     ScalerStepped,
     Step,
+    StepCalled,
     ZeroGrad,
 )
 from torchsan.probe.events.program import Collective, Exit, Uncaught
 from torchsan.probe.loop.function_mode import MainMode, unwatched
+from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
 
@@ -37,16 +38,12 @@ class NumericListener:
         self._script = ScriptObserver(watch)
         self._recorder = core.of_episode(MainMode).mode.tape = TapeRecorder(watch.tapes, self._script)
         core.current.surround_module = ModuleCalls(self._recorder, watch.models, watch.scales.layers.note).surround
-        self._has_failed = False
+        self._readings, self._has_failed = core.of_episode(Readings), False
 
     def forget(self) -> None:
         self._watch.forget()
         self._script.after_backward()
         weight_edits.forget()
-
-    def after_fork(self) -> None:
-        self._watch.after_fork()
-        self._script.after_backward()
 
     @bus.on(BackwardEnded)
     def after_backward(self, ended: BackwardEnded) -> None:
@@ -70,6 +67,10 @@ class NumericListener:
     @bus.on(ZeroGrad, ScalerStepped)
     def end_accumulation(self, _: object) -> None:
         self._safely(self._watch.end_accumulation)
+
+    @bus.on(StepCalled)
+    def before_step(self, event: StepCalled) -> None:
+        self._safely(self._watch.before_step, event.optimizer)
 
     @bus.on(BeforeUpdate)
     def before_update(self, event: BeforeUpdate) -> None:
@@ -101,7 +102,7 @@ class NumericListener:
 
     @bus.on(Uncaught)
     def on_uncaught(self, uncaught: Uncaught) -> None:
-        if not self._has_failed:
+        if not self._has_failed and self._readings.can_read():
             self._safely(self._watch.judge_unread)
             unwatched(self._script.on_crash, uncaught.error)
 
@@ -111,12 +112,13 @@ class NumericListener:
             self._safely(action)
 
     def _safely(self, action: Callable[..., None], *args: Any) -> None:
-        """Run the action, unless a dispatch mode of the script's would see our operators. A failure ends the watch."""
-        if self._has_failed or self._watch.found is not None or dispatch_mode_count():
+        """Run the action, if the device may be used now. A failure ends the watch."""
+        if self._has_failed or self._watch.found is not None or not self._readings.can_read():
             return
         try:
             with no_torch_function():
                 action(*args)
         except Exception as error:
+            guard.raise_if_scripts(error)
             self._has_failed = True
             self._recorder.fail(error)

@@ -12,8 +12,9 @@ from torchsan.compat.internals import TensorBase, contents_of, foreach_norm, no_
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
 
-WIDENED = {torch.float16: torch.float32, torch.bfloat16: torch.float32}
-MEASURED = {*WIDENED, torch.float32, torch.float64, torch.complex64, torch.complex128}
+WIDENED = {torch.float16: torch.float32}
+"""The dtypes in which a norm would overflow. CUDA widens as it reads, but the CPU makes a copy."""
+MEASURED = {*WIDENED, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 _dtype_of = TensorBase.dtype.__get__

@@ -44,8 +44,9 @@ class Models:
     def changing_buffers(self) -> list[Tensor]:
         buffers: list[Tensor] = []
         for slot, reference in list(self._slots.items()):
-            module = reference()
-            if module is None or (buffer := own_buffers(module).get(slot[1])) is None:
+            module, name = reference(), slot[1]
+            buffers_of_module = {} if module is None else own_buffers(module)  # TorchScript's has no `get`.
+            if name not in buffers_of_module or (buffer := buffers_of_module[name]) is None:
                 del self._slots[slot]
             elif buffer.numel() <= ALWAYS_READ or self._has_changed(slot, buffer):
                 buffers.append(buffer)

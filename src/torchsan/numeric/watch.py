@@ -36,7 +36,8 @@ from torchsan.probe.loop.readings import Readings
 HOPELESS_SCALE = 2.0**-10
 """A GradScaler that is down to this scale has halved it 26 times, and will find none that works."""
 HOPELESS_SKIPS = 200
-MOST_UNREAD = 64
+BYTES_PER_CALL = 512
+"""About what a tape needs for one call."""
 SKIPS_AT_EXIT = 3
 _gradient_of = TensorBase.grad.__get__
 
@@ -78,7 +79,8 @@ class Watch:
         self.loss_scale: Tensor | None = None
         self.backward_count = 0
         self._backward_count_at_update = self._skips = 0
-        self._backward_count_at_fork: int | None = None
+        self._finite_after: int | None = None
+        """The backward pass whose gradients, as the script has edited them, were last read as finite."""
         self._were_gradients_cleared = False
         self._about_to_spoil: NonFinite | None = None
         self._readings = core.of_episode(Readings)
@@ -119,14 +121,15 @@ class Watch:
         if unread.is_sampled:
             self.scales.hand_in_layers(site, step)
         self._readings.hand_in(norms.vectors, functools.partial(self._judge, unread))
-        self._unread, self._unread_bytes = self._unread + 1, self._unread_bytes + tape.kept_bytes
+        self._unread += 1
+        self._unread_bytes += tape.kept_bytes + BYTES_PER_CALL * (len(tape.calls) + len(trained))
         self.backward_count += 1
         self.loss_scale = None
+        is_whole = self.tapes.will_stay_whole()
         self.tapes.cut()
         inputs.clear_recent_errors()
         # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
-        can_wait = seeds is None and tape.is_whole and self._unread_bytes < MOST_KEPT_BYTES
-        if not (can_wait and self._unread < MOST_UNREAD and trainers):
+        if not (seeds is None and is_whole and self._unread_bytes < MOST_KEPT_BYTES and trainers):
             self.judge_unread()
 
     def judge_unread(self) -> None:
@@ -164,11 +167,6 @@ class Watch:
             if unread.is_sampled and self.suspicion is None:
                 self.look_at_weights(unread.site)
 
-    def after_fork(self) -> None:
-        """Leave the parent's passes to the parent. A child, such as a DataLoader's worker, cannot read its GPU."""
-        self._unread = self._unread_bytes = 0
-        self._backward_count_at_fork = self.backward_count
-
     def forget(self) -> None:
         """Drop every reference to the script's tensors."""
         self.judge_unread()
@@ -189,13 +187,24 @@ class Watch:
         self.judge_unread()
         self._were_gradients_cleared = True
 
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Have gradients that the script may have edited since `backward` measured again, in the step's one reading."""
+
+        def note(backward_count: int, norms: list[float]) -> None:
+            self._finite_after = backward_count if math.isfinite(sum(norms)) else None
+
+        if self.tapes.current.may_change_gradients and not hasattr(optimizer, "found_inf"):
+            norms = measure.start_norms(_gradients_of(optimizer))
+            self._readings.hand_in(norms.vectors, functools.partial(note, self.backward_count))
+
     def before_update(self, optimizer: Optimizer) -> None:
         """Trace a bad gradient now, the last moment at which the weights are still those of the tape."""
         suspicion, found_inf = self.suspicion, getattr(optimizer, "found_inf", None)
         if suspicion is not None and found_inf is not None and found_inf.item():
             return  # A fused optimizer skips the step itself.
-        if suspicion is not None or (self.tapes.current.may_change_gradients and found_inf is None):
-            gradients = [weight.grad for weight in parameters_of(optimizer) if weight.grad is not None]
+        is_edited = self.tapes.current.may_change_gradients and found_inf is None
+        if suspicion is not None or (is_edited and self._finite_after != self.backward_count):
+            gradients = _gradients_of(optimizer)
             if bad := measure.non_finite(gradients):
                 self._about_to_spoil = self.explain(
                     suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe()))
@@ -218,8 +227,6 @@ class Watch:
             self.publish_first(self._found(self.suspect(Harm.WEIGHT, [], site), self.search.of_weight(weight)))
 
     def at_exit(self) -> None:
-        if self._backward_count_at_fork == self.backward_count:  # A forked child that has not trained.
-            return
         self._read_layers(None, self.step)
         if (suspicion := self.suspicion) is not None and self._skips >= min(SKIPS_AT_EXIT, self.backward_count) > 1:
             # A short run may end before GradScaler has found its scale. Then the unscaled gradients are finite.
@@ -272,6 +279,10 @@ class Watch:
 
     def _name_among(self, tensors: Sequence[Tensor]) -> str | None:
         return next((name for tensor in tensors for name, _, _ in self.models.holders_of(tensor)), None)
+
+
+def _gradients_of(optimizer: Optimizer) -> list[Tensor]:
+    return [weight.grad for weight in parameters_of(optimizer) if weight.grad is not None]
 
 
 def _is_spoiled(weight: Tensor, norm: float, has_bad_loss: bool) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from torchsan.compat.interception import hide_from_compiler
-from torchsan.probe import core
+from torchsan.probe import core, guard
 from torchsan.probe.core import Subscription, When
 
 T = TypeVar("T")
@@ -15,6 +15,8 @@ F = TypeVar("F", bound=Callable[..., object])
 
 @dataclass
 class ListenerFailed:
+    """An error of torchsan's own has been kept from the script."""
+
     error: Exception
 
 
@@ -73,9 +75,10 @@ def publish(event: object, even_if_muted: bool = False) -> None:
         try:
             listener(event)
         except Exception as error:  # Our fault must not end the user's training.
+            guard.raise_if_scripts(error)
             episode.failed.append(subscription)
             episode.listeners = {}
-            publish(ListenerFailed(error))
+            guard.report(error)
 
 
 def _find_listeners(kind: type) -> list[tuple[Subscription, Callable[[Any], object]]]:
@@ -88,6 +91,7 @@ def _find_listeners(kind: type) -> list[tuple[Subscription, Callable[[Any], obje
     return found
 
 
+guard.listeners.append(lambda error: publish(ListenerFailed(error), even_if_muted=True))
 hide_from_compiler(publish)
 hide_from_compiler(is_heard)
 

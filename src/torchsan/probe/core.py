@@ -7,6 +7,7 @@ from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torchsan.config import ProbeOptions
+from torchsan.probe.guard import contained
 from torchsan.probe.patches import Patches
 from torchsan.runlog import EventWriter, RunDirectory
 
@@ -92,7 +93,7 @@ class Probe:
 
 current = Probe(ProbeOptions(""), EventWriter(RunDirectory("")))
 """The open probe. The initial one has no listeners, and serves wrappers that other code holds after a `close`."""
-os.register_at_fork(after_in_child=lambda: [action() for action in current.after_fork])
+os.register_at_fork(after_in_child=lambda: [contained(action)() for action in current.after_fork])
 
 
 def _make_current(probe: Probe) -> None:

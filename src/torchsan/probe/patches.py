@@ -1,12 +1,14 @@
 """Every change that torchsan makes to a process goes through here, so that all can be undone."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable
 from types import BuiltinFunctionType, ClassMethodDescriptorType, ModuleType
-from typing import Any
+from typing import Any, Self
 
 from torchsan.compat.internals import script_as
+from torchsan.probe.guard import guarded
 
 ABSENT = object()
 
@@ -16,6 +18,13 @@ class Patches:
         self._undo: list[Callable[[], object]] = []
         self.changed: list[tuple[Any, str]] = []
         """The owner and name of each attribute that is replaced or added."""
+        self._surround = guarded
+
+    def unguarded(self) -> Self:
+        """Return these same patches, for wrappers that emulate. They raise on purpose, and torch cannot take over."""
+        twin = copy.copy(self)
+        twin._surround = _unguarded  # noqa: SLF001
+        return twin
 
     def set(self, owner: Any, **values: Any) -> None:
         """Replace attributes. A missing one raises, since torch may have renamed it."""
@@ -38,17 +47,16 @@ class Patches:
             self.set(owner, **{name: functools.update_wrapper(function, getattr(owner, name))})
 
     def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Replace a function by `around`, which gets the original as its first argument."""
+        """Replace a function by `around`, which gets the original as its first argument.
+
+        If `around` fails, the error is reported, and the caller gets what the original gives.
+        """
         declared = inspect.getattr_static(owner, name, None)
         is_classmethod = isinstance(declared, classmethod | ClassMethodDescriptorType)
         original = getattr(declared, "__func__", declared) if is_classmethod else getattr(owner, name)
-
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
+        replacement: Any = functools.update_wrapper(self._surround(around, original), original)
         # The compiler and profilers tell functions apart by their code.
-        replacement.__code__ = replacement.__code__.replace(co_name=name)  # type: ignore[attr-defined]
+        replacement.__code__ = replacement.__code__.replace(co_name=name)
         if isinstance(owner, ModuleType):  # So that pickle finds it again.
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
             if isinstance(original, BuiltinFunctionType):
@@ -70,6 +78,13 @@ def name_of(owner: Any) -> str:
         return owner.__name__
     kind = owner if isinstance(owner, type) else type(owner)
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _unguarded(around: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    def replacement(*args: Any, **kwargs: Any) -> Any:
+        return around(function, *args, **kwargs)
+
+    return replacement
 
 
 def _put(owner: Any, name: str, value: Any) -> None:

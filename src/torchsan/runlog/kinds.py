@@ -12,6 +12,7 @@ class Kind(StrEnum):
     OPTIMIZER_CREATED = "optimizer-created"
     STEP = "step"
     STEP_LIMIT = "step-limit"
+    OTHER_THREAD = "other-thread"
     FINDING = "finding"
     RAISED = "raised"
     UNCAUGHT = "uncaught"

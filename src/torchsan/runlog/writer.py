@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 import time
 
 from torchsan.runlog.kinds import Event, Kind
@@ -18,8 +19,9 @@ MAY_QUOTE = (Kind.FINDING, Kind.RAISED, Kind.DRIFT, Kind.PROBLEM, Kind.UPLOAD_HE
 def complain(text: str) -> None:
     """Write a line to descriptor 2, since the script may have replaced `sys.stderr`."""
     text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-    with contextlib.suppress(OSError):
-        os.write(2, f"torchsan: {text}\n".encode())
+    if sys.__stderr__ is not None:  # If it was closed from the start, that descriptor is now one of the script's files.
+        with contextlib.suppress(OSError):
+            os.write(2, f"torchsan: {text}\n".encode())
 
 
 class Segments:

@@ -27,6 +27,7 @@ DAMAGE = (OSError, ArithmeticError, AssertionError, AttributeError, LookupError,
 """The errors raised on a record whose fields are not what its kind promises."""
 MAKE_ROOM = "choose a --run-dir that can be written to, on a disk with room"
 ONLY_PYTHON = "this system shows torchsan only the changes to files that Python and common libraries make"
+OTHER_THREADS = "several threads trained at once, and the gradients and steps of only one at a time were checked"
 
 
 def judge(
@@ -60,6 +61,7 @@ def judge(
         verdict = _verdict(events, ranks, supervisor, list(_losses(sorted(damaged), is_complete)))
         only_python = any(event.data.get("only_python") for event in of_kind(events, Kind.COMMAND_STARTED))
         verdict.remarks = [*remarks, *[ONLY_PYTHON] * only_python]
+        verdict.remarks += [OTHER_THREADS] * bool(of_kind(events, Kind.OTHER_THREAD))
         verdict.files = [change for run, log in logs.items() for change in file_changes(run, log)]
         verdict.coverage = _coverage(events, ranks.coverage(), verdict.findings)
         if command := _command(events):

@@ -2,7 +2,6 @@
 
 from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, OUTER
 from torchsan.probe import bus, core
-from torchsan.probe.cuda import rnn_modes
 from torchsan.probe.events.gpu import OperatorRan
 from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
@@ -40,6 +39,7 @@ from torchsan.virtual.ops.computing import Computing
 def install(
     patches: Patches, machine: Machine, memory_limit: int | None = None, computing: Computing | None = None
 ) -> None:
+    patches = patches.unguarded()
     # Real CUDA tensors carry the autocast key themselves. It stays masked until autocast is enabled.
     core.of_probe(Operators).start(patches, [INNER, OUTER, AUTOCAST_CUDA])
     registrations = core.of_probe(Operators).registrations
@@ -68,7 +68,6 @@ def install(
         cpu_threads,
         interop,
         unsupported,
-        rnn_modes,
     ):
         part.install(patches)
     if bus.is_wanted(OperatorRan):

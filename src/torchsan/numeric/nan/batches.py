@@ -18,7 +18,7 @@ from torchsan.numeric.measure import bad_places, extent_of, non_finite
 from torchsan.numeric.nan.sources import BatchRow, NanSource, Operation, SourceKind
 from torchsan.numeric.tape.calls import Tape, Tapes
 from torchsan.numeric.tape.recorder import active_recorder
-from torchsan.probe import bus, core
+from torchsan.probe import core
 from torchsan.probe.code.frames import caller
 from torchsan.probe.loop.function_mode import unwatched
 from torchsan.probe.patches import Patches
@@ -84,15 +84,11 @@ class Batches:
         frame, worker = caller(), get_worker_info()
         if frame is None or frame.f_code.co_name != WORKER_LOOP:
             worker = None
-        try:
-            sources = unwatched(
-                self._trace, tape, batch, number * worker.num_workers + worker.id if worker else number, indices
-            )
-            if sources and worker:
-                return _BatchWithSources(batch, sources)
-            self.recent.extend(sources)
-        except Exception as error:
-            bus.publish(bus.ListenerFailed(error))
+        number = number * worker.num_workers + worker.id if worker else number
+        sources = unwatched(self._trace, tape, batch, number, indices)
+        if sources and worker:
+            return _BatchWithSources(batch, sources)
+        self.recent.extend(sources)
         return batch
 
     def _trace(self, tape: Tape, batch: Any, number: int, indices: Any) -> list[tuple[Signature, NanSource]]:

@@ -22,7 +22,8 @@ class Randomness(NamedTuple):
 
 
 def randomness() -> Randomness:
-    gpus = [(each, each.initial_seed(), each.get_offset()) for each in torch.cuda.default_generators]
+    generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # It is not, in a forked child.
+    gpus = [(each, each.initial_seed(), each.get_offset()) for each in generators]
     return Randomness(torch.default_generator.get_state(), gpus)
 
 

@@ -7,8 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchsan.compat.internals import no_torch_function
+from torchsan.compat.modes import dispatch_mode_count
 from torchsan.numeric.tape.call_state import Autocast, Randomness
+from torchsan.probe import bus
 from torchsan.probe.code.frames import Site
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import Origin, storage_of
 
 MOST_KEPT_BYTES = 32 << 20
@@ -61,8 +65,8 @@ class Tape:
         self.copies: dict[int, tuple[Any, Tensor | None]] = {}
         """Outside storages that calls wrote to, by id: a weak reference, and the old contents if there was room."""
         self.has_graph = self.is_released = False
-        self.is_whole = True
-        """Whether there was room for all that it takes from outside."""
+        self.too_large: list[Value] = []
+        """What it takes from outside, and had no room to keep."""
         self.may_change_gradients = False
         self._outside: list[Value] = []
         self._owners: dict[int, Value] = {}
@@ -127,11 +131,11 @@ class Tape:
         # A parameter lives as long as it matters. A batch may not.
         if type(tensor) is Tensor and tensor.layout is torch.strided and not (tensor.requires_grad and tensor.is_leaf):
             size = tensor.numel() * tensor.itemsize
-            if size <= self._room:
-                self.kept[id(value)] = tensor.detach() if tensor.requires_grad else tensor  # Never its graph.
+            if size <= self._room and (kept := _to_keep(tensor)) is not None:
+                self.kept[id(value)] = kept
                 self._room -= size
             else:
-                self.is_whole = False
+                self.too_large.append(value)
         self._outside.append(value)
         return value
 
@@ -148,6 +152,14 @@ class Tapes:
     def cut(self) -> None:
         self.previous, self.current = self.current, Tape()
 
+    def will_stay_whole(self) -> bool:
+        """Whether the present tape's inputs will last: each is kept, or is only read again and again, as a data set."""
+        earlier = self.previous.too_large if self.previous else ()
+        lasting = {id(storage_of(tensor)) for value in earlier if (tensor := value()) is not None}
+        lasting -= self.current.copies.keys()
+        tensors = (value() for value in self.current.too_large)
+        return all(tensor is not None and id(storage_of(tensor)) in lasting for tensor in tensors)
+
     def release_first(self) -> None:
         """Let go of what the script's set-up has on a GPU, once no recent pass can need it."""
         if self.first not in (self.current, self.previous) and not self.first.is_released:
@@ -159,6 +171,18 @@ class Tapes:
 
     def latest_first(self) -> list[Tape]:
         return list(dict.fromkeys(filter(None, (self.current, self.previous, self.first))))
+
+
+def _to_keep(tensor: Tensor) -> Tensor | None:
+    """Return the tensor without its graph, or a copy if it is a view that would keep a large storage alive."""
+    if (storage := storage_of(tensor)) is None or storage.nbytes() <= MOST_KEPT_BYTES:
+        return tensor.detach() if tensor.requires_grad else tensor
+    if dispatch_mode_count() or torch.jit.is_tracing():  # They would take the copy for the script's.
+        return None
+    with bus.muted(), no_torch_function():
+        copy = tensor.detach().clone()
+        facts_of(storage_of(copy)).entry = facts_of(storage).entry
+    return copy
 
 
 def values_in(named: Any) -> Iterator[Value]:

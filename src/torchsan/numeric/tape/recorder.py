@@ -1,6 +1,7 @@
 """Put each call into torch on the tape. This is always on, so every line here costs."""
 
 import sys
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,7 @@ from torchsan.numeric import inputs, weight_edits
 from torchsan.numeric.tape import call_state
 from torchsan.numeric.tape.call_state import Randomness
 from torchsan.numeric.tape.calls import Scope, TapedCall, Tapes
-from torchsan.probe import bus, core
+from torchsan.probe import core, guard
 from torchsan.probe.code.frames import Site, site_of
 from torchsan.probe.loop.function_mode import NO_KEYWORDS, MainMode, active_mode
 from torchsan.probe.loop.function_traits import Traits
@@ -59,61 +60,55 @@ class TapeRecorder:
         """Append a call to the tape. The first `depth` frames are known not to be the user's."""
         if not isinstance(result, HOLDERS):
             return
-        try:
-            tape = self.tapes.current
-            fields = (
-                function,
-                name,
-                [each if type(each) in NO_TENSORS else tape.name(each) for each in args],
-                {key: each if type(each) in NO_TENSORS else tape.name(each) for key, each in kwargs.items()}
-                if kwargs
-                else NO_KEYWORDS,
-                tape.name_results(result),
-                site_of(sys._getframe(depth), self._site),
-                self.scope,
-                torch.is_grad_enabled() or self.is_checkpointing,
-                call_state.autocast() if is_any_autocast_enabled() else (),
-                state.target,
-                randomness,
-            )
-            if (call := _make(TapedCall, fields)).results is not None:
-                tape.calls.append(call)
-                if len(tape.calls) >= MOST_CALLS:
-                    self.tapes.cut()
-        except Exception as error:
-            self.fail(error)
+        tape = self.tapes.current
+        fields = (
+            function,
+            name,
+            [each if type(each) in NO_TENSORS else tape.name(each) for each in args],
+            {key: each if type(each) in NO_TENSORS else tape.name(each) for key, each in kwargs.items()}
+            if kwargs
+            else NO_KEYWORDS,
+            tape.name_results(result),
+            site_of(sys._getframe(depth), self._site),
+            self.scope,
+            torch.is_grad_enabled() or self.is_checkpointing,
+            call_state.autocast() if is_any_autocast_enabled() else (),
+            state.target,
+            randomness,
+        )
+        if (call := _make(TapedCall, fields)).results is not None:
+            tape.calls.append(call)
+            if len(tape.calls) >= MOST_CALLS:
+                self.tapes.cut()
 
     def fail(self, error: Exception) -> None:
+        """Report an error of our own, and end the tape: with a call missing, a replay would mislead."""
+        guard.report(error)
         stop_taping(core.of_episode(Tapes), "torchsan's tape failed")
-        bus.publish(bus.ListenerFailed(error))
 
-    def call_special(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
+    def prepare(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Callable[[Any], None]:
+        """Save what a call that is not plain would change. Return the function that takes its result."""
         target = kwargs.get("out", args[0] if args else kwargs.get("tensor"))
-        is_wanted, randomness, taped_kwargs = True, None, kwargs
-        try:
-            if traits.is_random:
-                randomness = call_state.randomness()
-                if (generator := kwargs.get("generator")) is not None:
-                    taped_kwargs = {**kwargs, "generator": generator.clone_state()}
-            if traits.writes and not traits.is_entry:
-                with no_torch_function():
-                    is_wanted = self._before_write(target, traits, args[1:])
-        except Exception as error:
-            self.fail(error)
-        try:
-            result = function(*args, **kwargs)
-        except Exception as error:
-            self.listener.on_error(error, args)
-            raise
-        if traits.is_read:
-            self.listener.on_read(target, result)
-        elif traits.is_entry and inputs.note_if_from_outside(result, args[1:] if traits.is_method else args):
-            self.tapes.current.values.pop(id(result), None)
-        elif is_wanted:
-            if traits.is_test:
-                self.listener.on_test(target)
-            self.record(function, traits.name, args, taped_kwargs, target if result is None else result, randomness)
-        return result
+        is_wanted, randomness = True, None
+        if traits.is_random:
+            randomness = call_state.randomness()
+            if (generator := kwargs.get("generator")) is not None:
+                kwargs = {**kwargs, "generator": generator.clone_state()}
+        if traits.writes and not traits.is_entry:
+            with no_torch_function():
+                is_wanted = self._before_write(target, traits, args[1:])
+
+        def finish(result: Any) -> None:
+            if traits.is_read:
+                self.listener.on_read(target, result)
+            elif traits.is_entry and inputs.note_if_from_outside(result, args[1:] if traits.is_method else args):
+                self.tapes.current.values.pop(id(result), None)
+            elif is_wanted:
+                if traits.is_test:
+                    self.listener.on_test(target)
+                self.record(function, traits.name, args, kwargs, target if result is None else result, randomness)
+
+        return finish
 
     def _before_write(self, targets: Any, traits: Traits, operands: Any) -> bool:
         """Save what a write would destroy. Return whether to tape it: a library's initialisation is left out."""

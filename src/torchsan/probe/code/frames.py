@@ -18,6 +18,7 @@ import torch
 
 from torchsan.compat.modes import MODE_DISPATCH_CODE
 from torchsan.probe import core
+from torchsan.probe.guard import contained
 from torchsan.probe.patches import Patches
 
 
@@ -177,6 +178,7 @@ def best_sites(sites: Iterable[Site]) -> Stack:
     return tuple(by_owner[Owner.USER] or by_owner[Owner.LIBRARY])
 
 
+@contained
 def hide_own_frames(error: BaseException) -> None:
     """Remove torchsan's frames from the traceback, so that it reads as it does without torchsan."""
     entries, entry = [], error.__traceback__

@@ -10,6 +10,7 @@ import torch
 
 from torchsan.probe import bus, core
 from torchsan.probe.code.scene import Scene
+from torchsan.probe.guard import contained
 
 ISSUES = "https://github.com/pytorch/pytorch/issues"
 EFFICIENT_ATTENTION = "_scaled_dot_product_efficient_attention"
@@ -195,8 +196,11 @@ def defects_of(operator: str) -> list[Defect]:
     return [d for d in DEFECTS if d.operator == operator and (d.fixed_in is None or release < d.fixed_in)]
 
 
+@contained
 def look_for(defects: list[Defect], given: Arguments) -> None:
     """Publish each of these defects that a call on a GPU is exposed to."""
+    if any(isinstance(value, torch.Tensor) and value.is_nested for value in given.values()):
+        return  # It has no sizes to ask for, and attention takes no mask with it.
     reads = core.of_episode(_Reads)
     for defect in defects:
         if reads[defect] >= MOST_READS or not defect.is_met(given):

@@ -11,9 +11,11 @@ import torch
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
+from torchsan.probe import core
 from torchsan.probe.cuda import defects, rnn_modes
 from torchsan.probe.events import faults
 from torchsan.probe.events.faults import Failure, Fault
+from torchsan.probe.guard import contained
 from torchsan.probe.patches import Patches
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
@@ -32,23 +34,26 @@ NOT_DETERMINISTIC = re.compile(r"(\w+)[\w ]* does not have a deterministic imple
 
 def install(patches: Patches) -> None:
     """Watch for known defects in a process without virtual GPUs."""
-    if torch.version.cuda is None:  # To ask whether there is a GPU would start CUDA, and so break a later fork.
+    # To ask whether there is a GPU would start CUDA, and so break a later fork.
+    if torch.version.cuda is None or core.current.options.virtual_gpus:
         return
-    rnn_modes.install(patches)
     registrations = Registrations()
     patches.on_undo(registrations.close)
     for name in {defect.operator for defect in defects.DEFECTS}:
         if known := defects.defects_of(name):
             operator = Operator(f"aten::{OVERLOADS.get(name, name)}")
-            registrations.add(operator.name, BACKEND_SELECT, functools.partial(_look_for_defects, operator, known))
+            registrations.add(operator.name, BACKEND_SELECT, functools.partial(_kernel, operator, known))
 
 
-def _look_for_defects(
-    operator: Operator, known: list[defects.Defect], keys: KeySet, /, *args: Any, **kwargs: Any
-) -> Any:
+def _kernel(operator: Operator, known: list[defects.Defect], keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    _look_for_defects(operator, known, args, kwargs)
+    return operator.redispatch(keys & BELOW, *args, **kwargs)
+
+
+@contained
+def _look_for_defects(operator: Operator, known: list[defects.Defect], args: Any, kwargs: Any) -> None:
     if kwargs.get("out", args[0]).is_cuda:
         defects.look_for(known, operator.bound(args, kwargs))
-    return operator.redispatch(keys & BELOW, *args, **kwargs)
 
 
 def recognise(failure: Failure) -> Fault:

@@ -25,6 +25,7 @@ from torchsan.probe.dataparallel.parallel_call import (
 )
 from torchsan.probe.dataparallel.watched_sequences import WATCHED
 from torchsan.probe.events import faults
+from torchsan.probe.guard import for_script, guarded
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import How, Origin, origin_of, set_origin
 from torchsan.probe.values import tensors_in
@@ -87,6 +88,8 @@ def _record(run: Callable[[], Any], module: nn.Module, arguments: Arguments, dim
     forgiven = episode.forgiven
     try:
         output = run()
+    except torch.OutOfMemoryError:  # No check may run the call again: the script may go on with a smaller batch.
+        raise
     except Exception as error:
         if episode.forgiven == forgiven and not faults.report_fault(ParallelFailure.of(error, call)):
             raise
@@ -95,7 +98,7 @@ def _record(run: Callable[[], Any], module: nn.Module, arguments: Arguments, dim
     if episode.forgiven != forgiven:  # Under `--keep-going`, the script goes on with what one GPU makes of it.
         device = next((weight.get_device() for weight in module.parameters() if weight.is_cuda), device_ids[0])
         args, kwargs = moved_to(device, tuple(arguments))
-        return module.to(device)(*args, **kwargs)
+        return for_script(module.to(device), *args, **kwargs)
     if call.replicas:
         _note_gathered(call, output)
         episode.state[_Latest].call = call
@@ -124,21 +127,23 @@ def _apply(original: Callable[..., Any], modules: Any, inputs: Any, kwargs_tup: 
     shares = zip(call.device_ids, modules, inputs, kwargs_tup, strict=False)
     call.replicas = [Replica(device, module, Arguments(args, kwargs)) for device, module, args, kwargs in shares]
     bus.publish(ReplicasStarting(call))
-    outputs = original([functools.partial(_run_replica, call, r) for r in call.replicas], inputs, kwargs_tup, devices)
+    runs = [guarded(functools.partial(_run_replica, call, replica), replica.module) for replica in call.replicas]
+    outputs = original(runs, inputs, kwargs_tup, devices)
     bus.publish(ReplicasReturned(call))
     return outputs
 
 
-def _run_replica(call: ParallelCall, replica: Replica, /, *args: Any, **kwargs: Any) -> Any:
+def _run_replica(call: ParallelCall, replica: Replica, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     previous = _thread.call, _thread.replica
     _thread.call, _thread.replica = call, replica
     if replica is not call.replicas[0]:
         args, kwargs = _watch_sequences(replica, call.batch_size, args, kwargs)
     layers = watch_sequence_layers(replica.module, replica.sequence_inputs)
     try:
-        replica.output = replica.module(*args, **kwargs)
+        replica.output = module(*args, **kwargs)
     except Exception as error:
-        replica.error = error
+        if not isinstance(error, torch.OutOfMemoryError):  # The cycle would keep the memory that it lacks.
+            replica.error = error
         hide_own_frames(error)
         raise
     finally:

@@ -11,6 +11,7 @@ from torchsan.compat.internals import MODULE_CALL_CODE, MODULE_TABLES
 from torchsan.probe import bus
 from torchsan.probe.code.frames import Site, outward, user_caller
 from torchsan.probe.dataparallel.parallel_call import ParallelCall, ReplicasReturned
+from torchsan.probe.guard import contained
 from torchsan.probe.patches import ABSENT, Patches
 from torchsan.probe.values import same_values
 
@@ -72,6 +73,7 @@ class LostWrites:
         if not hasattr(fallback, "__get__"):
             self._patches.add(type(module), **{name: _Tripwire(name, fallback, self)})
 
+    @contained
     def on_read(self, module: nn.Module, name: str) -> None:
         stale = self._stale.get((id(module), name))
         if stale and stale[0] is _held(module, name) and (site := user_caller()) and not _is_running(module):

@@ -1,5 +1,6 @@
 """Errors, as events. A refusal is one that CUDA would raise; a failure is one that torch has raised."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +11,10 @@ from torchsan.probe.code.frames import Site, Stack
 from torchsan.probe.code.scene import Scene
 
 DEVICE_ASSERT = "CUDA error: device-side assert triggered"
+LOST_GPU = re.compile(
+    r"CUDA error: (device-side assert|an illegal (memory access|instruction)|misaligned address"
+    r"|unspecified launch failure|uncorrectable|the launch timed out|hardware stack error)"
+)
 
 
 @dataclass(eq=False)
@@ -24,6 +29,11 @@ class Fault:
     def is_beyond_recovery(self) -> bool:
         """Whether the error counts even if it is caught: after a device-side assert every CUDA call fails."""
         return DEVICE_ASSERT in str(self.error)
+
+
+def is_gpu_lost(error: BaseException) -> bool:
+    """Whether every later call into CUDA fails with this error too. Kernels run ahead, so it surfaces anywhere."""
+    return isinstance(error, RuntimeError) and LOST_GPU.search(str(error)) is not None
 
 
 def refuse(fault: Fault) -> None:

@@ -142,6 +142,16 @@ class SchedulerStepped:
 
 
 @dataclass(slots=True)
+class OtherThreadStepped:
+    """An optimizer has stepped in a thread that is not watched, because another trains beside it."""
+
+
+@dataclass(slots=True)
+class CaptureStarting:
+    """A CUDA graph is about to be captured. Until that ends, no value may be read from a GPU."""
+
+
+@dataclass(slots=True)
 class ModeEnded:
     """Calls into torch can no longer be seen in this episode."""
 

@@ -42,7 +42,7 @@ def install(patches: Patches) -> None:
 def _backward(
     original: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if is_hidden() or is_in_backward() or bus.is_muted():
+    if is_hidden() or is_in_backward() or bus.is_muted() or not core.of_episode(Progress).claim():
         return original(tensors, grad_tensors, *args, **kwargs)
     outputs = [
         each for each in (tensors if isinstance(tensors, list | tuple) else [tensors]) if isinstance(each, Tensor)

@@ -11,17 +11,17 @@ from torch.overrides import TorchFunctionMode
 
 from torchsan.compat import modes
 from torchsan.compat.modes import MODE_DISPATCH_CODE, mode_at, mode_count, pop_mode, push_mode
-from torchsan.probe import bus, core
-from torchsan.probe.events.loop import LossCalled, ModeEnded
+from torchsan.probe import bus, core, guard
+from torchsan.probe.events.loop import CaptureStarting, LossCalled, ModeEnded
 from torchsan.probe.events.program import Exit
 from torchsan.probe.loop.function_traits import Traits, traits_of
-from torchsan.probe.loop.progress import Progress
 from torchsan.probe.patches import Patches
 
 T = TypeVar("T")
 NO_KEYWORDS: dict[str, Any] = {}
 COMPILED = "compiled code cannot be replayed; run with TORCH_COMPILE_DISABLE=1"
 CAPTURED = "a CUDA graph cannot be replayed"
+UNKNOWN = Traits("", is_taped=False)
 _traits = functools.lru_cache(maxsize=4096)(traits_of)
 
 
@@ -29,7 +29,8 @@ class Tape(Protocol):
     """The slot for the one observer that must surround calls, and so cannot make do with events."""
 
     def record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None: ...
-    def call_special(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Any: ...
+    def prepare(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Callable[[Any], None]: ...
+    def fail(self, error: Exception) -> None: ...
     def on_error(self, error: Exception, arguments: object) -> None: ...
 
 
@@ -44,23 +45,34 @@ class FunctionMode(TorchFunctionMode):
         kwargs = kwargs or NO_KEYWORDS
         if is_dynamo_compiling():
             return function(*args, **kwargs)
-        traits, tape = _traits(function), self.tape
-        if traits.native is not None and sys._getframe(1).f_code is not MODE_DISPATCH_CODE:
-            function = traits.native
-        if tape is None or not traits.is_taped:
+        try:
+            traits = _traits(function)
+            if traits.native is not None and sys._getframe(1).f_code is not MODE_DISPATCH_CODE:
+                function = traits.native
+            tape = self.tape if traits.is_taped else None
+            finish = None if tape is None or traits.is_plain else tape.prepare(function, traits, args, kwargs)
+        except Exception as ours:
+            self._fail(ours)
+            traits, tape, finish = UNKNOWN, None, None
+        try:
             result = function(*args, **kwargs)
-        elif not traits.is_plain:
-            result = tape.call_special(function, traits, args, kwargs)
-        else:
-            try:
-                result = function(*args, **kwargs)
-            except Exception as error:
-                tape.on_error(error, args)
-                raise
-            tape.record(function, traits.name, args, kwargs, result)
-        if traits.is_loss and bus.is_heard(LossCalled):
-            bus.publish(LossCalled(traits.name, args, kwargs, result))
+        except Exception as error:
+            if tape is not None:
+                guard.contained(tape.on_error)(error, args)
+            raise
+        try:
+            if finish is not None:
+                finish(result)
+            elif tape is not None:
+                tape.record(function, traits.name, args, kwargs, result)
+            if traits.is_loss and bus.is_heard(LossCalled):
+                bus.publish(LossCalled(traits.name, args, kwargs, result))
+        except Exception as ours:
+            self._fail(ours)
         return result
+
+    def _fail(self, error: Exception) -> None:
+        (guard.report if self.tape is None else self.tape.fail)(error)
 
 
 class MainMode:
@@ -76,6 +88,10 @@ class MainMode:
             self.mode.has_ended = True
             bus.publish(ModeEnded(reason))
         modes.remove_modes(FunctionMode)
+
+    @bus.on(CaptureStarting)
+    def on_capture(self, _: CaptureStarting) -> None:
+        self.end(CAPTURED)
 
     @bus.on(Exit)
     def on_exit(self, _: Exit) -> None:
@@ -122,7 +138,6 @@ def install(patches: Patches) -> None:
     for name in "clip_grad_norm_", "clip_grad_value_":
         patches.wrap(torch.nn.utils, name, unwatched)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
-    patches.wrap(torch.cuda.CUDAGraph, "capture_begin", _capture)
     prepare = functools.cache(lambda: _end_when_compiled_code_runs(patches))
     patches.wrap(torch, "compile", functools.partial(_compile, prepare))
 
@@ -143,12 +158,6 @@ def _end_when_compiled_code_runs(patches: Patches) -> None:
 
     if (evaluator := sys.modules.get("torch._dynamo.eval_frame")) is not None:
         patches.wrap(evaluator, "_callback_from_stance", choose)
-
-
-def _capture(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    core.of_episode(Progress).has_captured = True
-    core.of_episode(MainMode).end(CAPTURED)
-    original(*args, **kwargs)
 
 
 def _has_torch_function(original: Callable[[Any], bool], values: Any) -> bool:

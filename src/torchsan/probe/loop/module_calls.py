@@ -14,6 +14,7 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_stack
 from torchsan.probe.events.loop import ModelCall, ModelFailed, ModelReturned
 from torchsan.probe.events.program import ModuleReturn
+from torchsan.probe.guard import Original
 from torchsan.probe.loop.progress import Phase, Progress, is_hidden, thread
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import Write, origin_of, set_origin
@@ -21,30 +22,32 @@ from torchsan.probe.values import tensors_in
 
 
 def install(patches: Patches) -> None:
-    original = nn.Module.__call__
+    stock = nn.Module.__call__
 
-    # The profiler reads `self` from the frames of `Module.__call__`, and crashes without it.
-    @functools.wraps(original)
+    # Not `patches.wrap`: the profiler reads `self` from the frames of `Module.__call__`, and crashes without it.
+    @functools.wraps(stock)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return original(self, *args, **kwargs)
-        probe = core.current
+            return stock(self, *args, **kwargs)
+        probe, original = core.current, Original(stock)
         writes, is_users = probe.writes_from_gpu, False
-        if not thread.is_in_users_call and (caller := sys._getframe().f_back):
-            is_users = owner_of(caller.f_code.co_filename) is USER
         try:
+            if not thread.is_in_users_call and (caller := sys._getframe().f_back):
+                is_users = owner_of(caller.f_code.co_filename) is USER
             if is_users or not thread.is_in_model:
                 output = _call_model(original, self, args, kwargs, is_users)
             else:
                 output = probe.surround_module(original, self, args, kwargs)
+            if writes != probe.writes_from_gpu:
+                returned = ModuleReturn(self, tensors_in((args, kwargs)), output)
+                returned.scene.modules.insert(0, self)  # Its own frames have ended.
+                bus.publish(returned)
+            return output
         except Exception as error:
-            hide_own_frames(error)
-            raise
-        if writes != probe.writes_from_gpu:
-            returned = ModuleReturn(self, tensors_in((args, kwargs)), output)
-            returned.scene.modules.insert(0, self)  # Its own frames have ended.
-            bus.publish(returned)
-        return output
+            if not original.holds_back(error):
+                hide_own_frames(error)
+                raise
+        return original.finish(self, *args, **kwargs)
 
     patches.set(nn.Module, __call__=call)
 
@@ -82,6 +85,6 @@ def _note_progress(module: nn.Module, args: tuple[Any, ...]) -> None:
 def note_write_from_gpu(target: torch.Tensor, source: int) -> None:
     """Mark CPU memory that has been filled from a GPU, so that the running modules' results are looked at."""
     origin = origin_of(target)
-    if origin.write is None and origin.is_direct and not origin.names_device:
+    if origin.write is None and origin.is_direct and not origin.names_device and bus.is_heard(ModuleReturn):
         set_origin(target, origin.noted(write=Write(user_stack(), source)))
         core.current.writes_from_gpu += 1

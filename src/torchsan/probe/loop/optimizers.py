@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,7 +18,15 @@ from torchsan.compat.internals import STEP_WRAPPER_CODE
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.events.faults import ParametersRejected, report_fault
-from torchsan.probe.events.loop import BeforeUpdate, OptimizerCreated, SchedulerStepped, Step, StepCalled
+from torchsan.probe.events.loop import (
+    BeforeUpdate,
+    OptimizerCreated,
+    OtherThreadStepped,
+    SchedulerStepped,
+    Step,
+    StepCalled,
+)
+from torchsan.probe.guard import contained, guarded
 from torchsan.probe.loop import function_mode
 from torchsan.probe.loop.progress import Progress, is_hidden
 from torchsan.probe.patches import Patches
@@ -35,6 +44,14 @@ class History:
     created: Stack = ()
     placement: Placement | None = None
     scheduled: Stack = ()
+    thread: threading.Thread | None = None
+    """The thread that made it, or last stepped it."""
+    is_inherited: bool = False
+    """It belongs to the process that this one was forked from."""
+
+    def is_watched(self, trainer: threading.Thread | None) -> bool:
+        is_others = trainer and self.thread and self.thread is not trainer and self.thread.is_alive()
+        return not (is_others or self.is_inherited)
 
 
 class _Histories(weakref.WeakKeyDictionary[Optimizer, History]):
@@ -42,7 +59,10 @@ class _Histories(weakref.WeakKeyDictionary[Optimizer, History]):
 
 
 def all_optimizers() -> list[Optimizer]:
-    return [optimizer for each in core.current.state[_Histories].keyrefs() if (optimizer := each()) is not None]
+    """Return the optimizers whose weights and gradients may be read: none of another thread or process."""
+    histories, trainer = core.current.state[_Histories], core.current.episode.state[Progress].trainer
+    alive = [optimizer for each in histories.keyrefs() if (optimizer := each()) is not None]
+    return [optimizer for optimizer in alive if histories[optimizer].is_watched(trainer)]
 
 
 def history_of(optimizer: Optimizer) -> History:
@@ -62,14 +82,21 @@ def install(patches: Patches) -> None:
         patches.wrap(scheduler, "step", _step_scheduler)
     patches.on_undo(register_optimizer_step_post_hook(_after_step).remove)
     _wrap_steps(patches)
+    core.current.after_fork.append(_disown)
+
+
+def _disown() -> None:
+    for history in core.of_probe(_Histories).values():
+        history.is_inherited = True
 
 
 def _init(original: Callable[..., None], self: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
-    stack = user_stack()
-    core.of_probe(_Histories)[self] = History(stack, Placement("constructor", stack))
-    core.of_episode(Progress).restart()
-    bus.publish(OptimizerCreated(self))
+    stack, progress = user_stack(), core.of_episode(Progress)
+    core.of_probe(_Histories)[self] = History(stack, Placement("constructor", stack), thread=progress.working_thread())
+    if not progress.is_in_other_thread():
+        progress.restart()
+        bus.publish(OptimizerCreated(self))
 
 
 def _add_param_group(original: Callable[..., None], self: Optimizer, param_group: dict[str, Any]) -> None:
@@ -140,26 +167,31 @@ def _step(original: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **k
 def _observed(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[..., Any]:
     mode = function_mode.active_mode()
 
-    @functools.wraps(closure)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        loss = closure(*args, **kwargs) if mode is None else function_mode.watched(mode, closure, *args, **kwargs)
+    def run(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loss = original(*args, **kwargs) if mode is None else function_mode.watched(mode, original, *args, **kwargs)
         bus.publish(BeforeUpdate(optimizer))
         return loss
 
-    return run
+    return functools.update_wrapper(guarded(run, closure), closure)
 
 
+@contained
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if is_hidden():
+    if torch.compiler.is_compiling():
         return
-    history = core.current.state[_Histories].setdefault(optimizer, History())
+    history, progress = core.current.state[_Histories].setdefault(optimizer, History()), core.of_episode(Progress)
+    history.thread, history.is_inherited = progress.working_thread(), False
     if history.placement is None or history.placement.by == "constructor":
         history.placement = Placement("first step", user_stack())
-    if _steps_running() <= 1:  # An optimizer that wraps or extends another steps both, and that is one step.
+    if _steps_running() > 1:  # An optimizer that wraps or extends another steps both, and that is one step.
+        return
+    if progress.is_in_other_thread():
+        bus.publish(OtherThreadStepped())
+    elif not is_hidden():
         episode = core.current.episode
         episode.steps += 1
         bus.publish(Step(optimizer, episode.steps))
-        episode.state[Progress].end_step()
+        progress.end_step()
 
 
 def _steps_running() -> int:

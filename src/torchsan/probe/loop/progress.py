@@ -4,13 +4,18 @@ import threading
 import weakref
 from collections.abc import Callable
 from enum import Enum, auto
+from threading import current_thread
+from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_compiling
 
-from torchsan.probe import core
+from torchsan.probe import bus, core
 from torchsan.probe.core import When
+from torchsan.probe.dataparallel.data_parallel import running_replica
+from torchsan.probe.events.loop import CaptureStarting
+from torchsan.probe.patches import Patches
 
 FIRST_STEPS, THEN_EVERY = 3, 1024
 MOST_SHAPES = 4
@@ -41,6 +46,9 @@ class Progress:
         self.backward_passes = 0
         self.passes_in_step = 0
         self.has_captured = False
+        self.trainer: threading.Thread | None = None
+        """The one thread whose training is watched. To read gradients that another is changing can crash."""
+        self._claiming = threading.Lock()
         self._model: Callable[[], nn.Module | None] = lambda: None
         self._age = 0
         """Steps since the program last changed."""
@@ -54,6 +62,24 @@ class Progress:
     @model.setter
     def model(self, module: nn.Module) -> None:
         self._model = weakref.ref(module)
+
+    def working_thread(self) -> threading.Thread | None:
+        """Return this thread, or the trainer if this one only helps, as a replica's or autograd's does."""
+        is_helper = isinstance(me := current_thread(), threading._DummyThread) or running_replica()
+        return self.trainer if is_helper else me
+
+    def is_in_other_thread(self) -> bool:
+        """Whether this thread works beside a living trainer. The main thread never does: it takes over."""
+        if self.trainer is None or self.trainer is current_thread():
+            return False
+        return self.trainer.is_alive() and self.working_thread() not in (self.trainer, threading.main_thread())
+
+    def claim(self) -> bool:
+        """Make this thread the trainer, if it may be."""
+        with self._claiming:
+            if may_be := not self.is_in_other_thread():
+                self.trainer = self.working_thread()
+        return may_be
 
     def end_step(self) -> None:
         self.phase, self.passes_in_step = Phase.DATA, 0
@@ -78,7 +104,19 @@ class Progress:
 
 
 def is_hidden() -> bool:
-    """Whether the running code is only being compiled or captured, and so tells nothing about the loop."""
+    """Whether the running code tells nothing about the loop: it is being compiled or captured, or is not its own."""
     if is_compiling():
         return True
-    return core.current.episode.state[Progress].has_captured and torch.cuda.is_current_stream_capturing()
+    progress = core.current.episode.state[Progress]
+    return (progress.has_captured and torch.cuda.is_current_stream_capturing()) or progress.is_in_other_thread()
+
+
+def install(patches: Patches) -> None:
+    for graph in filter(None, (torch.cuda.CUDAGraph, getattr(torch.accelerator, "Graph", None))):
+        patches.wrap(graph, "capture_begin", _capture)
+
+
+def _capture(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    bus.publish(CaptureStarting())
+    core.of_episode(Progress).has_captured = True
+    original(*args, **kwargs)

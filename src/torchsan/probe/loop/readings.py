@@ -9,8 +9,11 @@ from torch import Tensor
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.compat.modes import dispatch_mode_count
-from torchsan.probe import bus
+from torchsan.probe import bus, core
+from torchsan.probe.events.faults import is_gpu_lost
 from torchsan.probe.events.loop import BeforeUpdate
+from torchsan.probe.events.program import Uncaught
+from torchsan.probe.loop.progress import is_hidden
 
 Receiver = Callable[[list[float]], object]
 
@@ -20,19 +23,28 @@ class Readings:
 
     def __init__(self) -> None:
         self._pending: list[tuple[Sequence[Tensor], Receiver]] = []
+        self._has_stopped = False
 
     def hand_in(self, vectors: Sequence[Tensor], receiver: Receiver) -> None:
         """Queue floating-point vectors for the next reading, which gives the receiver their elements in order."""
-        self._pending.append((vectors, receiver))
+        if not self._has_stopped:
+            self._pending.append((vectors, receiver))
 
-    def discard(self) -> None:
-        """Drop what is pending. A forked child does: it cannot read its parent's GPU, and the parent will."""
-        self._pending = []
+    def can_read(self) -> bool:
+        """Whether the device may be used now: not in a capture, once it is lost, or in a dispatch mode's sight."""
+        return not (self._has_stopped or dispatch_mode_count() or is_hidden())
+
+    def stop(self) -> None:
+        self._has_stopped, self._pending = True, []
+
+    @bus.on(Uncaught)
+    def on_uncaught(self, uncaught: Uncaught) -> None:
+        if is_gpu_lost(uncaught.error) and not core.current.options.virtual_gpus:
+            self.stop()
 
     @bus.on(BeforeUpdate)
     def read(self, _: object = None) -> None:
-        """Read what is pending, unless a dispatch mode of the script's would see our operators."""
-        if self._pending and not (dispatch_mode_count() or bus.is_muted()):
+        if self._pending and self.can_read() and not bus.is_muted():
             pending, self._pending = self._pending, []
             with no_torch_function():
                 values = iter(read_now([vector for vectors, _ in pending for vector in vectors]))

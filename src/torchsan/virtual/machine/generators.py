@@ -84,7 +84,10 @@ class CudaGenerator(HostGenerator):
         return _cuda_generator(self.device, self._seed, self._offset)
 
     def __reduce__(self) -> Any:
-        return _cuda_generator, (self.device, self._seed, self._offset)
+        return torch.Generator, (self.device,), (self._seed, self._offset, self.get_state())
+
+    def __setstate__(self, state: tuple[int, int, torch.Tensor]) -> None:
+        self._seed, self._offset = state[:2]
 
     def next_seed(self) -> int:
         digest = hashlib.blake2b(STATE.pack(self._seed, self._offset), digest_size=4).digest()
@@ -162,6 +165,8 @@ def install(patches: Patches) -> None:
     defaults = [_cuda_generator(Device("cuda", i), int.from_bytes(os.urandom(6))) for i in range(count)]
     patches.set(torch.cuda, default_generators=tuple(defaults))
     patches.add(C, _accelerator_getDefaultGenerator=defaults.__getitem__)
-    patches.set(torch, Generator=stand_in(RealGenerator, _make_generator))
+    generator = stand_in(RealGenerator, _make_generator)
+    for module in torch, C:  # A pickle names the second.
+        patches.set(module, Generator=generator)
     for module in torch, torch.random:
         patches.wrap(module, "set_rng_state", _set_rng_state)

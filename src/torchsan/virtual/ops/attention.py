@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.backends import cuda as switches
 
 from torchsan.compat.dispatcher import C
+from torchsan.probe import bus
 from torchsan.probe.code.frames import Owner, caller, outward, owner_of
 from torchsan.probe.core import of_probe
 from torchsan.probe.cuda import defects
@@ -35,7 +36,8 @@ def as_on_cuda(run: Callable[[OperatorCall], Any], call: OperatorCall) -> Any:
     if not call.args[0].is_cuda:
         return run(call)
     given = call.arguments()
-    _look_for_defects(given)
+    if bus.is_heard(defects.DefectExposed):
+        _look_for_defects(given)
     with _lock:  # Whichever backends the script allows, the CPU must be free to use its own.
         was_enabled = switches.math_sdp_enabled()
         # Autocast has yet to choose the dtype, and will then call again.

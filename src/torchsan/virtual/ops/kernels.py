@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchsan.compat import dispatcher, relay
 from torchsan.compat.dispatcher import INNER, PYTHON, KeySet, Operator, Registrations, include
-from torchsan.probe import core
+from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.cuda import defects
 from torchsan.probe.events.faults import CudaAfterFork, refuse
@@ -66,7 +66,8 @@ class Kernel(Operator):
             guards.append(Guard(lambda call, _: determinism.check_forward(call), reads_values=False))
         if self.namespace == "aten" and self.packet in memory.FACTORIES:
             guards.append(Guard(memory.check_factory, reads_values=False))
-        guards += [Guard(functools.partial(_look_for, each), each.reads_values) for each in defects.defects_of(name)]
+        known = defects.defects_of(name) if bus.is_wanted(defects.DefectExposed) else ()
+        guards += [Guard(functools.partial(_look_for, each), each.reads_values) for each in known]
         return [guard for guard in guards if self.computing.has_values or not guard.reads_values]
 
     @functools.cached_property
@@ -142,6 +143,8 @@ class Kernel(Operator):
 
     def _recover(self, call: OperatorCall, origin: Origin, error: Exception) -> Any:
         """Handle an error from the CPU's kernel. CUDA's may work, or fail in another way."""
+        if (args := self.with_numbers_as_tensors(call.args)) is not None:
+            return call._replace(args=args).run()
         if origin.device >= 0:
             unsupported.refuse_if_kernel_is_cuda_only(error)
             memory.refuse_if_host_did(error, origin.device)
