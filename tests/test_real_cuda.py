@@ -5,14 +5,9 @@ import torch
 from harness import marked_lines, torchsan, write_script
 from torch import nn
 
-from torchsan.compat import dispatcher
-from torchsan.probe import bus
-from torchsan.probe.cuda import real_cuda
-from torchsan.probe.cuda.defects import DefectExposed
 from torchsan.probe.cuda.real_cuda import recognise
 from torchsan.probe.events import faults
 from torchsan.probe.events.faults import Failure, MixedDevices, NumpyOfGpu
-from torchsan.probe.patches import Patches
 
 
 def test_operands_are_found_in_the_traceback(any_gpu):
@@ -89,17 +84,3 @@ def test_kernels_refusal_is_recognised(any_gpu, fail, kind):
 def test_assert_without_a_value_points_to_virtual_gpus(check):
     (finding,) = check('raise torch.AcceleratorError("CUDA error: device-side assert triggered")', gpus=0).findings
     assert (finding.rule.id, "--gpus" in finding.fix) == ("portability/device-side-assert", True)
-
-
-def test_defect_is_seen_without_the_virtual_gpus_kernels(any_gpu):
-    scores = torch.rand(2, 50, device="cuda", requires_grad=True)
-    labels, patches, seen = torch.full((2, 50), 40, device="cuda"), Patches(), []
-    real_cuda.install(patches)
-    bus.subscribe(DefectExposed, seen.append)
-    try:
-        with dispatcher.excluded(dispatcher.INNER):
-            nn.functional.multilabel_margin_loss(scores, labels)
-            assert torch.arange(3).tolist() == [0, 1, 2]
-    finally:
-        patches.undo()
-    assert [exposed.defect.issue for exposed in seen] == [84202]

@@ -77,6 +77,7 @@ class Models:
             slots = [
                 (module, name, buffer)
                 for module in root.modules()
+                if type(module).__module__ != nn.MSELoss.__module__  # A loss may be made anew in each step.
                 for name, buffer in own_buffers(module).items()
                 if buffer is not None and not nn.parameter.is_lazy(buffer) and buffer.dtype in MEASURED
             ]

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchsan.numeric.measure import Extent, extent_of, non_finite
+from torchsan.numeric.measure import Extent, extent_of, non_finite, start_norms
 from torchsan.probe import core
 from torchsan.probe.code.frames import Site, site_of
 from torchsan.probe.loop.optimizers import parameters_of
+from torchsan.probe.loop.readings import Readings
 
 RECENT_STEPS = 8
 
@@ -30,9 +31,17 @@ class Updates:
         self._latest: weakref.WeakKeyDictionary[Optimizer, tuple[Site | None, int]] = weakref.WeakKeyDictionary()
         self._bad_from_the_start: set[int] = set()
 
-    def note_step(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Have the weights of an optimizer that has never stepped measured, in the step's one reading."""
+
+        def note(values: list[float]) -> None:
+            self._bad_from_the_start.update(map(id, non_finite(weights, norms.arrange(values))))
+
         if optimizer not in self._latest:
-            self._bad_from_the_start.update(map(id, non_finite(parameters_of(optimizer))))
+            norms = start_norms(weights := parameters_of(optimizer))
+            core.of_episode(Readings).hand_in(norms.vectors, note)
+
+    def note_step(self, optimizer: Optimizer) -> None:
         self._latest[optimizer] = site_of(sys._getframe(5)), core.steps_done()
 
     def recent(self) -> list[Optimizer]:

@@ -188,11 +188,12 @@ class Watch:
         self._were_gradients_cleared = True
 
     def before_step(self, optimizer: Optimizer) -> None:
-        """Have gradients that the script may have edited since `backward` measured again, in the step's one reading."""
+        """Add to the step's one reading what `before_update` needs, such as gradients that the script has edited."""
 
         def note(backward_count: int, norms: list[float]) -> None:
             self._finite_after = backward_count if math.isfinite(sum(norms)) else None
 
+        self.updates.before_step(optimizer)
         if self.tapes.current.may_change_gradients and not hasattr(optimizer, "found_inf"):
             norms = measure.start_norms(_gradients_of(optimizer))
             self._readings.hand_in(norms.vectors, functools.partial(note, self.backward_count))
