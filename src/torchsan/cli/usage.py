@@ -22,9 +22,9 @@ def forgive_stderr() -> None:
     """Drop what stderr does not take, if it is closed or full or its reader has left. The status must not change."""
     if sys.stderr is None:  # `print` would fall back on stdout, which is the script's.
         sys.stderr = io.StringIO()
-    elif sys.stderr is sys.__stderr__:
-        file = io.BufferedWriter(_Forgiving(sys.stderr.fileno(), "w", closefd=False))
-        sys.stderr = io.TextIOWrapper(file, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
+    elif (stream := sys.__stderr__) and stream is sys.stderr:
+        file = io.BufferedWriter(_Forgiving(stream.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)
 
 
 def say(text: str) -> None:

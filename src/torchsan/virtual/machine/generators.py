@@ -86,7 +86,7 @@ class CudaGenerator(HostGenerator):
     def __reduce__(self) -> Any:
         return torch.Generator, (self.device,), (self._seed, self._offset, self.get_state())
 
-    def __setstate__(self, state: tuple[int, int, torch.Tensor]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._seed, self._offset = state[:2]
 
     def next_seed(self) -> int:
