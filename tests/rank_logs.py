@@ -10,13 +10,13 @@ def new_run(folder):
     return run
 
 
-def rank_log(run, rank, world, groups=(), job="job"):
+def rank_log(run, rank, world, groups=(), job="job", backends=None, **joined):
     """Group 0 is the world, and stack 0 is one line."""
     log = RankWriter(run)
-    log.write(Joined(job, rank, world, may_restart=False))
+    log.write(Joined(job, rank, world, may_restart=False, **joined))
     log.write(StackDefined(0, [["/project/train.py", 7, "communicate()", 0, 13]]))
     for number, members in enumerate([None, *groups]):
-        log.write(GroupDefined(number, str(number), members))
+        log.write(GroupDefined(number, str(number), members, backends[number] if backends else ""))
     return log
 
 

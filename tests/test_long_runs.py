@@ -108,7 +108,7 @@ def test_early_drift_keeps_its_reason(tmp_path, small_cap):
     run = new_run(tmp_path)
     job, lookout = Job(run), Lookout(run, EventWriter(run), print, tells_faults=False)
     job.train(1, rates=(0.1, 0.2), weights=("a", "b"))
-    assert not lookout.sees_fault()
+    assert not lookout.sees_fatal_fault()
     job.train(400, weights=("a", "b"))
     job.leave()
     lookout.conclude()

@@ -16,7 +16,7 @@ from torchsan.findings import remedies
 
 # Forked, which spares each rank the import of torch.
 JOB = """
-import os, time, torch._dynamo
+import os, time, torch._dynamo; WORLD, BACKEND = {}, {!r}
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -24,8 +24,8 @@ def work(rank):
     device = torch.device("cuda", rank) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, init_method=f"file://{{os.getcwd()}}/rendezvous", rank=rank, world_size=2)
+    backend = BACKEND if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, init_method=f"file://{{os.getcwd()}}/rendezvous", rank=rank, world_size=WORLD)
     torch.manual_seed(rank)
     net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 1)).to(device)
     def wrap():
@@ -39,7 +39,7 @@ def work(rank):
         optimizer.step()
 {}
 if __name__ == "__main__":
-    torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
+    torch.multiprocessing.start_processes(work, nprocs=WORLD, start_method="fork")
 """
 SKIP_BEFORE_FORWARD = """
     model, optimizer = wrap()
@@ -329,8 +329,8 @@ ON_NODES = """
 """
 
 
-def write_job(folder, body):
-    return write_script(folder, JOB.format(textwrap.indent(textwrap.dedent(body), "    ")))
+def write_job(folder, body, world=2, backend="nccl"):
+    return write_script(folder, JOB.format(world, backend, textwrap.indent(textwrap.dedent(body), "    ")))
 
 
 def assert_named(report, rule, script):

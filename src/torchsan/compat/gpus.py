@@ -61,5 +61,21 @@ def set_backend(group: Any, backend: str, config: str, store: Any) -> None:
     dist.distributed_c10d._world.pg_backend_config[group] = config
 
 
+def is_coalescing(group: Any) -> bool:
+    """Whether a `_coalescing_manager` block is open on the group."""
+    return any(each.group_name == group.group_name for each in list(dist.distributed_c10d._world.pg_coalesce_state))
+
+
+def gloo_twin(group: Any, store: Any, timeout: Any, config: str) -> Any:
+    """Connect another gloo group with the same name and members, whose backends read as `config`."""
+    place, kind = (store, group.rank(), group.size()), dist.ProcessGroup.BackendType.GLOO
+    twin = dist.ProcessGroup(*place)
+    twin._set_default_backend(kind)
+    twin._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(*place, timeout))
+    twin._set_group_name(group.group_name)
+    dist.distributed_c10d._world.pg_backend_config[twin] = config
+    return twin
+
+
 def store_of(group_name: Any) -> Any:
     return dist.distributed_c10d._get_process_group_store(dist.distributed_c10d._resolve_process_group(group_name))

@@ -52,7 +52,7 @@ class HangWatch:
     def _follow(self) -> None:
         while not self._is_closed.wait(POLL_SECONDS):
             with self._lock, contextlib.suppress(OSError):
-                if self._has_ranks() and self._lookout.sees_fault():
+                if self._has_ranks() and self._lookout.sees_fatal_fault():
                     self._end_ranks()
 
     def _has_ranks(self) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torchsan.runlog.layout import MOST_SEGMENT_BYTES, RunDirectory
 from torchsan.runlog.sources import keep_source
-from torchsan.runlog.writer import Segments
+from torchsan.runlog.writer import OpenSegments
 from torchsan.stored.files import Missing, Unreadable, names_in, open_stored
 
 JOB_BYTES = 64 << 20
@@ -31,6 +31,10 @@ class Joined(NamedTuple):
     rank: int
     world: int
     may_restart: bool
+    is_virtual: bool = False
+    """Its NCCL is gloo, on which every wait stops the host."""
+    logs_calls: bool = True
+    """False under `--disable collective`."""
 
 
 class StackDefined(NamedTuple):
@@ -44,6 +48,8 @@ class GroupDefined(NamedTuple):
     name: str
     members: list[int] | None
     """None for all ranks."""
+    backend: str = ""
+    """Each backend of a group has its own order of calls, and so its own number. The group's creation has none."""
 
 
 class Issued(NamedTuple):
@@ -66,6 +72,8 @@ class Issued(NamedTuple):
     """The string that an enclosing loop is at, such as a dict's key."""
     peer: list[int] | None = None
     """For send and recv: the other rank, and the tag."""
+    is_queued: bool = False
+    """An unbatched send or recv of NCCL's, which runs behind the earlier ones between the same two ranks."""
 
 
 class Waited(NamedTuple):
@@ -156,7 +164,7 @@ _NAMES = {kind: name for name, kind in RECORDS.items()}
 class RankWriter:
     def __init__(self, run: RunDirectory) -> None:
         self._run = run
-        self._segments = Segments(run, run.ranks)
+        self._segments = OpenSegments(run, run.ranks)
         self._segment_bytes = self._full_at = LEAST_RANK_BYTES // SEGMENTS_KEPT
         self._calls: Counter[tuple[int, str, tuple[int, ...]]] = Counter()
         self._lasting: dict[object, list[Any]] = {}
@@ -170,6 +178,8 @@ class RankWriter:
         elif type(record) is not Waited:
             self._remember(record, row)
         self._segments.append(row)
+        if type(record) is Left:
+            self._segments.close()
 
     def _remember(self, record: Record, row: list[Any]) -> None:
         key: object = len(self._lasting)

@@ -53,17 +53,56 @@ class Segments:
         record = json.dumps(value).encode() + b"\n"
         self.written += len(record)
         try:
-            # Opened anew each time, because scripts close descriptors that they do not own.
-            descriptor = create_private(self.path(self.number), os.O_APPEND)
-            try:
-                if os.write(descriptor, record) < len(record):
-                    raise OSError("the disk is full")
-            finally:
-                os.close(descriptor)
+            if self._write(record) < len(record):
+                raise OSError("the disk is full")
         except OSError as error:
             self.failure = error
             self._run.mark_incomplete()
             complain(f"cannot write its log, and goes on without it: {error}")
+
+    def _write(self, record: bytes) -> int:
+        descriptor = create_private(self.path(self.number), os.O_APPEND)
+        try:
+            return os.write(descriptor, record)
+        finally:
+            os.close(descriptor)
+
+
+class OpenSegments(Segments):
+    """A busy log, whose file stays open: on NFS, each close waits for the server.
+
+    Scripts close descriptors that they do not own, and the number may then be another file's. Ours is known by its
+    random position, which `pwrite` leaves alone. `fstat` would wait for the server too.
+    """
+
+    _descriptor = _position = -1
+
+    def _begin(self) -> None:
+        self.close()
+        super()._begin()
+
+    def begin_next(self) -> None:
+        self.close()
+        super().begin_next()
+
+    def close(self) -> None:
+        if self._is_open():
+            os.close(self._descriptor)
+        self._descriptor = -1
+
+    __del__ = close
+
+    def _is_open(self) -> bool:
+        try:
+            return self._descriptor >= 0 and os.lseek(self._descriptor, 0, os.SEEK_CUR) == self._position
+        except OSError:
+            return False
+
+    def _write(self, record: bytes) -> int:
+        if not self._is_open():
+            self._descriptor = create_private(self.path(self.number))
+            self._position = os.lseek(self._descriptor, (1 << 30) + int.from_bytes(os.urandom(3)), os.SEEK_SET)
+        return os.pwrite(self._descriptor, record, self.written - len(record))
 
 
 class EventWriter:

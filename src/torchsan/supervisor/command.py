@@ -72,7 +72,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                 while not _has_ended(process):
                     relay.pass_on(process)
                     family.count()
-                    can_never_finish = relay.interrupted_by is None and lookout.sees_fault()
+                    can_never_finish = relay.interrupted_by is None and lookout.sees_fatal_fault()
                     if not watch_only and (can_never_finish or _is_overdue(run, lookout.ranks.nodes)):
                         raise_flag(run.ending_flag)
                         family.end()

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from torchsan.findings import Finding, Outcome, Problem
 from torchsan.runlog import EventWriter, Kind, RunDirectory
 from torchsan.supervisor.ranks import RankWatch
+from torchsan.supervisor.ranks.explain import LEFT_TO_RUN
 
 CATCH_UP_SECONDS = 0.25
 """The longest time spent reading at once, so that signals are still passed on."""
@@ -22,7 +23,8 @@ class Lookout:
         self._tells_faults = tells_faults
         self._logged: set[object] = set()
 
-    def sees_fault(self) -> bool:
+    def sees_fatal_fault(self) -> bool:
+        """Read on, and log what is new."""
         faults: list[Finding] = []
         stalls: list[Finding] = []
         with self._surviving():
@@ -33,10 +35,10 @@ class Lookout:
                 # Logged, because the calls that explain it may yet leave the ranks' logs.
                 self._logged.add(finding.identity)
                 self._log.write(Kind.FINDING, finding=finding.to_record())
-                if self._tells_faults or finding in stalls:
+                if self._tells_faults or finding in stalls or finding.notes[-1:] == [LEFT_TO_RUN]:
                     with contextlib.suppress(OSError):
                         self._tell(finding)
-        return bool(faults)
+        return self.ranks.has_fatal_fault
 
     def conclude(self) -> None:
         with self._surviving():

@@ -8,7 +8,7 @@ from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label, label_at, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.collective import UNUSED_PARAMETERS
-from torchsan.probe.distributed import replicas
+from torchsan.probe.distributed.wrappers import wrapped_by
 from torchsan.probe.events.faults import Failure
 from torchsan.probe.loop.modules import assignments_along
 
@@ -20,7 +20,7 @@ MOST_NAMED = 6
 @on(Failure)
 def unused_parameters(failure: Failure) -> Finding | None:
     wrappers = failure.scene.selves(DistributedDataParallel)
-    if UNFINISHED not in str(failure.error) or not wrappers or (model := replicas.wrapped_by(wrappers[0])) is None:
+    if UNFINISHED not in str(failure.error) or not wrappers or (model := wrapped_by(wrappers[0])) is None:
         return None
     module, listed = wrappers[0].module, INDICES.search(str(failure.error))
     known = [name for name, parameter in module.named_parameters() if id(parameter) in model.synchronised]

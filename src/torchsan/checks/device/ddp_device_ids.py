@@ -7,7 +7,7 @@ from torchsan.checks.device.strays import origin_label
 from torchsan.checks.labels import finding, label, labels, where
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import DDP_DEVICE_IDS
-from torchsan.probe.distributed import replicas
+from torchsan.probe.distributed.wrappers import wrapped_by
 from torchsan.probe.events.faults import Failure, MixedDevices
 from torchsan.probe.tensors.origins import origin_of
 
@@ -17,7 +17,7 @@ FIX = "move the module to this rank's GPU, and give that one as `device_ids`"
 @on(MixedDevices, before="device.optimizer_state")
 def inputs_sent_elsewhere(fault: MixedDevices) -> Finding | None:
     for ddp in fault.scene.selves(DistributedDataParallel):
-        weight, model = next(ddp.parameters()), replicas.wrapped_by(ddp)
+        weight, model = next(ddp.parameters()), wrapped_by(ddp)
         if model and model.stack and ddp.device_ids and ddp.device_ids[0] != weight.get_device():
             return finding(
                 DDP_DEVICE_IDS,

@@ -35,8 +35,9 @@ DEADLOCK = Rule(
     "collective/deadlock",
     Severity.ERROR,
     "Ranks wait for each other in a cycle",
-    "Each rank waits for a call that another will make only after its own wait. Two ranks that both send first "
-    "can get away with small tensors on NCCL, and hang with large ones.",
+    "Each rank waits for a call that another will make only after its own wait. NCCL runs two ranks' sends and "
+    "receives in order, even `isend` and `irecv`, and the first of them waits for the peer. Ranks that both send "
+    "first can get away with small tensors, and hang with large ones.",
     wrong="dist.send(out, peer)\ndist.recv(into, peer)",
     right="both = [dist.P2POp(dist.isend, out, peer), dist.P2POp(dist.irecv, into, peer)]\n"
     "for work in dist.batch_isend_irecv(both):\n    work.wait()",

@@ -1,15 +1,18 @@
 """Notice a script that averages the weights itself, through a copy of them, as local SGD does."""
 
+import functools
 import weakref
 
 import torch
 from torch import nn
 
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.distributed import rank
-from torchsan.probe.distributed.fingerprints import digest_of, fingerprints
+from torchsan.probe.distributed.fingerprints import digest_of, hand_in_fingerprints
+from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.events.loop import BeforeUpdate, ModelCall
 from torchsan.probe.events.program import RankLeaving
+from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors.origins import PLAIN_TYPES
 from torchsan.runlog.ranks import Rewrote
 
@@ -26,6 +29,7 @@ class Averaging:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._sizes: set[int] = set()
         self._before: list[str] = []
+        """Filled by the next reading."""
         self._held: list[torch.Tensor] = []
         """The weights, until they are compared. The script's last act may be to average them."""
         self._records = 0
@@ -40,21 +44,25 @@ class Averaging:
 
     def on_exchange(self, tensor: torch.Tensor) -> None:
         """Weights travel one by one, or flattened together."""
-        if self._sizes and not self._before and self._records < MOST_RECORDS:
+        if self._sizes and not self._held and self._records < MOST_RECORDS:
             is_flat = tensor.dim() == 1 and tensor.numel() >= min(self._sizes)
-            self._held = self._weights() if is_flat or tensor.numel() in self._sizes else []
-            self._before = fingerprints(self._held)
+            if is_flat or tensor.numel() in self._sizes:
+                self._held, self._before = self._weights(), []
+                hand_in_fingerprints(self._held, self._before.extend)
 
     def _compare(self, event: object) -> None:
-        if self._before and (me := rank.current()) is not None:
-            pairs = zip(self._before, fingerprints(self._held), strict=True)
-            if changed := [(before, after) for before, after in pairs if before != after]:
-                me.write(Rewrote(*map(digest_of, zip(*changed, strict=True))))
-                self._records += 1
-            if not isinstance(
-                event, BeforeUpdate
-            ):  # That may be an outer optimizer's, whose result is yet to be copied.
-                self._before, self._held = [], []
+        if self._held and (me := rank.current()) is not None:
+            hand_in_fingerprints(self._held, functools.partial(self._log, me, self._before))
+            # An update may be an outer optimizer's, whose result is yet to be copied.
+            if not isinstance(event, BeforeUpdate):
+                self._held = []
+            if isinstance(event, RankLeaving):
+                core.of_episode(Readings).read()
+
+    def _log(self, me: Rank, before: list[str], after: list[str]) -> None:
+        if changed := [pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]]:
+            me.write(Rewrote(*map(digest_of, zip(*changed, strict=True))))
+            self._records += 1
 
     def _weights(self) -> list[torch.Tensor]:
         modules = (module for reference in self._modules if (module := reference()) is not None)

@@ -13,10 +13,12 @@ import torch.distributed as dist
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
+from torchsan.compat.gpus import is_coalescing
 from torchsan.compat.internals import DDP_PRE_FORWARD, DDP_SYNC_BUFFERS, ENGINE_CODE, at_end_of_backward, is_in_backward
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Owner, outward, owner_of
 from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.backends import backend_for
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.terms import OPERATORS, terms_of
 from torchsan.probe.events.program import Collective
@@ -26,6 +28,7 @@ from torchsan.runlog.ranks import Waited
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
 DDP_FILE = os.path.join("nn", "parallel", "distributed.py")
+C10D_FILE = os.path.join("distributed", "distributed_c10d.py")
 DDP_ROLES = {DDP_SYNC_BUFFERS: "buffers", DDP_PRE_FORWARD: "buckets", "__init__": "setup"}
 FILE_ROLES = {
     os.path.join("algorithms", "join.py"): "join",
@@ -48,7 +51,8 @@ def install(patches: Patches, registrations: Registrations) -> None:
         if operator.namespace == "c10d" and operator.packet in OPERATORS:
             # This key is always on, so it needs no mode, no thread state and no virtual GPU.
             registrations.add(name, BACKEND_SELECT, functools.partial(_log_and_run, operator))
-    patches.wrap(dist.Work, "wait", _wait)
+    if rank.logs_calls():
+        patches.wrap(dist.Work, "wait", _wait)
 
 
 def _log_and_run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
@@ -58,14 +62,20 @@ def _log_and_run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any)
     if me is None or group is None or any(tensor.is_meta for tensor in tensors_among(args[:1])):
         return operator.redispatch(keys & BELOW, *args, **kwargs)
     name, role = OPERATORS[operator.packet][0], _role()
-    peer = arguments.get("dst", arguments.get("src"))
-    if peer is not None:  # NCCL ignores tags.
-        peer = [me.global_rank(group, peer), 0 if dist.get_backend(process_group) == "nccl" else arguments["tag"]]
+    bus.publish(Collective(name, group, role, tensors := tensors_among(args[:2])))
+    if not rank.logs_calls():
+        return operator.redispatch(keys & BELOW, *args, **kwargs)
+    backend = backend_for(process_group, tensors)
+    group, terms = me.backend_id(group, backend), terms_of(operator.packet, arguments)
     is_blocking = not arguments.get("async_op", True) or role in WAITED_FOR_IN_CPP
-    bus.publish(Collective(name, group, role, tensors_among(args[:2])))
-    terms = terms_of(operator.packet, arguments)
+    peer, is_queued, connects = arguments.get("dst", arguments.get("src")), False, False
+    if peer is not None:
+        peer = [me.global_rank(group, peer), 0 if backend == "nccl" else arguments["tag"]]  # NCCL ignores tags.
+        is_queued = backend == "nccl" and _is_unbatched(process_group) and me.is_alone()
+        connects = is_queued and (group, peer[0]) not in me.peers  # The first call blocks until the peer joins.
+        me.peers.add((group, peer[0]))
     with me.group_locks[group] if peer is None else contextlib.nullcontext():
-        call = me.issue(group, name, terms, is_blocking=is_blocking, role=role, peer=peer)
+        call = me.issue(group, name, terms, is_blocking or connects, role=role, peer=peer, is_queued=is_queued)
         result = operator.redispatch(keys & BELOW, *args, **kwargs)
     if role == "gradients" and is_in_backward():
         at_end_of_backward(functools.partial(_log_wait, me, call))
@@ -75,6 +85,14 @@ def _log_and_run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any)
         if unboxed is not None:
             unawaited.calls[unboxed] = me, call
     return result
+
+
+def _is_unbatched(group: Any) -> bool:
+    """Whether this send or recv is known to stand alone. One that comes from C++ may be part of a batch."""
+    callers = {each.f_code.co_name for each in outward(sys._getframe()) if each.f_code.co_filename.endswith(C10D_FILE)}
+    return not (
+        callers.isdisjoint(("isend", "irecv", "recv")) or "batch_isend_irecv" in callers or is_coalescing(group)
+    )
 
 
 def _role() -> str:

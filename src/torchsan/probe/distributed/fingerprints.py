@@ -8,43 +8,37 @@ import torch
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import core
-from torchsan.probe.loop.readings import Readings, read_now
+from torchsan.probe.loop.readings import Readings, Receiver, read_now
 
 AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PRIME = 2**53 - 111
 """What is left of a sum modulo this is exact in float64."""
+MOST_ORDERED = 1 << 14
 Tensors = Sequence[torch.Tensor | None]
 
 
-def fingerprints(tensors: Tensors, *, is_ordered: bool = False) -> list[str]:
-    """Return a digest of each tensor, or "" where its bits cannot be read. This waits for a real GPU."""
-    vectors, order = _start(tensors, is_ordered)
-    return _digests(len(tensors), order, read_now(vectors))
-
-
-def hand_in_fingerprints(tensors: Tensors, receiver: Callable[[list[str]], object]) -> None:
-    """Give the receiver each tensor's digest. A real GPU's come with the next reading, to save a wait."""
-    vectors, order = _start(tensors, is_ordered=False)
-    count = len(tensors)
+def hand_in(vectors: Sequence[torch.Tensor], receiver: Receiver) -> None:
+    """Give the receiver the vectors' elements. A real GPU's come with the next reading, to save a wait."""
     if any(map(TensorBase.is_cuda.__get__, vectors)):
-        core.of_episode(Readings).hand_in(vectors, lambda sums: receiver(_digests(count, order, sums)))
+        core.of_episode(Readings).hand_in(vectors, receiver)
     else:
-        receiver(_digests(count, order, read_now(vectors)))
+        receiver(read_now(vectors))
 
 
-def digest_of(parts: Sequence[str]) -> str:
-    return f"{zlib.crc32(''.join(parts).encode()):08x}"
-
-
-def _start(tensors: Tensors, is_ordered: bool) -> tuple[list[torch.Tensor], list[int]]:
-    """A vector of sums for each device, and the position of each sum's tensor."""
+def hand_in_fingerprints(tensors: Tensors, receiver: Callable[[list[str]], object], is_ordered: bool = False) -> None:
+    """Give the receiver a digest of each tensor, or "" where its bits cannot be read."""
     by_device: dict[int, dict[int, torch.Tensor]] = {}
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         for position, tensor in enumerate(tensors):
             if (total := _sum_of_bits(tensor, is_ordered)) is not None:
                 by_device.setdefault(TensorBase.get_device(total), {})[position] = total
-        vectors = [torch.stack(list(sums.values())).remainder(PRIME).double() for sums in by_device.values()]
-    return vectors, [position for sums in by_device.values() for position in sums]
+        vectors = [torch.stack(list(sums.values())).long().remainder(PRIME).double() for sums in by_device.values()]
+    count, order = len(tensors), [position for sums in by_device.values() for position in sums]
+    hand_in(vectors, lambda sums: receiver(_digests(count, order, sums)))
+
+
+def digest_of(parts: Sequence[str]) -> str:
+    return f"{zlib.crc32(''.join(parts).encode()):08x}"
 
 
 def _digests(count: int, order: list[int], sums: list[float]) -> list[str]:
@@ -56,6 +50,9 @@ def _sum_of_bits(tensor: torch.Tensor | None, is_ordered: bool) -> torch.Tensor 
     if tensor is None or tensor.layout != torch.strided or tensor.is_nested or tensor.is_complex() or tensor.is_meta:
         return None
     bits = tensor.detach().view(AS_INTEGERS[tensor.element_size()])
+    total = bits.sum(dtype=bits.dtype)  # It wraps around. A wider sum would first copy the whole tensor.
     if is_ordered:
-        bits = bits.flatten() * torch.arange(1, bits.numel() + 1, device=TensorBase.device.__get__(bits))
-    return bits.sum()
+        step = bits.numel() // MOST_ORDERED | 1
+        places = torch.arange(0, bits.numel(), step, device=TensorBase.device.__get__(bits))
+        return total + (bits.take(places) * (places + 1)).sum()
+    return total

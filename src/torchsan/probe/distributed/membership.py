@@ -32,8 +32,10 @@ class _ExitRequest:
 
 def install(patches: Patches) -> None:
     # Landmarks cost a little in every step, so a process that never becomes a rank goes without them.
-    watch_landmarks = functools.cache(lambda: bus.attach(Landmarks))
+    wants_landmarks = not {"collective", "replica"}.issubset(core.current.options.disable)
+    watch_landmarks = functools.cache(lambda: bus.attach(Landmarks) if wants_landmarks else None)
     patches.wrap(c10d, "_new_process_group_helper", functools.partial(_new_group, watch_landmarks))
+    patches.wrap(dist.ProcessGroup, "split_group", _split)
     for module in dist, c10d:
         patches.wrap(module, "destroy_process_group", _destroy)
     patches.wrap(sys, "exit", _exit)
@@ -43,29 +45,42 @@ def install(patches: Patches) -> None:
     core.current.after_fork.append(lambda: rank.become(None))
 
 
-def _new_group(on_join: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _new_group(on_join: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(original).bind(*args, **kwargs).arguments
     members, name = list(given["global_ranks_in_group"]), str(given["group_name"])
     if not members:
         if given["backend"] in WITHOUT_PEERS:
             return original(*args, **kwargs)
-        rank.become(joined := _join(given["store"], given["group_rank"], given["group_size"]))
+        rank.become(joined := _join(given["store"], given["group_rank"], given["group_size"], given.get("device_id")))
         joined.pass_landmark("start", user_stack())
         on_join()
     if (me := rank.current()) is not None:
-        group = me.define_group(name, members or None)
-        if me.number in members:
-            me.issue(group, "new_group", "", is_blocking=True)
+        group = me.define_group(name, name, members or None)
+        if me.number in members and rank.logs_calls():
+            # Without a device, NCCL connects at the group's first call.
+            has_gloo = "gloo" in str(c10d.BackendConfig(given["backend"]))
+            me.issue(group, "new_group", "", is_blocking=has_gloo or me.is_eager or bool(given.get("device_id")))
     return original(*args, **kwargs)
 
 
-def _join(store: Any, number: int, world: int) -> Rank:
+def _split(original: Callable[..., Any], parent: Any, /, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+    """Name a part by its parent, whose members all split it equally often. torch's own name can differ by rank."""
+    part, me = original(parent, ranks, *args, **kwargs), rank.current()
+    if me is not None and (whole := me.group_id(parent.group_name)) is not None:
+        name = me.new_name(f"part of {me.group_name(whole)}")
+        if part is not None:
+            me.define_group(part.group_name, name, [me.global_rank(whole, each) for each in ranks])
+    return part
+
+
+def _join(store: Any, number: int, world: int, device: object) -> Rank:
     """Start this rank's log. The ranks agree on the job's name in their store, which torchrun keeps across restarts."""
     generation = store.add(f"torchsan/joins/{world}/{number}", 1)
     job = store.compare_set(f"torchsan/job/{world}/{generation}", "", os.urandom(8).hex()).decode()
-    log = RankWriter(core.current.options.run)
-    log.write(Joined(job, number, world, may_restart=os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"))
-    return Rank(log, number, world, store)
+    options, may_restart = core.current.options, os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+    log = RankWriter(options.run)
+    log.write(Joined(job, number, world, may_restart, options.virtual_gpus > 0, rank.logs_calls()))
+    return Rank(log, number, world, store, is_eager=device is not None)
 
 
 def _destroy(original: Callable[..., None], group: Any = None) -> None:

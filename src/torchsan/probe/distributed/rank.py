@@ -4,7 +4,7 @@ import ast
 import functools
 import sys
 import threading
-from collections import deque
+from collections import Counter, deque
 from typing import Any
 
 from torchsan.compat.internals import is_in_backward
@@ -20,8 +20,13 @@ MOST_KEY_CHARACTERS = 80
 
 
 class Rank:
-    def __init__(self, log: RankWriter, number: int, world: int, store: Any) -> None:
+    def __init__(self, log: RankWriter, number: int, world: int, store: Any, *, is_eager: bool) -> None:
         self.number, self.world, self.store = number, world, store
+        self.is_eager = is_eager
+        """The job was given a `device_id`, so NCCL connects each group as it is made."""
+        self.peers: set[tuple[int, int]] = set()
+        """The groups and ranks that it has sent to, or received from."""
+        self._names: Counter[str] = Counter()
         self.lock = threading.RLock()
         self.group_locks: list[threading.RLock] = []
         """One lock for each group, so that two threads' calls are logged in the order in which they are made."""
@@ -29,8 +34,9 @@ class Rank:
         self.has_helper_threads = False
         self._log = log
         self._stacks: dict[Stack, int] = {}
-        self._groups: dict[str, int] = {}
-        self._members: list[list[int] | None] = []
+        self._groups: dict[object, int] = {}
+        """By torch's name; and for a group's backend, by the group's number and the backend's name."""
+        self._definitions: list[GroupDefined] = []
         self._landmarks: deque[tuple[str, Stack]] = deque(maxlen=MOST_LANDMARKS)
         self._issued = 0
         self._secrets = known_values()
@@ -46,24 +52,40 @@ class Rank:
                 self.write(StackDefined(self._stacks[stack], [list(source.span_of(site)) for site in reversed(stack)]))
             return self._stacks[stack]
 
-    def define_group(self, name: str, members: list[int] | None) -> int:
-        self._groups[name] = len(self._members)
-        self._members.append(members)
-        self.group_locks.append(threading.RLock())
-        self.write(GroupDefined(self._groups[name], name, members))
-        return self._groups[name]
+    def define_group(self, key: object, name: str, members: list[int] | None, backend: str = "") -> int:
+        with self.lock:
+            self._definitions.append(defined := GroupDefined(len(self._definitions), name, members, backend))
+            self.group_locks.append(threading.RLock())
+            self.write(defined)
+            self._groups[key] = defined.id
+            return defined.id
 
     def group_id(self, name: str) -> int | None:
         return self._groups.get(name)
 
+    def backend_id(self, group: int, backend: str) -> int:
+        """Return the number under which the calls of one of a group's backends are logged."""
+        with self.lock:
+            _, name, members, _ = self._definitions[group]
+            return self._groups.get((group, backend)) or self.define_group((group, backend), name, members, backend)
+
+    def group_name(self, group: int) -> str:
+        return self._definitions[group].name
+
     def global_rank(self, group: int, rank_in_group: int) -> int:
-        members = self._members[group]
+        members = self._definitions[group].members
         return rank_in_group if members is None else members[rank_in_group]
+
+    def new_name(self, kind: str, stack: Stack = ()) -> str:
+        """Name a thing as every rank does, by its line and count, even if some ranks make more of them elsewhere."""
+        place = f"{kind}:{stack[0].line if stack else 0}"
+        self._names[place] += 1
+        return f"{place}:{self._names[place]}"
 
     def pass_landmark(self, kind: str, stack: Stack) -> None:
         self._landmarks.append((kind, stack))
 
-    def issue(self, group: int, operation: str, terms: str, *, is_blocking: bool, **more: Any) -> int:
+    def issue(self, group: int, operation: str, terms: str, is_blocking: bool, **more: Any) -> int:
         """Log a collective, send or recv. Return its number, by which a later wait names it."""
         counters, key = _loop_variables()
         with self.lock:
@@ -95,6 +117,10 @@ class Rank:
 
 class Membership:
     rank: Rank | None = None
+
+
+def logs_calls() -> bool:
+    return "collective" not in core.current.options.disable
 
 
 def current() -> Rank | None:

@@ -1,6 +1,5 @@
 """Log fingerprints of the weights, gradients and batches that ranks should agree on. No collective is added."""
 
-import functools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,15 +15,16 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.averaging import Averaging
-from torchsan.probe.distributed.fingerprints import digest_of, fingerprints, hand_in_fingerprints
+from torchsan.probe.distributed.fingerprints import digest_of, hand_in, hand_in_fingerprints
 from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
+from torchsan.probe.distributed.wrappers import Wrapped, all_wrapped, wrapped_by
 from torchsan.probe.events.loop import SchedulerStepped, Step
 from torchsan.probe.events.program import Collective, RankLeaving, StateLoaded
 from torchsan.probe.loop import loaders
 from torchsan.probe.loop.modules import assignments_along
 from torchsan.probe.loop.optimizers import parameters_of
-from torchsan.probe.loop.progress import Phase, Progress
+from torchsan.probe.loop.progress import Phase, Progress, is_hidden
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
@@ -39,27 +39,6 @@ POINT_TO_POINT = ("send", "recv")
 KEEP_REPLICAS_EQUAL = ("default_hooks", "powerSGD_hook", "quantization_hooks")
 
 
-@dataclass(eq=False)
-class Wrapped:
-    """What DDP knew of a model when it wrapped it."""
-
-    module: weakref.ref[nn.Module]
-    rank: Rank
-    group: int
-    name: str
-    stack: Stack
-    synchronised: set[int]
-    frozen: set[int]
-    ignored: set[int]
-    fed: int = 0
-
-    @functools.cached_property
-    def methods(self) -> set[object]:
-        module = self.module()
-        kinds = {kind for part in (module.modules() if module is not None else ()) for kind in type(part).__mro__}
-        return {getattr(member, "__code__", None) for kind in kinds for member in vars(kind).values()}
-
-
 @dataclass
 class Tracked:
     """An optimizer's parameters that one group keeps equal."""
@@ -69,54 +48,23 @@ class Tracked:
     members: list[int] = field(default_factory=list)
 
 
-def wrapped_by(ddp: DistributedDataParallel) -> Wrapped | None:
-    return core.of_probe(Replicas).wrapped.get(ddp)
-
-
 class Replicas:
     def __init__(self) -> None:
-        self.wrapped: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapped] = weakref.WeakKeyDictionary()
         self._averaging = Averaging()
         self._tracked: weakref.WeakKeyDictionary[Optimizer, Tracked] = weakref.WeakKeyDictionary()
         self._rate_set: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionary()
-        self._names: Counter[object] = Counter()
         self._syncs: Counter[int] = Counter()
         self._last_sync: dict[int, int] = {}
         self._shares_activations = self._chose_to_differ = False
 
-    def _new_name(self, stack: Stack, kind: str) -> str:
-        """Return a name for a model or optimizer that is the same on every rank, even if some have more models."""
-        place = rank.current(), kind, stack[0].line if stack else 0
-        self._names[place] += 1
-        return f"{kind}:{place[2]}:{self._names[place]}"
-
-    def wrap(self, original: Callable[..., None], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:
-        original(ddp, *args, **kwargs)
-        # The group must be freed after the reducer. The reducer would keep the GIL while it joins gloo's threads, and
-        # those need it to free the tensors that we have seen.
-        vars(ddp)["process_group"] = vars(ddp).pop("process_group")
-        me = rank.current()
-        if me is None or (group := me.group_id(ddp.process_group.group_name)) is None:
-            return
-        named, stack = dict(ddp.module.named_parameters()), user_stack()
-        ignored = {id(p) for name, p in named.items() if name in ddp.parameters_to_ignore}
-        frozen = {id(p) for p in named.values() if not p.requires_grad}
-        known = set(map(id, named.values())) - ignored - frozen
-        self.wrapped[ddp] = Wrapped(
-            weakref.ref(ddp.module), me, group, self._new_name(stack, "ddp"), stack, known, frozen, ignored
-        )
-        for parameter in named.values():
-            edits.take_edit(parameter)  # DDP has just made them equal.
-        core.current.tracks_edits = True
-
     def forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled():
-            model = self.wrapped.get(ddp)
+        if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled() and not is_hidden():
+            model = wrapped_by(ddp)
             if model and model.fed < BATCHES_COMPARED and (inputs := _plain(tensors_in((args, kwargs)))):
                 model.fed += 1
-                digest = digest_of(fingerprints(inputs, is_ordered=True))
-                stack = loaders.latest_loader_stack() or user_stack()
-                model.rank.write(Fed(model.group, model.name, digest, model.rank.stack_id(stack)))
+                me, head = model.rank, (model.group, model.name)
+                stack = me.stack_id(loaders.latest_loader_stack() or user_stack())
+                hand_in_fingerprints(inputs, lambda each: me.write(Fed(*head, digest_of(each), stack)), is_ordered=True)
         return original(ddp, *args, **kwargs)
 
     def add_hook(self, original: Callable[..., None], ddp: DistributedDataParallel, state: Any, hook: Any) -> None:
@@ -149,7 +97,7 @@ class Replicas:
         self._shares_activations |= is_within_pass and has_rows and tensor.is_floating_point()
         if facts_of(storage).is_trained:
             self._choose_to_differ()
-        elif tensor.is_floating_point() and not self._chose_to_differ:
+        elif tensor.is_floating_point() and not self._chose_to_differ and not is_hidden():
             self._averaging.on_exchange(tensor)
         if collective.operation == "all_reduce" and storage is not None:
             facts_of(storage).reduced_in = collective.group
@@ -164,13 +112,13 @@ class Replicas:
         if me is None or me.world == 1:
             return
         tracked = self._tracked.get(optimizer) or self._tracked.setdefault(
-            optimizer, Tracked(self._new_name(user_stack(), "step"))
+            optimizer, Tracked(me.new_name("step", user_stack()))
         )
         tracked.steps += 1
         if tracked.steps > EVERY_STEP_UNTIL and tracked.steps % THEN_EVERY:
             return
         parameters = _plain(parameters_of(optimizer))
-        model = next((m for m in self.wrapped.values() if m.rank is me and _holds_any(m, parameters)), None)
+        model = next((m for m in all_wrapped() if m.rank is me and _holds_any(m, parameters)), None)
         group, parameters = (
             (model.group, self._replicated(model, parameters)) if model else _reduced_by_hand(parameters)
         )
@@ -188,7 +136,7 @@ class Replicas:
         stacks["rate"] = self._rate_set.get(optimizer, ())
         for kind, tensors in ("w", parameters), ("g", gradients):
             stacks.update((f"{kind}{at}", edits.take_edit(t)) for at, t in enumerate(tensors) if t is not None)
-        rates = [float(settings.get("lr") or 0) for settings in optimizer.param_groups]
+        rates = _rates(optimizer)
         suspects = {name: me.stack_id(stack) for name, stack in stacks.items() if stack}
         head, count = (group, tracked.name, tracked.steps, self._syncs[group], rates), len(parameters)
         hand_in_fingerprints(
@@ -199,9 +147,18 @@ class Replicas:
         """Keep the replicated parameters. Those outside the wrapper are shards if ranks exchange activations."""
         module = model.module()
         inside = set(map(id, module.parameters())) if module is not None else set()
-        elsewhere = {key for other in self.wrapped.values() if other is not model for key in other.synchronised}
+        elsewhere = {key for other in all_wrapped() if other is not model for key in other.synchronised}
         wanted = (p for p in parameters if id(p) in inside or not (self._shares_activations or id(p) in elsewhere))
         return [parameter for parameter in wanted if id(parameter) not in model.ignored]
+
+
+def _rates(optimizer: Optimizer) -> list[float]:
+    """Return the learning rates. Those that a GPU holds join the list with the next reading."""
+    given = [settings.get("lr", 0) for settings in optimizer.param_groups]
+    rates = [float(rate or 0) for rate in given if not isinstance(rate, torch.Tensor)]
+    if tensors := [rate.detach().double().flatten().clone() for rate in given if isinstance(rate, torch.Tensor)]:
+        hand_in(tensors, rates.extend)
+    return rates
 
 
 def _outside_of(model: Wrapped | None, stack: Stack) -> Stack:
@@ -254,7 +211,6 @@ def _assignment_stack(module: nn.Module, path: str) -> Stack:
 
 def install(patches: Patches) -> None:
     replicas = core.of_probe(Replicas)
-    patches.wrap(DistributedDataParallel, "__init__", replicas.wrap)
     patches.wrap(DistributedDataParallel, "forward", replicas.forward)
     patches.wrap(DistributedDataParallel, "register_comm_hook", replicas.add_hook)
     bus.subscribe(SchedulerStepped, replicas.on_schedule)

@@ -19,6 +19,7 @@ RULES = {
     FaultKind.UNEQUAL_ARGUMENTS: rules.UNEQUAL_ARGUMENTS,
     FaultKind.CROSSED_CALLS: rules.CROSSED_CALLS,
     FaultKind.CYCLE: rules.DEADLOCK,
+    FaultKind.PAIR_ORDER: rules.DEADLOCK,
     FaultKind.RANK_LEFT: rules.RANK_LEFT,
     FaultKind.GROUPS_DIFFER: rules.GROUP_CREATION,
 }
@@ -29,6 +30,7 @@ FIXES = {
     ),
     FaultKind.CROSSED_CALLS: "make these calls in one fixed order on every rank, for example with `sorted(...)`",
     FaultKind.CYCLE: "use one order on all ranks; for an exchange, post both sides at once with `batch_isend_irecv`",
+    FaultKind.PAIR_ORDER: "post both at once with `batch_isend_irecv`, or let one rank send and one receive first",
     FaultKind.RANK_LEFT: "make the matching call on every rank",
     FaultKind.GROUPS_DIFFER: "call `new_group` for every group on every rank, members or not, in the same order",
 }
@@ -50,6 +52,8 @@ BRANCHES = {
 EXITS = ("except", "continue", "break", "return", "raise")
 TRAINING = ("gradients", "buffers", "buckets", "batchnorm", "fsdp")
 TRAIN_ALWAYS = "run forward and backward on every rank for every batch, and leave out the samples instead"
+BUFFERED = "a small send may fit NCCL's buffer, so this can pass until the tensors grow"
+LEFT_TO_RUN = "real GPUs may get past this, so torchsan does not end the job for it"
 MOST_ROWS, MOST_LANDMARKS = 6, 6
 
 
@@ -67,7 +71,7 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
             fix, remedy = TRAIN_ALWAYS, remedies.SKIP_SAMPLES
         elif kind in EXITS:
             remedy = remedies.AGREE
-    is_branch_of_message = branches and proof.fault is FaultKind.CYCLE and branches[0].kind == "if"
+    is_branch_of_message = branches and RULES[proof.fault] is rules.DEADLOCK and branches[0].kind == "if"
     sides = [_alike(job, call) for call in (one, other)]
     who = [named(ranks) for ranks in sides]
     rivals = [
@@ -82,7 +86,7 @@ def finding_for(name: str, job: Job, proof: Proof) -> Finding:
         FIXES[proof.fault] if is_branch_of_message else fix,
         symptom=marked(one.stack, f"{who[0]}: {describe(one)}"),
         trail=[*rivals, *filter(None, [marked(other.stack, f"{who[1]}: {describe(other)}")])],
-        notes=[*_missed_backward(*pair), *_paths(*pair), *status_rows(job)],
+        notes=[*_missed_backward(*pair), *_paths(*pair), *_outlook(job, proof)],
         subject=name,
         step=min((call.record.step for call in pair if isinstance(call.record, Issued)), default=None),
         ranks=sorted({*sides[0], *sides[1]}),
@@ -102,6 +106,15 @@ def _branches(job: Job, proof: Proof) -> tuple[list[Branch], tuple[RankCall, Ran
     return where_they_parted(proof.one, proof.other), None
 
 
+def _outlook(job: Job, proof: Proof) -> Iterator[str]:
+    if proof.fault is not FaultKind.PAIR_ORDER:
+        yield from status_rows(job)
+    elif not proof.is_fatal:
+        yield BUFFERED
+    if not (proof.is_fatal or proof.one.rank.is_virtual or proof.fault is FaultKind.CROSSED_CALLS):
+        yield LEFT_TO_RUN
+
+
 def _skips_a_batch(kind: str, one: RankCall, other: RankCall) -> bool:
     """Whether a rank leaves out a model's collectives and goes on with its data, unlike one that stops early."""
     in_model = [isinstance(call.record, Issued) and call.record.role in TRAINING for call in (one, other)]
@@ -118,6 +131,8 @@ def _headline(proof: Proof, first: str, second: str) -> str:
             return f"{one} on {first} can never finish, because {second} left without the matching call"
         case FaultKind.CYCLE:
             return f"{first} in {one} and {second} in {other} are part of a cycle of waits"
+        case FaultKind.PAIR_ORDER:
+            return f"{first} in {one} and {second} in {other} wait for each other, as NCCL runs a pair's calls in order"
         case FaultKind.GROUPS_DIFFER:
             return f"{one} on {first} and {other} on {second} get the same name"
         case _:

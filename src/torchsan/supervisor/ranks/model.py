@@ -31,6 +31,7 @@ class Landmark(NamedTuple):
 class Group:
     name: str
     members: tuple[int, ...]
+    backend: str = ""
     open: dict[int, "Meeting"] = field(default_factory=dict)
 
 
@@ -82,6 +83,7 @@ class Rank:
     number: int
     may_restart: bool
     sources: Sources
+    is_virtual: bool = False
     unread: deque[Record] = field(default_factory=deque)
     stacks: dict[int, Stack] = field(default_factory=dict)
     places: dict[int, int] = field(default_factory=dict)

@@ -1,7 +1,8 @@
 """Replay a job's logs under the rules of collectives, until they prove a fault.
 
 A rank gets past a wait only once every member has made the matching call. So the result does not depend on timing: a
-log that is missing or behind leaves ranks waiting, and proves nothing.
+log that is missing or behind leaves ranks waiting, and proves nothing. Where the job may get past its fault, as
+when NCCL buffers a send, the replay can go on too, to see whether it gets stuck later.
 """
 
 import graphlib
@@ -16,6 +17,7 @@ from typing import Any
 from torchsan.findings import Label
 from torchsan.runlog.ranks import GroupDefined, Issued, Left, Recap, Record, StackDefined, Waited
 from torchsan.stored.typed_json import parse
+from torchsan.supervisor.ranks import nccl
 from torchsan.supervisor.ranks.model import Group, Meeting, Rank, RankCall, Stack, place_of
 
 SHAPE = re.compile(r"\[([\d, ]*)\]")
@@ -30,6 +32,7 @@ class FaultKind(Enum):
     UNEQUAL_ARGUMENTS = auto()
     CROSSED_CALLS = auto()
     CYCLE = auto()
+    PAIR_ORDER = auto()
     RANK_LEFT = auto()
     GROUPS_DIFFER = auto()
 
@@ -40,6 +43,8 @@ class Proof:
     one: RankCall
     other: RankCall
     """What another rank did instead."""
+    is_fatal: bool = True
+    """False if the job may well run on."""
 
 
 @dataclass
@@ -63,9 +68,13 @@ class Job:
         self.unlike: tuple[RankCall, RankCall] | None = None
         """The pair from which on two ranks' calls have come from different lines. Harmless by itself too."""
         self.has_gaps = False
+        self.has_all_calls = True
+        """False if some rank logs none. Then only the other records are taken."""
+        self._has_gone_on = False
+        self._pairs = nccl.PairQueues()
         self._on_other_record = on_other_record
         self._everyone = tuple(range(world))
-        self._groups: dict[tuple[str, tuple[int, ...] | None], Group] = {}
+        self._groups: dict[tuple[str, tuple[int, ...] | None, str], Group] = {}
         self._creations: dict[str, RankCall] = {}
         self._counts: Counter[object] = Counter()
         self._settled: dict[object, int] = {}
@@ -87,8 +96,21 @@ class Job:
                 self._take(rank, rank.unread.popleft())
 
     def prove(self) -> Proof | None:
-        self.proof = self.proof or self._wait_for_leaver() or self._cycle()
+        if self.has_all_calls:
+            self.proof = self.proof or self._wait_for_leaver() or self._cycle()
         return self.proof
+
+    def go_on(self) -> None:
+        """Replay past a fault that is not fatal. From here on only fatal ones count, and only waits that must hold."""
+        self.proof, self._has_gone_on = None, True
+        for rank in self.ranks.values():
+            if rank.waiting_in and not self._holds(rank.waiting_in):
+                rank.waiting_in = None
+            self.advance(rank)
+
+    def _holds(self, call: RankCall) -> bool:
+        is_open = call.meeting is not None and not call.meeting.is_complete
+        return is_open and self.has_all_calls and (not self._has_gone_on or nccl.holds_host(call))
 
     def _has_reached_fault(self, rank: Rank) -> bool:
         """Whether the rank has made the faulty call. What it does afterwards is only a consequence."""
@@ -100,7 +122,8 @@ class Job:
 
     def _take(self, rank: Rank, record: Record) -> None:
         if type(record) is Issued:
-            self._issue(rank, record)
+            if self.has_all_calls:
+                self._issue(rank, record)
         elif type(record) is Waited:
             self._wait(rank.unfinished.pop(record.call, None))
         elif type(record) is StackDefined:
@@ -110,7 +133,7 @@ class Job:
         elif type(record) is GroupDefined:
             members = None if record.members is None else tuple(record.members)
             rank.groups[record.id] = self._groups.setdefault(
-                (record.name, members), Group(record.name, members or self._everyone)
+                (record.name, members, record.backend), Group(record.name, members or self._everyone, record.backend)
             )
         elif type(record) is Left:
             rank.left = RankCall(rank, record, rank.recent[-1].record.stack if rank.recent else None)
@@ -160,17 +183,29 @@ class Job:
             return
         if meeting.calls:
             self._compare(next(iter(meeting.calls.values())), call, meeting)
+        if record.peer is not None and not self.has_gaps and (other := self._pairs.clash(call, meeting)):
+            self._found(FaultKind.PAIR_ORDER, other, call, is_fatal=record.operation == "recv")
+            if record.operation == "send":
+                self._connect(other)
+                record = call.record = record._replace(is_blocking=False)
         meeting.calls[rank.number] = call
-        if self.proof and meeting is self.proof.one.meeting:
+        if self.proof and self.proof.is_fatal and meeting is self.proof.one.meeting:
             rank.waiting_in = call
         elif meeting.is_complete:
             self._complete(meeting)
-        elif record.is_blocking:
+        elif record.is_blocking and self._holds(call):
             rank.waiting_in = call
         else:
             rank.unfinished[number] = call
             if len(rank.unfinished) % MOST_UNFINISHED == 0:  # Not every call is waited for where we can see it.
                 rank.unfinished = {n: c for n, c in rank.unfinished.items() if c.meeting and not c.meeting.is_complete}
+
+    def _connect(self, send: RankCall) -> None:
+        """End the wait of a first send, whose peer has joined it with a send of its own."""
+        if send.rank.waiting_in is send and isinstance(send.record, Issued) and send.record.is_blocking:
+            send.record, send.rank.waiting_in = send.record._replace(is_blocking=False), None
+            send.rank.unfinished[send.rank.issued - 1] = send
+            self._runnable.append(send.rank)
 
     def _collective(self, group: Group, rank: Rank) -> Meeting | None:
         number = self._counts[group, rank.number]
@@ -210,18 +245,21 @@ class Job:
                 self._runnable.append(call.rank)
 
     def _wait(self, call: RankCall | None) -> None:
-        if call is not None and call.meeting is not None and not call.meeting.is_complete:
+        if call is not None and self._holds(call):
             call.rank.waiting_in = call
 
-    def _found(self, fault: FaultKind, one: RankCall, other: RankCall) -> None:
-        self.proof = self.proof or Proof(fault, *sorted((one, other), key=lambda call: call.rank.number))
+    def _found(self, fault: FaultKind, one: RankCall, other: RankCall, *, is_fatal: bool = True) -> None:
+        if self.proof is None and (is_fatal or not self._has_gone_on):
+            one, other = sorted((one, other), key=lambda call: call.rank.number)
+            self.proof = Proof(fault, one, other, is_fatal)
 
     def _compare_creation(self, group: Group, call: RankCall) -> None:
         first = self._creations.setdefault(group.name, call)
         assert isinstance(first.record, Issued)
         other = first.rank.groups[first.record.group]
         if other is not group and max(len(other.members), len(group.members)) > 1:
-            self._found(FaultKind.GROUPS_DIFFER, first, call)
+            # A lazy NCCL does not mind until the group is used.
+            self._found(FaultKind.GROUPS_DIFFER, first, call, is_fatal=call.rank.is_virtual or first.record.is_blocking)
 
     def _compare(self, one: RankCall, other: RankCall, meeting: Meeting) -> None:
         a, b = one.record, other.record
@@ -274,7 +312,7 @@ class Job:
         for ours, theirs in by_place, ((_wording(one), a.key), (_wording(other), b.key)):
             if ours != theirs and not a.role:
                 if ours in window.theirs and theirs in window.ours and window.first:
-                    self._found(FaultKind.CROSSED_CALLS, *window.first)
+                    self._found(FaultKind.CROSSED_CALLS, *window.first, is_fatal=False)
                 window.ours.add(ours)
                 window.theirs.add(theirs)
 
@@ -284,10 +322,12 @@ class Job:
         for meeting in [*collectives, *self._messages.values()] if leavers else ():
             call = next(iter(meeting.calls.values()))
             assert isinstance(call.record, Issued)
-            # A recv that nobody waits for is only a listener.
-            if call.record.operation != "recv" or call.rank.waiting_in is call:
+            # A recv that nobody waits for is only a listener, and a lazy group need not be made by all.
+            is_needed = call.record.operation not in ("recv", "new_group") or call.rank.waiting_in is call
+            is_fatal = not nccl.may_finish_alone(call)
+            if is_needed and (is_fatal or not self._has_gone_on):
                 for absent in filter(leavers.__contains__, meeting.missing):
-                    return Proof(FaultKind.RANK_LEFT, call, leavers[absent])
+                    return Proof(FaultKind.RANK_LEFT, call, leavers[absent], is_fatal)
         return None
 
     def _cycle(self) -> Proof | None:
@@ -298,8 +338,8 @@ class Job:
         try:
             graphlib.TopologicalSorter(graph).prepare()
         except graphlib.CycleError as error:
-            first, second, *_ = sorted({node for node in error.args[1] if isinstance(node, int)})
-            return Proof(FaultKind.CYCLE, waits[first], waits[second])
+            calls = [waits[number] for number in sorted({node for node in error.args[1] if isinstance(node, int)})]
+            return Proof(FaultKind.CYCLE, calls[0], calls[1], nccl.is_sure_cycle(calls))
         return None
 
 

@@ -37,6 +37,7 @@ class _Followed:
     last_news: float = field(default_factory=time.monotonic)
     has_noted_stall: bool = False
     fault: Finding | None = None
+    """The first fault, fatal or not."""
 
 
 def _is_past(job: Job, rank: Rank) -> bool:
@@ -88,7 +89,10 @@ class RankWatch:
                 self._jobs[joined.job] = self._all_jobs[joined.job]
             log.job, log.name = self._all_jobs[joined.job].job, joined.job
             sources = functools.partial(kept_source, log.reader.run)
-            log.rank = log.job.ranks[joined.rank] = Rank(joined.rank, joined.may_restart, sources)
+            log.rank = log.job.ranks[joined.rank] = Rank(joined.rank, joined.may_restart, sources, joined.is_virtual)
+            if log.job.has_all_calls and not joined.logs_calls:
+                log.job.has_all_calls = False
+                log.job.go_on()
         self._all_jobs[log.name].last_news = time.monotonic()
         log.rank.unread.extend(records)
         log.job.advance(log.rank)
@@ -104,6 +108,11 @@ class RankWatch:
     def has_gaps(self) -> bool:
         return any(followed.job.has_gaps for followed in self._jobs.values())
 
+    @property
+    def has_fatal_fault(self) -> bool:
+        """Whether `faults` has found one that a job cannot get past."""
+        return any(followed.job.proof and followed.job.proof.is_fatal for followed in self._jobs.values())
+
     def coverage(self) -> Coverage:
         jobs = [followed.job for followed in self._jobs.values()]
         collectives = max((rank.issued for job in jobs for rank in job.ranks.values()), default=0)
@@ -118,6 +127,8 @@ class RankWatch:
             proof = followed.job.prove()
             if proof and followed.fault is None and (trust_exits or proof.fault is not FaultKind.RANK_LEFT):
                 followed.fault = finding_for(name, followed.job, proof)
+            if proof and not proof.is_fatal:
+                followed.job.go_on()
         return [followed.fault for followed in self._jobs.values() if followed.fault]
 
     def new_stalls(self) -> list[Finding]:

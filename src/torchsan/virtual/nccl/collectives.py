@@ -12,11 +12,13 @@ from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
 from torchsan.compat.gpus import backends_of, store_of
 from torchsan.probe import bus
 from torchsan.probe.core import of_probe
+from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.backends import backend_for
 from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
 from torchsan.probe.events.gpu import CollectiveIssued
 from torchsan.probe.operators import BELOW
 from torchsan.probe.patches import Patches
-from torchsan.probe.tensors.origins import ANYWHERE, CPU, origin_of, set_origin
+from torchsan.probe.tensors.origins import ANYWHERE, CPU, UNKNOWN, origin_of, set_origin
 from torchsan.probe.values import tensors_among
 from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import Machine, visible_gpus
@@ -47,7 +49,7 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
             refuse(CpuInNccl(RuntimeError("No backend type associated with device type cpu"), operator.packet, tensor))
             set_origin(tensor, anywhere(state.current))
     on_gpu = next((tensor for tensor in tensors if place_of(tensor) >= 0), None)
-    is_nccl = "nccl" in backends and (on_gpu is not None or "cpu:" not in backends)
+    is_nccl = backend_for(group, tensors) == "nccl"
     if is_nccl and not any(tensor.is_meta for tensor in tensors):
         if refusal := _refusal_of(call):
             refuse(refusal)
@@ -68,6 +70,15 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
     if coalesced := nccl_groups.thread.coalesced:
         coalesced.works.append(gloo.work_in(result))
     return result
+
+
+def _barrier(operator: Operator, keys: KeySet, /, tensor: Tensor, boxed: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a barrier. Beside gloo, NCCL takes it only if it is given a device, or the job was."""
+    if (carrier := of_probe(nccl_groups.Carriers).get(dist.ProcessGroup.unbox(boxed))) is not None:
+        if operator.packet == "barrier" and (place_of(tensor) >= 0 or ((me := rank.current()) and me.is_eager)):
+            boxed = carrier.boxed()
+        set_origin(tensor, UNKNOWN)
+    return operator.redispatch(keys & BELOW, tensor, boxed, *args, **kwargs)
 
 
 def _refusal_of(call: OperatorCall) -> RefusedByNccl | None:
@@ -97,30 +108,28 @@ def _is_contiguous(tensor: Tensor) -> bool:
 
 def _claim_gpu(group: Any, tensor: Tensor) -> None:
     gpu = visible_gpus()[place_of(tensor)]
-    owner, rank = _first_claimant(group.group_name, gpu, group.rank()), group.rank()
-    if owner != rank:
+    owner, own = _first_claimant(group.group_name, gpu, group.rank()), group.rank()
+    if owner != own:
         version = ".".join(map(str, VERSION))
         message = (
             f"NCCL error: invalid usage (run with NCCL_DEBUG=WARN for details), NCCL version {version}\n"
             "ncclInvalidUsage: This usually reflects invalid usage of NCCL library.\nLast error:\n"
-            f"Duplicate GPU detected : rank {rank} and rank {owner} both on CUDA device {gpu}"
+            f"Duplicate GPU detected : rank {own} and rank {owner} both on CUDA device {gpu}"
         )
-        refuse(SharedGpu(dist.DistBackendError(message), tensor, (min(owner, rank), max(owner, rank))))
+        refuse(SharedGpu(dist.DistBackendError(message), tensor, (min(owner, own), max(owner, own))))
 
 
 class _Claims(dict[tuple[str, int, int], int]):
     """The first rank that used each GPU, by the group's name, the GPU and the rank that asked."""
 
 
-def _first_claimant(group_name: str, gpu: int, rank: int) -> int:
+def _first_claimant(group_name: str, gpu: int, own: int) -> int:
     """Claim a GPU through the group's store, which adds no collective. Return the rank that has it."""
     claims = of_probe(_Claims)
-    if (group_name, gpu, rank) not in claims:
+    if (group_name, gpu, own) not in claims:
         store = store_of(group_name)
-        claims[group_name, gpu, rank] = int(
-            store.compare_set(f"torchsan/{of_probe(Machine).name}/{gpu}", "", str(rank))
-        )
-    return claims[group_name, gpu, rank]
+        claims[group_name, gpu, own] = int(store.compare_set(f"torchsan/{of_probe(Machine).name}/{gpu}", "", str(own)))
+    return claims[group_name, gpu, own]
 
 
 def install(patches: Patches, registrations: Registrations) -> None:
@@ -130,6 +139,6 @@ def install(patches: Patches, registrations: Registrations) -> None:
     nccl_groups.install(patches)
     gloo.install(patches)
     for name in dispatcher.operator_names():
-        # NCCL chooses a barrier's GPU by itself.
-        if name.startswith("c10d::") and "barrier" not in name and name != "c10d::check_for_nan":
-            registrations.add(name, INNER, functools.partial(_collective, Operator(name)))
+        if name.startswith("c10d::") and name != "c10d::check_for_nan":
+            kernel = _barrier if "barrier" in name else _collective
+            registrations.add(name, INNER, functools.partial(kernel, Operator(name)))

@@ -15,6 +15,7 @@ from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.thread_state import state
+from torchsan.virtual.nccl.nccl_groups import Carriers
 from torchsan.virtual.operands import OperatorCall, map_tensors
 
 FLATTENED = ("allgather_", "_allgather_base_", "_reduce_scatter_base_", "reduce_scatter_", "gather_", "scatter_")
@@ -36,6 +37,8 @@ _thread = _Thread()
 
 def carry(call: OperatorCall, group: Any) -> Any:
     packet = call.operator.packet
+    if (carrier := of_probe(Carriers).get(group)) is not None:
+        call, group = _with(call, process_group=carrier.boxed()), carrier
     if packet in FLATTENED and all(tensor.is_contiguous() for tensor in call.tensors()):
         call = call.with_tensors(lambda tensor: tensor.detach().view(-1))  # NCCL counts elements, and gloo shapes.
     if any(map(is_float8, call.tensors())):

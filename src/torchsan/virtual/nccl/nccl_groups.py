@@ -4,8 +4,10 @@ import atexit
 import datetime
 import functools
 import inspect
+import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -13,11 +15,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from torchsan.compat.gpus import backends_of, set_backend
+from torchsan.compat.gpus import backends_of, gloo_twin, set_backend
+from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.unsupported import needs_real_gpu
 
 LINGER_SECONDS = 0.2
+LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 c10d: Any = getattr(dist, "distributed_c10d", None)
 
 
@@ -47,6 +51,10 @@ class Coalesced:
         return True
 
 
+class Carriers(weakref.WeakKeyDictionary[Any, Any]):
+    """For a group with gloo beside NCCL: a second gloo for NCCL's calls, which have an order of their own."""
+
+
 class _Thread(threading.local):
     coalesced: Coalesced | None = None
 
@@ -68,10 +76,27 @@ def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     config = str(c10d.BackendConfig(backend))
     if "nccl" not in config:
         return original(**{**arguments, "device_id": None})
-    group, store = original(**{**arguments, "backend": "gloo", "backend_options": None, "device_id": None})
+    # NCCL connects a new group at its first call, so making one waits for nobody.
+    is_lazy = bool(arguments["global_ranks_in_group"]) and "gloo" not in config and LAZY_GLOO not in os.environ
+    if is_lazy:
+        os.environ[LAZY_GLOO] = "1"
+    try:
+        group, store = original(**{**arguments, "backend": "gloo", "backend_options": None, "device_id": None})
+    finally:
+        if is_lazy:
+            del os.environ[LAZY_GLOO]
     if store is not None:
         set_backend(group, backend, config, store)
+        if "gloo" in config and group not in (carriers := of_probe(Carriers)):
+            carriers[group] = gloo_twin(group, dist.PrefixStore("nccl", store), arguments["timeout"], "cuda:nccl")
     return group, store
+
+
+def _batch(original: Callable[..., Any], /, p2p_op_list: Any) -> Any:
+    """Post a batch in the order of its peers. A lazy gloo connects to them one by one, and a ring would hang."""
+    is_valid = isinstance(p2p_op_list, list) and all(isinstance(each, dist.P2POp) for each in p2p_op_list)
+    is_nccl = is_valid and p2p_op_list and "nccl" in backends_of(p2p_op_list[0].group)
+    return original(sorted(p2p_op_list, key=lambda each: each.peer) if is_nccl else p2p_op_list)
 
 
 def _split_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +132,8 @@ def install(patches: Patches) -> None:
         patches.set(module, is_nccl_available=lambda: True)
         patches.add(module, ProcessGroupNCCL=getattr(module, "ProcessGroupNCCL", ProcessGroupNCCL))
         patches.wrap(module, "split_group", _split_group)
+        patches.wrap(module, "batch_isend_irecv", _batch)
+    patches.on_undo(of_probe(Carriers).clear)
     patches.set(c10d, default_pg_nccl_timeout=datetime.timedelta(minutes=10))
     patches.wrap(c10d, "_new_process_group_helper", _new_group)
     stock = vars(dist.ProcessGroup)["_device_types"].fget
