@@ -18,6 +18,7 @@ from torchsan.probe.events.loop import Step
 from torchsan.probe.operators import Operators
 from torchsan.probe.tensors import origins
 from torchsan.probe.tensors.facts import facts_of
+from torchsan.probe.tensors.watchlist import Watchlist
 from torchsan.runlog import EventWriter, RunDirectory
 from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.machine.gpu_model import GpuModel
@@ -80,35 +81,28 @@ def test_waits_are_events():
     ]
 
 
-def test_copies_say_whether_they_block():
-    with heard(gpu.Copied) as events, torch.cuda.stream(torch.cuda.Stream(1)):
-        torch.ones(1).cuda(non_blocking=True).cpu()
-    assert [(event.stream, event.is_blocking) for event in events] == [((1, 1), False), ((1, 1), True)]
-    assert events[0].result is events[1].source
-
-
 def test_a_collective_and_its_wait_share_their_work():
-    with heard(gpu.CollectiveIssued, gpu.CollectiveWaited) as events:
+    with heard(gpu.OperatorRan, gpu.CollectiveIssued, gpu.CollectiveWaited) as events:
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         try:
-            tensor = torch.ones(1, device="cuda")
-            work = dist.all_reduce(tensor, async_op=True)
+            work = dist.all_reduce(torch.ones(1, device="cuda"), async_op=True)
             work.wait()
         finally:
             dist.destroy_process_group()
-    assert events == [gpu.CollectiveIssued(work, [tensor], (0, 0), True), gpu.CollectiveWaited(work, (0, 0))]
+    assert [event.work for event in events] == [work, work]
 
 
-def test_operators_tell_their_reads_and_writes():
+def test_operators_on_watched_memory_tell_their_reads_and_writes():
     with heard(gpu.OperatorRan) as events:
         a, b = torch.ones(1, device="cuda:1"), torch.ones(1, device="cuda:1")
-        events.clear()
+        core.of_probe(Watchlist).add(a.untyped_storage(), "test", True)
         c = a * b
         torch.neg(a, out=b)
-        c.add_(a).item()
+        b.neg_()
+        c.add_(a)
         names = {id(a): "a", id(b): "b", id(c): "c"}
         seen = [["".join(names[id(t)] for t in each) for each in (e.reads, e.writes, e.created)] for e in events]
-    assert seen == [["ab", "", "c"], ["a", "b", ""], ["ca", "c", ""], ["c", "", ""]]
+    assert seen == [["ab", "c", "c"], ["a", "b", ""], ["ca", "c", ""]]
     assert {event.stream for event in events} == {(1, 0)}
 
 

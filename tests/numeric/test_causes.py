@@ -650,6 +650,8 @@ def words_of(finding):
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_one_finding_names_the_cause(name, gpus, tmp_path):
     rule, words, source = FAULTS[name]
+    if name == "uninitialised memory" and gpus:  # Virtual GPUs need no NaN to see it.
+        rule, words = "numeric/uninitialised", "not all of it was ever written"
     script = write_script(tmp_path, SETUP + textwrap.dedent(source))
     verdict = verdict_on(tmp_path, script, gpus)
     assert not verdict.problems

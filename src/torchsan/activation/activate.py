@@ -22,6 +22,7 @@ from torchsan.probe.dataparallel import data_parallel
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned
 from torchsan.probe.distributed import checkpoints
 from torchsan.probe.events.faults import Fault
+from torchsan.probe.events.gpu import OperatorRan
 from torchsan.probe.events.loop import LossCalled
 from torchsan.probe.events.program import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
 from torchsan.probe.guard import contained
@@ -36,6 +37,7 @@ SHARED_OBSERVERS = (
     Observer(data_parallel.install, (ReplicasReturned, Fault)),
     Observer(checkpoints.install, (LoadedOntoGpu,)),
 )
+ACCESSES = Observer(virtual.publish_accesses, (OperatorRan,))
 FUNCTION_MODE = Observer(function_mode.install, (NonFinite, LossCalled))
 
 
@@ -76,7 +78,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches)
-    for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), FUNCTION_MODE:
+    for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), ACCESSES, FUNCTION_MODE:
         if bus.is_wanted(*observer.kinds):
             observer.install(patches)
     for part_of_loop in progress, loaders, module_calls, backward, optimizers:

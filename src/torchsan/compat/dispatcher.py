@@ -69,8 +69,12 @@ class Operator:
         return list(self._op._schema.arguments)
 
     @functools.cached_property
+    def tags(self) -> list[torch.Tag]:
+        return list(self._op.tags)
+
+    @functools.cached_property
     def is_random(self) -> bool:
-        return torch.Tag.nondeterministic_seeded in self._op.tags
+        return torch.Tag.nondeterministic_seeded in self.tags
 
     @functools.cached_property
     def redispatch(self) -> Kernel:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torchsan.findings.finding import Finding
 from torchsan.findings.rule import Severity
 
-UNEXPLAINED_NAN = "numeric/unexplained"
+UNEXPLAINED_NAN, UNINITIALISED = "numeric/unexplained", "numeric/uninitialised"
 
 
 def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -15,6 +15,8 @@ def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
     for finding in findings:
         repeats.setdefault(finding.identity, []).append(finding)
     merged = list(map(_merge, repeats.values()))
+    if garbage := [finding for finding in merged if finding.rule.id == UNINITIALISED]:  # It explains any bad value.
+        merged = garbage + [finding for finding in merged if finding.rule.family != "numeric"]
     # A NaN spreads to all ranks, and only the rank where it began can explain it.
     numeric = {f.rule.id for f in merged if f.rule.family == "numeric" and f.severity == Severity.ERROR}
     if numeric - {UNEXPLAINED_NAN}:

@@ -1,8 +1,7 @@
 """Virtual GPUs: plain CPU tensors whose origin says that they are elsewhere. Start at `ops.kernels`."""
 
 from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, OUTER
-from torchsan.probe import bus, core
-from torchsan.probe.events.gpu import OperatorRan
+from torchsan.probe import core
 from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.virtual import unsupported
@@ -22,6 +21,7 @@ from torchsan.virtual.api import (
 from torchsan.virtual.libraries import custom_ops, extensions, finder
 from torchsan.virtual.machine import cpu_threads, devices, generators, memory, streams
 from torchsan.virtual.machine.devices import Machine
+from torchsan.virtual.nccl import accesses as collective_accesses
 from torchsan.virtual.nccl import collectives
 from torchsan.virtual.ops import (
     accesses,
@@ -70,5 +70,10 @@ def install(
         unsupported,
     ):
         part.install(patches)
-    if bus.is_wanted(OperatorRan):
-        accesses.install()
+
+
+def publish_accesses(patches: Patches) -> None:
+    """Publish the reads and waits that no kernel of the virtual GPUs sees."""
+    if core.of_probe(Machine).physical:
+        accesses.install(patches, core.of_probe(Operators).registrations)
+        collective_accesses.install(patches)

@@ -3,7 +3,9 @@
 from torchsan import numeric
 from torchsan.checks.check import Covered, Observer
 from torchsan.numeric.events import NonFinite
+from torchsan.numeric.unwritten import Unwritten, UnwrittenUsed
+from torchsan.probe import bus
 from torchsan.probe.events.loop import Step
 
 COVERED = Covered((Step,))
-OBSERVERS = [Observer(numeric.install, (NonFinite,))]
+OBSERVERS = [Observer(numeric.install, (NonFinite,)), Observer(lambda _: bus.attach(Unwritten), (UnwrittenUsed,))]

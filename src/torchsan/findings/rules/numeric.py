@@ -58,3 +58,13 @@ UNEXPLAINED = Rule(
     wrong="torchsan run train.py",
     right="TORCH_COMPILE_DISABLE=1 torchsan run train.py",
 )
+UNINITIALISED = Rule(
+    "numeric/uninitialised",
+    Severity.ERROR,
+    "Memory that was never written reaches a training step, or a value that the script reads",
+    "`torch.empty`, `torch.Tensor(n, m)`, `to_empty` and `skip_init` hand out whatever the memory held before. That is "
+    "often zeros on a CPU, and on a GPU an earlier tensor's bytes, so some runs train and others start with NaN. "
+    "Copying such memory, or computing a result that is never used, is no fault.",
+    wrong="self.weight = nn.Parameter(torch.empty(n, m))",
+    right="self.weight = nn.Parameter(torch.empty(n, m))\nnn.init.xavier_uniform_(self.weight)",
+)

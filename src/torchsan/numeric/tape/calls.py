@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from torchsan.compat.internals import no_torch_function
 from torchsan.compat.modes import dispatch_mode_count
 from torchsan.numeric.tape.call_state import Autocast, Randomness
-from torchsan.probe import bus
+from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Site
 from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import Origin, storage_of
+from torchsan.probe.tensors.watchlist import EVERYTHING, Watchlist
 
 MOST_KEPT_BYTES = 32 << 20
 SEQUENCES = (tuple, list)
@@ -175,7 +176,8 @@ class Tapes:
 
 def _to_keep(tensor: Tensor) -> Tensor | None:
     """Return the tensor without its graph, or a copy if it is a view that would keep a large storage alive."""
-    if (storage := storage_of(tensor)) is None or storage.nbytes() <= MOST_KEPT_BYTES:
+    most = 0 if EVERYTHING in core.of_probe(Watchlist) else MOST_KEPT_BYTES  # With streams, a late free hides races.
+    if (storage := storage_of(tensor)) is None or storage.nbytes() <= most:
         return tensor.detach() if tensor.requires_grad else tensor
     if dispatch_mode_count() or torch.jit.is_tracing():  # They would take the copy for the script's.
         return None
@@ -196,4 +198,5 @@ def values_in(named: Any) -> Iterator[Value]:
 def copy_of_memory(tensor: Tensor) -> Tensor:
     """Copy the tensor's whole storage, which views may share."""
     count = storage_of(tensor).nbytes() // tensor.itemsize
-    return tensor.detach().as_strided((count,), (1,), 0).clone()
+    with bus.muted():
+        return tensor.detach().as_strided((count,), (1,), 0).clone()

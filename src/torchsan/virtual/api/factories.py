@@ -12,11 +12,13 @@ from torchsan.compat.internals import default_device, device_constructors, treat
 from torchsan.probe import core
 from torchsan.probe.code.frames import caller, user_caller, user_stack
 from torchsan.probe.core import of_probe
+from torchsan.probe.events.gpu import EmptyCreated
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.device_names import device_names
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
 from torchsan.virtual.api.transfers import move
-from torchsan.virtual.machine.devices import HOST, Machine, resolve
+from torchsan.virtual.machine import streams
+from torchsan.virtual.machine.devices import HOST, Machine, is_index, resolve
 from torchsan.virtual.machine.thread_state import placed, state
 from torchsan.virtual.operands import index_of
 
@@ -24,6 +26,7 @@ LIKE = ["empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "rand
 NEW = ["new", "new_tensor", "new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"]
 FROM_DATA = ("tensor", "as_tensor", "asarray")
 FROM_HOST_MEMORY = ["from_numpy", "frombuffer"]
+EMPTY = ("empty", "empty_like", "empty_strided", "empty_permuted", "new", "new_empty", "new_empty_strided")
 MOST_ANSWERS = 32
 
 
@@ -73,6 +76,19 @@ def _create(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: An
     if isinstance(result, Tensor) and type(result) is Tensor and result.dim() == 0:
         origin.weight = origin.derived.weight = 0  # It goes with any device, so it explains none.
     return result
+
+
+def _create_empty(name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = _create(name, original, *args, **kwargs)
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or not isinstance(result, Tensor)
+    if not is_traced and kwargs.get("out") is None and (name != "new" or are_sizes(args[1:])):
+        streams.publish(EmptyCreated, result)
+    return result
+
+
+def are_sizes(args: tuple[Any, ...]) -> bool:
+    """Whether a legacy constructor takes these for a shape, and not for data."""
+    return all(is_index(each) or type(each) is torch.Size for each in args)
 
 
 def _model(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -135,10 +151,10 @@ def install(patches: Patches) -> None:
         for name, function in list(vars(module).items()):
             if isinstance(function, BuiltinFunctionType) and function in constructors:
                 create = _from_data if name in FROM_DATA or name.startswith("sparse_") else _create
-                patches.wrap(module, name, functools.partial(create, name))
+                patches.wrap(module, name, functools.partial(_create_empty if name in EMPTY else create, name))
                 treat_as_builtin(getattr(module, name), f"aten::{function.__name__}")
     for name in NEW:
-        patches.wrap(Tensor, name, functools.partial(_create, name))
+        patches.wrap(Tensor, name, functools.partial(_create_empty if name in EMPTY else _create, name))
     for name in FROM_HOST_MEMORY:
         patches.wrap(torch, name, functools.partial(_from_host_memory, name))
     patches.wrap(torch, "set_default_device", _set_default_device)

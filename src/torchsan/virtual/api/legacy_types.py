@@ -12,10 +12,12 @@ from torchsan.compat.dispatcher import C
 from torchsan.compat.internals import TensorBase
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import of_probe
+from torchsan.probe.events.gpu import EmptyCreated
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, UNKNOWN, origin_of, set_origin
 from torchsan.virtual.api import factories
 from torchsan.virtual.api.transfers import move
+from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import Machine, usable
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import index_of
@@ -37,6 +39,8 @@ def _construct(host_type: Callable[..., Tensor], on_gpu: bool, /, *args: Any, **
         tensor = host_type(*args, **kwargs)
     if origin_of(tensor) is UNKNOWN:
         set_origin(tensor, origin)
+        if factories.are_sizes(args) and not kwargs.keys() - {"device"}:
+            streams.publish(EmptyCreated, tensor)
     return tensor
 
 

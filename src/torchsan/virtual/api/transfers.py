@@ -9,12 +9,9 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from torchsan.compat.gpus import NN, UninitializedTensorMixin, methods_of_lazy_tensors, stock_parse_to
 from torchsan.compat.internals import TensorBase, no_torch_function
-from torchsan.probe import bus
 from torchsan.probe.code.frames import user_caller, user_stack
-from torchsan.probe.events.gpu import Copied
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
-from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import HOST, is_index, make_device, resolve
 from torchsan.virtual.machine.thread_state import placed
 from torchsan.virtual.operands import index_of
@@ -31,9 +28,6 @@ def move(tensor: Tensor, index: int, dtype: torch.dtype | None = None, *, copy: 
     origin = Origin(index, How.MOVED, user_stack(), is_direct=is_direct, names_device=True, is_pinned=is_pinned)
     moved = placed(origin, _on_host, tensor, dtype, copy=True, **options)
     origin_of(tensor).was_used = True
-    if bus.is_heard(Copied):
-        stream = streams.current_id(index if source == CPU else source)
-        bus.publish(Copied(tensor, moved, stream, not options.get("non_blocking")))
     if is_direct and index != CPU:
         set_origin(tensor, origin_of(tensor).copied_to(origin))
     if moved.grad_fn is not None:

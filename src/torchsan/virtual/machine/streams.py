@@ -10,12 +10,22 @@ import torch
 from torchsan.compat.dispatcher import C
 from torchsan.probe import bus
 from torchsan.probe.core import of_probe
-from torchsan.probe.events.gpu import DeviceWaited, EventRecorded, EventWaited, StreamId, StreamWaited
+from torchsan.probe.events.gpu import (
+    DeviceWaited,
+    EventRecorded,
+    EventWaited,
+    StreamCreated,
+    StreamId,
+    StreamSelected,
+    StreamWaited,
+)
 from torchsan.probe.patches import Patches
 from torchsan.virtual.machine.devices import Device, Machine, device_at, make_device, resolve
 from torchsan.virtual.machine.thread_state import state
 
 CUDA_DEVICE_TYPE = 1
+POOL = 32
+"""torch hands out this many streams, and then the same ones again."""
 
 
 class _Thread(threading.local):
@@ -96,7 +106,10 @@ class Stream:
         self.priority = priority
         machine = of_probe(Machine)
         machine.streams_made += "stream_id" not in identity
-        self.stream_id = self.cuda_stream = self.native_handle = identity.get("stream_id", machine.streams_made)
+        number = identity.get("stream_id", (machine.streams_made - 1) % POOL + 1)
+        self.stream_id = self.cuda_stream = self.native_handle = number
+        if "stream_id" not in identity:
+            publish(StreamCreated, id_of(self))
 
     def wait_event(self, event: Event) -> None:
         publish(EventWaited, event, id_of(self))
@@ -164,6 +177,7 @@ def set_stream(stream: Stream | None) -> None:
     """Select a stream and, as on CUDA, its device."""
     if stream is not None and stream.device.type == "cuda":
         _thread.current[stream.device], state.current = stream, stream.device.index
+        publish(StreamSelected, id_of(stream))
 
 
 def _set_stream_by_id(stream_id: int, device_index: int, device_type: int) -> None:

@@ -10,20 +10,17 @@ from torch import Tensor
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
 from torchsan.compat.gpus import backends_of, store_of
-from torchsan.probe import bus
 from torchsan.probe.core import of_probe
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.backends import backend_for
 from torchsan.probe.events.faults import CpuInNccl, RefusedByNccl, SharedGpu, refuse
-from torchsan.probe.events.gpu import CollectiveIssued
 from torchsan.probe.operators import BELOW
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, UNKNOWN, origin_of, set_origin
 from torchsan.probe.values import tensors_among
-from torchsan.virtual.machine import streams
 from torchsan.virtual.machine.devices import Machine, visible_gpus
 from torchsan.virtual.machine.thread_state import anywhere, state
-from torchsan.virtual.nccl import gloo, nccl_groups
+from torchsan.virtual.nccl import accesses, gloo, nccl_groups
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops.mixing import leading_origin, place_of
 from torchsan.virtual.unsupported import needs_real_gpu
@@ -64,9 +61,7 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
         result = gloo.carry(call, group) if is_nccl else call.run()
     finally:
         dispatcher.include(INNER, True)
-    if is_nccl and bus.is_heard(CollectiveIssued):
-        stream = streams.current_id(state.current if on_gpu is None else place_of(on_gpu))
-        bus.publish(CollectiveIssued(gloo.work_in(result), tensors, stream, call.arguments().get("async_op", True)))
+    accesses.publish_collective(call, group, result, is_nccl=is_nccl)
     if coalesced := nccl_groups.thread.coalesced:
         coalesced.works.append(gloo.work_in(result))
     return result

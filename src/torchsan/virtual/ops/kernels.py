@@ -28,13 +28,14 @@ from torchsan.probe.tensors.origins import (
     stamp,
     storages_of,
 )
+from torchsan.probe.tensors.watchlist import Watchlist
 from torchsan.probe.values import NO_TENSORS, NUMBERS, tensors_among
 from torchsan.virtual import unsupported
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import HOST, Machine, resolve
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import OperatorCall
-from torchsan.virtual.ops import arithmetic, asserts, determinism, dtypes, mixing
+from torchsan.virtual.ops import accesses, arithmetic, asserts, determinism, dtypes, mixing
 from torchsan.virtual.ops.computing import Computing, Guard, Runner
 
 METADATA_ONLY = {"_local_scalar_dense", "_unsafe_view", "is_same_size", "is_set_to", "sym_size", "sym_stride"}
@@ -48,6 +49,7 @@ class Kernel(Operator):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.machine, self.computing = core.of_probe(Machine), core.of_probe(Computing)
+        self.watchlist, self.is_copy = core.of_probe(Watchlist), self.packet in accesses.COPIES
 
     @functools.cached_property
     def compute(self) -> dispatcher.Kernel:
@@ -93,6 +95,8 @@ class Kernel(Operator):
     def run(self, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         if relay.IS_NEEDED and keys.has(PYTHON):
             return relay.hand_to_python(self, keys, *args, **kwargs)
+        if (self.watchlist or self.is_copy) and keys.has(INNER) and accesses.matters(self, args, kwargs):
+            return accesses.publishing(self, self.run, keys & BELOW, args, kwargs)
         target = state.target
         if kwargs and kwargs.get("device") is not None:
             target = _take_device(kwargs) or target

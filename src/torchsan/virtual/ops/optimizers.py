@@ -19,6 +19,7 @@ from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, 
 from torchsan.probe.values import NO_TENSORS
 from torchsan.virtual.machine.devices import Machine, device_at
 from torchsan.virtual.machine.thread_state import placed, state
+from torchsan.virtual.ops import accesses
 from torchsan.virtual.ops.computing import Computing
 from torchsan.virtual.ops.mixing import place_of, refuse_mix
 
@@ -74,7 +75,7 @@ def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> No
     if torch.compiler.is_compiling() or _kernels_must_run():
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
-    if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None:
+    if not is_usual or dispatch_mode_count() or _only_gpu(lists) is None or accesses.touches_watched(lists):
         return original(*lists, **options)
     with dispatcher.excluded(dispatcher.INNER):
         return placed(UNKNOWN, original, *lists, **options)
