@@ -36,7 +36,7 @@ class StrictCuda:
         self.waits, self.captured = 0, []
         self.is_capturing = self.is_lost = self._has_said_lost = False
         self._pid, self._misuses = os.getpid(), folder / "misuses.txt"
-        self._misuses.write_text("")
+        self._misuses.touch()
 
     @property
     def misuses(self):

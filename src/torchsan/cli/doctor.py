@@ -1,13 +1,15 @@
-"""Test torchsan against the installed torch, and print what a bug report needs."""
+"""Test torchsan against the installed torch and any real GPUs, and print what a bug report needs."""
 
 import argparse
 import os
 import platform
 import subprocess
 import sys
+import time
 
 LIBRARIES = ("numpy", "torchvision", "lightning", "transformers", "accelerate", "deepspeed", "triton", "flash_attn")
 VARIABLES = ("CUDA_VISIBLE_DEVICES", "PYTHONPATH", "PYTORCH_JIT", "TRITON_INTERPRET", "TORCH_DISTRIBUTED_DEBUG")
+MOST_SECONDS = 115
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,18 +17,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    for name, fact in _facts().items():
+    deadline, facts = time.monotonic() + MOST_SECONDS, _facts()
+    for name, fact in facts.items():
         print(f"{name:14}{fact}", flush=True)
-    # The self-tests bring their own GPUs.
-    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
-    command = [sys.executable, "-P", "-m", "torchsan.activation.checkup", *["--patches"] * arguments.patches]
-    status = subprocess.run(command, env=environment).returncode
-    if status == 0:
-        print("\ntorchsan works with this torch")
-        return 0
-    trouble = "a self-test failed" if status == 4 else f"the self-tests broke off with status {status}"
-    print(f"\n{trouble}: use torch 2.11 to 2.14, and if this is one, please report it with the text above")
-    return 4
+    command = [sys.executable, "-P", "-m", "torchsan.checkup.self_tests", *["--patches"] * arguments.patches]
+    status = subprocess.run(command).returncode
+    if status != 0:
+        trouble = "a self-test failed" if status == 4 else f"the self-tests broke off with status {status}"
+        print(f"\n{trouble}: use torch 2.11 to 2.14, and if this is one, please report it with the text above")
+        return 4
+    if (gpus := facts["real GPUs"]).isdecimal() and not _passes_on_real_gpus(int(gpus), deadline):
+        print("\na test on the real GPUs failed: please report it with the text above")
+        return 4
+    print(f"\ntorchsan works with this torch{' and these GPUs' * gpus.isdecimal()}")
+    return 0
+
+
+def _passes_on_real_gpus(gpus: int, deadline: float) -> bool:
+    import tempfile
+    from pathlib import Path
+
+    from torchsan.report.printable import printable
+    from torchsan.supervisor.gpu_checkup import GpuCheckup
+
+    print("\non the real GPUs", flush=True)
+    has_passed = True
+    with tempfile.TemporaryDirectory(prefix="torchsan-") as folder:
+        for result in GpuCheckup(Path(folder), gpus, deadline).results():
+            has_passed &= result.has_passed
+            heading = f"  {'ok' if result.has_passed else 'FAILED':8}{printable(result.text)}"
+            print(heading, *map(printable, result.details), sep="\n" + " " * 12, flush=True)
+    return has_passed
 
 
 def _facts() -> dict[str, str]:

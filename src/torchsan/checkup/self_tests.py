@@ -1,6 +1,7 @@
-"""Run the part of `torchsan doctor` that needs torch. Each line is printed at once, as the next test may crash."""
+"""Test torchsan against the installed torch. Each line is printed at once, as the next test may crash."""
 
 import contextlib
+import os
 import sys
 import tempfile
 import warnings
@@ -12,26 +13,37 @@ import torch.distributed as dist
 
 from torchsan.activation.uncaught import UncaughtErrors, describe
 from torchsan.config import ProbeOptions
-from torchsan.runlog import EventWriter, RunDirectory
+from torchsan.runlog import EventWriter, Kind, RunDirectory
 
 if TYPE_CHECKING:
     from torchsan.probe.core import Probe
 
 
 @contextlib.contextmanager
-def _on_virtual_gpus() -> Iterator["Probe"]:
+def watched(run: RunDirectory, virtual_gpus: int) -> Iterator["Probe"]:
     from torchsan.activation.activate import activate
+    from torchsan.probe import bus
+    from torchsan.probe.events.program import Exit
 
+    log = EventWriter(run)
+    log.write(Kind.TORCH_IMPORTED, version=str(torch.__version__))
+    with contextlib.closing(activate(ProbeOptions(run.path, virtual_gpus), log, UncaughtErrors(log))) as probe:
+        yield probe
+        bus.publish(Exit())
+
+
+@contextlib.contextmanager
+def on_virtual_gpus() -> Iterator["Probe"]:
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     with tempfile.TemporaryDirectory() as folder:
         run = RunDirectory(f"{folder}/run")
         run.create()
-        log = EventWriter(run)
-        with contextlib.closing(activate(ProbeOptions(run.path, virtual_gpus=2), log, UncaughtErrors(log))) as probe:
+        with watched(run, virtual_gpus=2) as probe:
             yield probe
 
 
 def _virtual_gpus_train_and_refuse() -> bool:
-    with _on_virtual_gpus():
+    with on_virtual_gpus():
         layer = torch.nn.Linear(2, 2).cuda()
         torch.nn.DataParallel(layer)(torch.ones(4, 2)).sum().backward()
         try:
@@ -44,7 +56,7 @@ def _virtual_gpus_train_and_refuse() -> bool:
 def _print_patches() -> None:
     from torchsan.probe.patches import name_of
 
-    with _on_virtual_gpus() as probe:
+    with on_virtual_gpus() as probe:
         names = sorted({f"{name_of(owner)}.{name}" for owner, name in probe.patches.changed})
     print(f"\n{len(names)} attributes are replaced or added for virtual GPUs", *names, sep="\n  ")
 
