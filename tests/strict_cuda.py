@@ -7,14 +7,17 @@ keep the error from the script.
 
 import contextlib
 import functools
+import importlib
 import os
+import pkgutil
 import sys
 import weakref
 from unittest import mock
 
 import torch
 
-from torchsan import virtual
+from torchsan import probe, virtual
+from torchsan.checks import all_checks
 from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.config import ProbeOptions
@@ -160,6 +163,7 @@ def _device_of(tensor):
 
 _PLACES = {
     "get_device": _device_of,
+    "device": property(lambda tensor: tensor.device),
     "is_cpu": property(lambda tensor: _device_of(tensor) < 0 and not tensor.is_meta),
     "is_cuda": property(lambda tensor: _device_of(tensor) >= 0),
 }
@@ -174,6 +178,9 @@ def _hide_emulation(patches):
         publish=lambda *args, **kwargs: None if _is_emulating() else publish(*args, **kwargs),
     )
     patches.set(dispatcher, excluded=lambda key: excluded(key) if _is_emulating() else contextlib.nullcontext())
+    for each in pkgutil.walk_packages(probe.__path__, "torchsan.probe."):
+        importlib.import_module(each.name)
+    all_checks()
     for name, module in list(sys.modules.items()):
         if name.startswith(("torchsan.probe", "torchsan.numeric", "torchsan.checks")) and hasattr(module, "TensorBase"):
             patches.set(module, TensorBase=_TensorBase())
@@ -185,10 +192,10 @@ def strict_cuda(folder, gpus=1):
     beneath, cuda = Probe(ProbeOptions(""), EventWriter(RunDirectory(""))), StrictCuda(folder)
     patches = beneath.patches.unguarded()
 
-    def share_machine(original, probe):
-        probe.state.update(beneath.state)
-        probe.after_fork += beneath.after_fork
-        original(probe)
+    def share_machine(original, above):
+        above.state.update(beneath.state)
+        above.after_fork += beneath.after_fork
+        original(above)
 
     beneath.open()
     with contextlib.closing(beneath), mock.patch.dict(os.environ):

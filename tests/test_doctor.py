@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import quick_starts, torchsan, torchsan_here
+from harness import TIMEOUT, quick_starts, torchsan, torchsan_here
 
 from torchsan.checkup import self_tests
 from torchsan.checkup.cuda_rules import cuda_rules
@@ -70,6 +70,7 @@ def doctor_on_stand_in(tmp_path, monkeypatch):
         script.write_text(ON_STAND_IN.format(tests=str(Path(__file__).parent), folder=str(tmp_path), defect=defect))
         monkeypatch.setattr(gpu_checkup, "COMMAND", (sys.executable, str(script)))
         monkeypatch.setattr(gpu_checkup, "STEPS", 6)
+        monkeypatch.setattr(doctor, "MOST_SECONDS", TIMEOUT)
         monkeypatch.setattr(doctor, "_real_gpus", lambda: str(gpus))
         with quick_starts():
             result = torchsan_here(tmp_path, "doctor")

@@ -16,7 +16,8 @@ from torchsan.supervisor.judge import judge
 
 COMMAND = (sys.executable, "-P", "-m", "torchsan.checkup.on_gpu")
 STEPS = 100
-TRAININGS = {"ddp": "DDP on 2 GPUs", "autocast": "workers, pinned memory and autocast", "graph": "a CUDA graph"}
+TRAININGS = {"autocast": "workers, pinned memory and autocast", "graph": "a CUDA graph", "ddp": "DDP on 2 GPUs"}
+"""DDP is last, so that no worker is forked from a process with what is left of a group."""
 
 
 class Result(NamedTuple):

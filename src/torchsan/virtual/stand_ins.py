@@ -33,6 +33,8 @@ class Getter(property):
     def __init__(self, real: Any, *accessors: Any) -> None:
         super().__init__(*accessors)
         self.__objclass__, self.__name__ = real.__objclass__, real.__name__
+        # A subclass's `__torch_function__` is handed this, and may have filed the real one's before we came.
+        vars(self)["__get__"] = real.__get__
 
 
 def nothing(*args: Any, **kwargs: Any) -> None:

@@ -43,6 +43,10 @@ class _Latest:
     call: ParallelCall | None = None
 
 
+class _Inputs:
+    are_watched = False
+
+
 def latest_call() -> ParallelCall | None:
     """Return the last DataParallel call that succeeded. Its outputs can still make the script fail."""
     return core.of_episode(_Latest).call
@@ -62,6 +66,11 @@ def install(patches: Patches) -> None:
     patches.wrap(nn.DataParallel, "forward", _forward)
     patches.wrap(nn.parallel, "data_parallel", _functional)
     patches.wrap(stock, "parallel_apply", _apply)
+
+
+def watch_inputs(_: Patches) -> None:
+    """Also record how replicas use their lists, and what their recurrent and attention layers are given."""
+    core.of_probe(_Inputs).are_watched = True
 
 
 def _forward(original: Callable[..., Any], wrapper: "nn.DataParallel[Any]", /, *args: Any, **kwargs: Any) -> Any:
@@ -136,10 +145,12 @@ def _apply(original: Callable[..., Any], modules: Any, inputs: Any, kwargs_tup: 
 def _run_replica(call: ParallelCall, replica: Replica, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     previous = _thread.call, _thread.replica
     _thread.call, _thread.replica = call, replica
-    if replica is not call.replicas[0]:
-        args, kwargs = _watch_sequences(replica, call.batch_size, args, kwargs)
-    layers = watch_sequence_layers(replica.module, replica.sequence_inputs)
+    layers = Patches()
     try:
+        if core.of_probe(_Inputs).are_watched:
+            if replica is not call.replicas[0]:
+                args, kwargs = _watch_sequences(replica, call.batch_size, args, kwargs)
+            layers = watch_sequence_layers(replica.module, replica.sequence_inputs)
         replica.output = module(*args, **kwargs)
     except Exception as error:
         if not isinstance(error, torch.OutOfMemoryError):  # The cycle would keep the memory that it lacks.

@@ -45,7 +45,8 @@ def remember_answer(device: torch.device, origin: Origin) -> None:
 def new_origin(index: int, function: str, *, names_device: bool, is_pinned: bool = False) -> Origin:
     is_direct = user_caller() is not None
     details: dict[str, Any] = {"function": function, "names_device": names_device or is_pinned, "is_pinned": is_pinned}
-    if is_direct and index == CPU and not names_device and (frame := caller()):
+    may_stray = is_direct and index == CPU and not names_device
+    if may_stray and "device" not in core.current.options.disable and (frame := caller()):
         details["device_names"] = device_names(frame, state.current)
     return Origin(index, How.CREATED, user_stack(), is_direct=is_direct, **details)
 
