@@ -50,7 +50,13 @@ def watched(folder, gpus, **options):
     errors = []
     with mock.patch.dict(os.environ), contextlib.chdir(folder):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        log.write(Kind.COMMAND_STARTED, command=["python", "train.py"], virtual_gpus=gpus, real_gpus=0)
+        log.write(
+            Kind.COMMAND_STARTED,
+            command=["python", "train.py"],
+            virtual_gpus=gpus,
+            real_gpus=0,
+            full_size=options.get("full_size"),
+        )
         log.write(Kind.TORCH_IMPORTED)
         probe = activate(ProbeOptions(run.path, gpus, **options), log, uncaught)
         try:

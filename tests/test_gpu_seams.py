@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 from torchsan import virtual
 from torchsan.config import ProbeOptions
+from torchsan.config.gpu_models import GpuModel
 from torchsan.probe import bus, core
 from torchsan.probe.cuda.defects import DefectExposed
 from torchsan.probe.events import gpu
@@ -21,7 +22,6 @@ from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.watchlist import Watchlist
 from torchsan.runlog import EventWriter, RunDirectory
 from torchsan.virtual.machine.devices import Machine
-from torchsan.virtual.machine.gpu_model import GpuModel
 from torchsan.virtual.ops.computing import Computing
 
 

@@ -62,7 +62,8 @@ def test_resized_storage_is_counted_anew(two_gpus):
 def test_attention_does_not_count_the_scores_that_cuda_never_stores(two_gpus):
     query = torch.ones(1, 1, 512, 8, device="cuda", dtype=torch.float16, requires_grad=True)
     output = F.scaled_dot_product_attention(query, query, query, dropout_p=0.1)
-    assert torch.cuda.max_memory_allocated() == query.nbytes + output.nbytes
+    output.sum().backward()
+    assert torch.cuda.max_memory_allocated() < 8 * query.nbytes < 512 * 512
 
 
 def test_out_of_memory_names_the_line_that_holds_the_most(check, tmp_path):
@@ -114,15 +115,15 @@ def test_process_fraction_is_a_limit(tmp_path):
     [
         (300 * MIB, "torch.zeros(100, 1024, 1024, device='cuda')"),
         (100 * MIB, "torch.ones(4096, 1).cuda() + torch.ones(4096).cuda()"),
-        (None, "torch.ones(1).cuda().expand(1 << 60) + 1"),
+        (None, "torch.ones(1).cuda().expand(1 << 58) + 1"),
     ],
 )
 def test_run_stops_before_the_host_runs_out(check, monkeypatch, left, line):
     monkeypatch.setattr(host_memory, "available_memory", lambda: left)
-    verdict = check(line)
+    verdict = check(line, gpu_memory=1 << 62)
     (problem,) = verdict.problems
     assert (verdict.outcome, problem.where.line) == (Outcome.UNSUPPORTED, 2)
-    assert "own memory is running out, at an allocation of" in problem.message
+    assert "own memory is running out, at an allocation of" in problem.message and "--full-size" in problem.fix
 
 
 def test_container_limit_bounds_the_hosts_memory(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from torchsan.activation import check_runner, children, coverage, forks
 from torchsan.activation.failing_exit import FailingExit
 from torchsan.activation.fatal_error import explain_uncaught
 from torchsan.activation.finding_log import FindingLog
+from torchsan.activation.forecast_log import ForecastLog
 from torchsan.activation.short_epochs import ShortEpochs
 from torchsan.activation.step_limit import StepLimit
 from torchsan.activation.step_log import StepLog
@@ -14,6 +15,7 @@ from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.checks import all_checks, observers_of_families
 from torchsan.checks.check import Check, Observer
 from torchsan.config import ProbeOptions
+from torchsan.config.gpu_models import GPU_MODELS, GpuModel
 from torchsan.numeric.events import NonFinite
 from torchsan.probe import bus, distributed
 from torchsan.probe.code import frames, warning_sites
@@ -73,7 +75,10 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         from torchsan.diff.record import recording
     if options.virtual_gpus:
         computing = recording.SHARED_DRAWS if options.recording else None
-        virtual.install(patches, Machine(options.machine, options.virtual_gpus), options.gpu_memory, computing)
+        model = GPU_MODELS[options.gpu_model] if options.gpu_model else GpuModel()
+        virtual.install(patches, Machine(options.machine, options.virtual_gpus, model), options.gpu_memory, computing)
+        if options.full_size:
+            bus.attach(ForecastLog)
     if options.recording:
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
@@ -85,7 +90,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         part_of_loop.install(patches)
     if options.batches is not None:
         ShortEpochs(options.batches).install(patches)
-    if options.steps is not None:  # Last, since its listener ends the process.
+    if options.steps is not None or options.full_size:  # Last, since its listener ends the process.
         StepLimit(options.steps).install(patches)
     failing_exit = FailingExit(patches)
 

@@ -11,6 +11,7 @@ import torch
 from torchsan.probe import bus
 from torchsan.probe.core import Probe, When
 from torchsan.probe.events.loop import Backward, BatchRequested, ModelCall, Step
+from torchsan.probe.events.program import MadeUpRead, MadeUpSaved
 
 
 def install(probe: Probe) -> None:
@@ -33,3 +34,5 @@ def install(probe: Probe) -> None:
         probe.patches.wrap(torch.distributed.FileStore, "__init__", open_store)
     for kind in BatchRequested, ModelCall, Backward, Step:
         bus.subscribe(kind, signal_training, When.FIRST)
+    for made_up in MadeUpRead, MadeUpSaved:  # No file that is written after these is fit to stay.
+        bus.subscribe(made_up, signal_training)

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 from torchsan.activation.uncaught import UncaughtErrors, describe
-from torchsan.config import OPTIONS_VARIABLE, ProbeOptions
+from torchsan.config import OPTIONS_VARIABLE, ProbeOptions, cast
 from torchsan.imports import AfterImport
 from torchsan.rehearsal.changes import is_announced_by_kernel
 from torchsan.runlog import EventWriter, Kind
@@ -15,6 +15,8 @@ from torchsan.uploads import hold_uploads
 
 def start() -> None:
     options = ProbeOptions.decode(os.environ[OPTIONS_VARIABLE])
+    if options.full_size:
+        cast.take_role(options.nodes)
     run = options.run
     log = EventWriter(run)
     log.write(Kind.PYTHON_STARTED, executable=sys.executable)

@@ -1,6 +1,7 @@
 """`--steps`: each rank stops itself, and a parent that waits for spawned ranks stops with them."""
 
 import os
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,18 @@ import torch.multiprocessing
 from torchsan.probe import bus, core
 from torchsan.probe.events.loop import OtherThreadStepped, Step
 from torchsan.probe.events.program import Crash
+from torchsan.probe.loop.optimizers import all_optimizers
 from torchsan.probe.patches import Patches
 from torchsan.runlog import Kind
 from torchsan.stored.files import raise_flag
 
+STEADY_STEPS, MOST_STEPS = 4, 12
+
 
 class StepLimit:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int | None) -> None:
+        """Without a limit, stop once the memory is steady: after a few steps, and two of each optimizer."""
+        self._steps = Counter[int]()
         self._limit, self._flag, self._log = limit, core.current.options.run.step_limit_flag, core.current.log
         self._in_other_threads = 0
 
@@ -25,6 +31,8 @@ class StepLimit:
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
 
     def _on_step(self, step: Step) -> None:
+        if self._limit is None:
+            self._steps[id(step.optimizer)] += 1
         self._stop_if_reached(step.count + self._in_other_threads)
 
     def _on_other_thread(self, _: OtherThreadStepped) -> None:
@@ -32,6 +40,11 @@ class StepLimit:
         self._stop_if_reached(core.steps_done() + self._in_other_threads)
 
     def _stop_if_reached(self, count: int) -> None:
+        if self._limit is None:
+            is_steady = count >= STEADY_STEPS and all(self._steps[id(each)] >= 2 for each in all_optimizers())
+            if not is_steady and count < MOST_STEPS:
+                return
+            self._limit = count
         if count == self._limit:
             self._log.write(Kind.STEP, count=count)
             self._log.write(Kind.STEP_LIMIT)

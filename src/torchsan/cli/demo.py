@@ -17,6 +17,7 @@ FOLDER = Path(__file__).parents[1] / "examples"
 class Example(NamedTuple):
     gpus: int
     summary: str
+    flags: tuple[str, ...] = ()
 
 
 EXAMPLES = {
@@ -25,6 +26,7 @@ EXAMPLES = {
     "skipped-step": Example(2, "each rank skips the batches that it does not want, and the job hangs"),
     "clamped-weights": Example(2, "the weights are made non-negative, and the loss turns into NaN"),
     "cpu-gpu-loss": Example(1, "a multi-label loss falls on the CPU, and may climb on a GPU"),
+    "will-it-fit": Example(1, "a language model is rehearsed at its real size, and does not fit", ("--full-size",)),
 }
 
 
@@ -51,7 +53,6 @@ def execute(arguments: argparse.Namespace) -> int:
     # Inside the package, the example would not count as the user's code.
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         shutil.copy(FOLDER / script, script)
-        status = run.execute(
-            parser.parse_args(["--gpus", str(EXAMPLES[arguments.name].gpus), "--run-dir", "run", *reports, script])
-        )
+        gpus, _, flags = EXAMPLES[arguments.name]
+        status = run.execute(parser.parse_args(["--gpus", str(gpus), *flags, "--run-dir", "run", *reports, script]))
     return 0 if status == 1 else status or 4  # Here the finding is the success.

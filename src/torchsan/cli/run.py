@@ -15,11 +15,12 @@ from torchsan.config.user_options import Options
 if TYPE_CHECKING:
     from torchsan.findings import Verdict
 
-RUN_FLAGS = ("gpus", "gpu_memory", "keep_going", "steps", "batches", "watch_only", "disable")
+RUN_FLAGS = ("gpus", "gpu_model", "gpu_memory", "keep_going", "steps", "batches", "watch_only", "disable")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser.add_argument, *RUN_FLAGS, "keep_files", "allow_uploads", "run_dir", *OUTPUT_FLAGS)
+    add_flags(parser.add_argument, *RUN_FLAGS, "full_size", "nodes")
+    add_flags(parser.add_argument, "keep_files", "allow_uploads", "run_dir", *OUTPUT_FLAGS)
     add_command_argument(parser)
 
 
@@ -29,7 +30,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from torchsan.findings.suppression import is_suppressed
     from torchsan.report.terminal import print_finding
     from torchsan.report.text import short_path
-    from torchsan.supervisor import BrokenDriver, RunSpec, supervise
+    from torchsan.supervisor import BrokenDriver, RunSpec, batch_search, supervise
 
     command = command_from(arguments.command, "run")
     options = options_from(arguments, for_run(settings_for(command), given_flags(arguments)))
@@ -40,8 +41,11 @@ def execute(arguments: argparse.Namespace) -> int:
         gpus = spec.gpus
     except BrokenDriver as error:
         return deliver(error.verdict(), options)
-    if arguments.gpu_memory and not gpus.virtual:
-        raise UsageError(f"--gpu-memory is for virtual GPUs, and this would run on {gpus}; add --gpus N")
+    for name in "gpu_memory", "gpu_model", "full_size":
+        if getattr(arguments, name) and not gpus.virtual:
+            raise UsageError(
+                f"--{name.replace('_', '-')} is for virtual GPUs, and this would run on {gpus}; add --gpus N"
+            )
     say(f"running on {gpus}" + (f", with the settings in {short_path(str(options.file))}" if options.file else ""))
     restore_killed_here()
 
@@ -49,6 +53,8 @@ def execute(arguments: argparse.Namespace) -> int:
         if not is_suppressed(finding, options.ignore):
             print_finding(finding)
 
+    if options.full_size and any(batch_search.PLACEHOLDER in word for word in command):
+        return deliver(batch_search.largest_batch(spec, lambda batch: say(f"trying a batch of {batch}")), options)
     verdict = supervise(spec, tell)
     return _deliver_with_own_status(verdict, options) if options.watch_only else deliver(verdict, options)
 

@@ -33,6 +33,11 @@ class ProbeOptions(NamedTuple):
     """The families whose checks, and whose observers, are off."""
     patched: Mapping[str, str] | None = None
     """Under `fix`: by the real path of a source file, the patched copy that runs in its place."""
+    gpu_model: str | None = None
+    full_size: bool = False
+    nodes: int | None = None
+    stage: str = ""
+    """Under `--full-size`, the folder in which the played ranks meet."""
 
     @property
     def run(self) -> "RunDirectory":

@@ -36,6 +36,12 @@ def script_in(command: Sequence[str]) -> Path | None:
 
 def for_run(settings: Options, flags: Mapping[str, object]) -> Options:
     """Drop the settings that cannot go with these flags of `run`."""
+    if flags.get("full_size"):
+        if clash := next((name for name in ("keep_files", "allow_uploads", "watch_only") if flags[name]), None):
+            raise UsageError(f"--full-size makes up its values, so it cannot go with --{clash.replace('_', '-')}")
+        settings = settings.without("keep_files", "allow_uploads", "watch_only")
+    elif flags.get("nodes"):
+        raise UsageError("--nodes needs --full-size")
     if flags["watch_only"]:
         settings = settings.without("steps", "batches")
     elif flags["steps"] or flags["batches"]:

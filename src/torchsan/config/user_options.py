@@ -31,6 +31,16 @@ class Options(NamedTuple):
     gpu_memory: Annotated[
         int | None, Option(values.size, "give each virtual GPU this much memory, such as 16GiB", "SIZE")
     ] = None
+    gpu_model: Annotated[
+        str | None, Option(values.gpu_model, "which GPU the virtual ones are (default: a100-40gb)", "NAME")
+    ] = None
+    full_size: Annotated[
+        bool, Option(values.flag, "rehearse with no values in large tensors, and forecast the memory", is_setting=False)
+    ] = False
+    nodes: Annotated[
+        int | None,
+        Option(values.at_least(1), "with --full-size: the job has M nodes like this one", "M", is_setting=False),
+    ] = None
     keep_going: Annotated[bool, Option(values.flag, "go on past each fault, and list them all")] = False
     steps: Annotated[int | None, Option(values.at_least(1), "stop after K optimizer steps", "K")] = None
     batches: Annotated[

@@ -84,3 +84,11 @@ def families(value: object) -> tuple[str, ...]:
         if name not in CHECKED_BY_RUN:
             raise ValueError(f"expected one of the families {', '.join(CHECKED_BY_RUN)}, but got {name!r}")
     return names
+
+
+def gpu_model(value: object) -> str:
+    from torchsan.config.gpu_models import GPU_MODELS
+
+    if (name := str(value).lower()) not in GPU_MODELS:
+        raise ValueError(f"expected one of {', '.join(GPU_MODELS)}, but got {value!r}")
+    return name

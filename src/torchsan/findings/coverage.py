@@ -14,3 +14,5 @@ class Coverage:
     """Those whose checks had something to look at."""
     disabled: list[str] = field(default_factory=list)
     """The families that were switched off."""
+    world: int = 0
+    """All the job's ranks, if only some were played."""

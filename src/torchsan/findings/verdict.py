@@ -7,6 +7,7 @@ from enum import StrEnum
 from torchsan.findings.chart import Chart
 from torchsan.findings.coverage import Coverage
 from torchsan.findings.finding import Finding, Label
+from torchsan.findings.forecast import Forecast
 from torchsan.findings.rule import Severity
 
 
@@ -82,6 +83,7 @@ class Verdict:
     reached_step_limit: bool = False
     run_dir: str | None = None
     charts: list[Chart] = field(default_factory=list)
+    forecast: Forecast | None = None
     headline: str | None = None
     """What a clean outcome means, for a command other than `run`."""
     suppressed: list[Finding] = field(default_factory=list)

@@ -66,6 +66,7 @@ class Watcher:
             settings.keep_going,
             machine=os.urandom(8).hex(),
             gpu_memory=settings.gpu_memory,
+            gpu_model=settings.gpu_model,
             user_code=settings.user_code,
             allow_uploads=settings.allow_uploads,
             node=self._run.node,

@@ -61,7 +61,7 @@ class FileGuard:
         self._service.start(self._keeper.before, self._pause)
         return self._service.run_filtered(start_command)
 
-    def finish(self, *, has_ended_well: bool) -> tuple[list[FileChange], list[Problem]]:
+    def finish(self, *, has_ended_well: bool, keeps_written: bool = True) -> tuple[list[FileChange], list[Problem]]:
         """Undo the changes, unless they are to be kept. The command's processes must have ended."""
         self._service.close()
         self._keeper.settle_all()
@@ -71,7 +71,7 @@ class FileGuard:
             changes = [*changes_in(self._log), *(replace(change, state=FileState.IN_PLACE) for change in unheard)]
             problems = []
         else:
-            changes = undo(self._log)
+            changes = undo(self._log, keeps_written=keeps_written)
             problems = failures_in(changes, self._scope.run.path)
             changes += unheard
         self._log.close()

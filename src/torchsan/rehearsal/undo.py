@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import os
 import shutil
 import stat
@@ -20,7 +21,7 @@ def changes_in(log: UndoLog, is_wanted: Callable[[Entry], bool] = bool) -> Itera
             yield change
 
 
-def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
+def undo(log: UndoLog, *, with_prepared: bool = False, keeps_written: bool = True) -> list[FileChange]:
     """Put the files back, and return what became of each. Every entry must have its stamp."""
     entries = sorted(log.entries.values(), key=lambda entry: entry.path.split(os.sep))
     for entry in entries:
@@ -30,7 +31,8 @@ def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
     staying = {entry.path: state for entry in entries if (state := _why_it_stays(log, entry, with_prepared))}
     entries = [entry for entry in entries if entry.path not in staying]
     written, failed = set(), {}
-    for step, order in (_take_away, entries[::-1]), (_put_back, entries), (_reset_attributes, entries[::-1]):
+    take_away = functools.partial(_take_away, is_kept=keeps_written)
+    for step, order in (take_away, entries[::-1]), (_put_back, entries), (_reset_attributes, entries[::-1]):
         for entry in order:
             try:
                 if entry.path not in failed and step(log, entry):
@@ -53,7 +55,7 @@ def undo(log: UndoLog, *, with_prepared: bool = False) -> list[FileChange]:
         change = replace(change, written=log.written_copy_of(path) if path in written else None)
         if path in failed:
             return replace(change, state=FileState.NOT_UNDONE, reason=failed[path])
-        reason = "no room in the run directory" if change.exists and path not in written else None
+        reason = "no room in the run directory" if keeps_written and change.exists and path not in written else None
         return replace(change, state=FileState.UNDONE, original=earlier.get(path), reason=reason)
 
     unlisted = (FileChange(path, os.path.lexists(path), None, "changed") for path in failed if path not in changes)
@@ -116,7 +118,7 @@ def _unlock(entry: Entry) -> None:
             os.chmod(entry.path, os.stat(entry.path).st_mode | stat.S_IRWXU)
 
 
-def _take_away(log: UndoLog, entry: Entry) -> bool:
+def _take_away(log: UndoLog, entry: Entry, *, is_kept: bool) -> bool:
     """Move the rehearsal's version into the run directory, or drop it if there is no room. Return whether it moved."""
     copies.discard(copies.draft_of(entry.path))
     status = status_of(entry.path)
@@ -128,7 +130,7 @@ def _take_away(log: UndoLog, entry: Entry) -> bool:
         return False
     is_in_place = _is_written_in_place(log, entry)
     with contextlib.suppress(OSError):
-        if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+        if is_kept and (stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode)):
             (copies.copy if is_in_place else copies.move)(entry.path, log.written_copy_of(entry.path))
             return True
     if not is_in_place:

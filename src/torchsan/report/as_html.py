@@ -8,19 +8,20 @@ from markupsafe import Markup
 
 from torchsan.findings import Label, Verdict, ranges
 from torchsan.findings.edit import hunks
-from torchsan.report import plot, wording
+from torchsan.report import forecast, plot, wording
 from torchsan.report.device_path import path_of
 from torchsan.report.files import describe_files
 from torchsan.report.paths import in_repository
 from torchsan.report.printable import printable
 from torchsan.report.text import version
+from torchsan.stored.sizes import in_units
 
 MOST_FILES = 200
 CODE = re.compile(r"`([^`]+)`")
 
 
 def as_html(verdict: Verdict) -> str:
-    return _template().render(verdict=verdict)
+    return _template().render(verdict=verdict, path_in_report=lambda file: in_repository(file, verdict.root) or file)
 
 
 @functools.cache
@@ -33,8 +34,11 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.filters.update(prose=_prose, ranges=ranges, path=_path, by_line=_by_line, hunks=hunks)
+    environment.filters.update(
+        prose=_prose, ranges=ranges, path=_path, by_line=_by_line, hunks=hunks, in_units=in_units
+    )
     environment.globals.update(wording=wording, plot=plot, describe_files=_files, path_of=path_of, version=version())
+    environment.globals.update(memory=forecast)
     return environment.get_template("report.html")
 
 

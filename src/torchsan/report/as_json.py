@@ -4,10 +4,15 @@ import json
 from dataclasses import asdict
 
 from torchsan.findings import Finding, Label, Problem, Verdict
+from torchsan.findings.forecast import Forecast
 from torchsan.report.wording import fix_in_full, summary
 
 SCHEMA = 1
 EDIT_FIELDS = ("file", "line", "column", "end_line", "end_column", "replacement")
+MEMORY_FIELDS = (
+    *("rank", "gpu", "name", "capacity", "allowance", "peak_allocated", "peak_reserved", "verdict"),
+    *("parts", "modules", "savings"),
+)
 
 
 def as_json(verdict: Verdict) -> str:
@@ -27,6 +32,7 @@ def as_json(verdict: Verdict) -> str:
         "summary": summary(verdict),
         "coverage": verdict.coverage and asdict(verdict.coverage),
         "suppressed": [_finding(finding) for finding in verdict.suppressed],
+        **(_forecast(verdict.forecast) if verdict.forecast else {}),
     }
     return json.dumps(report, indent=2) + "\n"
 
@@ -49,6 +55,18 @@ def _finding(finding: Finding) -> dict[str, object]:
         "charts": [asdict(chart) for chart in finding.charts],
         **(asdict(finding.divergence) if finding.divergence else {}),
     }
+
+
+def _forecast(forecast: Forecast) -> dict[str, object]:
+    memory = [
+        {
+            **{name: getattr(gpu, name) for name in MEMORY_FIELDS},
+            "lines": [{**_place(each.line), "size": each.size} for each in gpu.lines],
+        }
+        for gpu in forecast.gpus
+    ]
+    largest = {} if forecast.largest_batch is None else {"largest_batch": forecast.largest_batch}
+    return {"memory": memory, "made_up_reads": list(map(_place, forecast.guesses)), **largest}
 
 
 def _problem(problem: Problem) -> dict[str, object]:

@@ -38,7 +38,7 @@ class Plot:
         known = [value for series in chart.series for value in series.values if _is_finite(value)]
         self._least = min((abs(value) for value in known if value), default=1.0)
         heights = [self._height(value) for value in known if value is not None]
-        self._levels = _levels(min(heights, default=0), max(heights, default=1), whole=chart.is_logarithmic)
+        self._levels = round_levels(min(heights, default=0), max(heights, default=1), whole=chart.is_logarithmic)
 
     @property
     def curves(self) -> list[Curve]:
@@ -93,7 +93,7 @@ def _is_finite(value: float | None) -> bool:
     return value is not None and math.isfinite(value)
 
 
-def _levels(low: float, high: float, *, whole: bool) -> list[float]:
+def round_levels(low: float, high: float, *, whole: bool) -> list[float]:
     """Choose round numbers for the ticks that enclose a range."""
     rough = max((high - low) / TICKS or abs(high) * (not whole) / TICKS or 1, abs(high) * 1e-5, 1e-300, whole)
     unit = 10.0 ** math.floor(math.log10(rough))

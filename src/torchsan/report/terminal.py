@@ -8,6 +8,7 @@ from torchsan.findings import Chart, Coverage, FileChange, Finding, Outcome, Pro
 from torchsan.report import wording
 from torchsan.report.charts import chart_lines
 from torchsan.report.files import describe_files
+from torchsan.report.forecast import forecast_lines
 from torchsan.report.snippet import Snippet
 from torchsan.report.text import console, short_path, styled
 
@@ -41,6 +42,8 @@ def verdict_lines(verdict: Verdict) -> Iterator[Text]:
         *map(_finding, verdict.findings),
         *map(_problem, verdict.problems),
     ]
+    if verdict.forecast:
+        blocks.append(forecast_lines(verdict.forecast))
     if verdict.suppressed:
         blocks.append(_suppressed(verdict.suppressed))
     if verdict.files:

@@ -35,7 +35,8 @@ def _headline(verdict: Verdict) -> str:
         case Outcome.CLEAN if is_untrained(verdict):
             return "training was not checked, because no optimizer step ran; no fault in what did run"
         case Outcome.CLEAN:
-            return verdict.headline or f"clean after {steps}" + ", stopped by --steps" * verdict.reached_step_limit
+            stop = ", stopped by --steps" * verdict.reached_step_limit
+            return verdict.headline or f"clean after {steps}" + (" at full size" if verdict.forecast else stop)
         case Outcome.SCRIPT_FAILED if any(finding.severity == Severity.ERROR for finding in verdict.suppressed):
             return f"the command {_ending(verdict.command_status)}{so_far}, with an error that is suppressed"
         case Outcome.SCRIPT_FAILED:
@@ -72,7 +73,9 @@ def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
     machine = counted(gpus, f"{'virtual' if coverage.virtual_gpus else 'real'} GPU") if gpus else "no GPU"
     return [
         f"{machine} (unused)" if gpus and "device" in idle_families(coverage) else machine,
-        counted(coverage.ranks, "rank") if coverage.ranks else "no ranks",
+        counted(coverage.ranks, "rank") + f" of {coverage.world}" * bool(coverage.world)
+        if coverage.ranks
+        else "no ranks",
         _steps(verdict),
         counted(coverage.collectives, "collective"),
     ]

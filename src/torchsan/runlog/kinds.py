@@ -20,6 +20,8 @@ class Kind(StrEnum):
     RANK_DIED = "rank-died"
     COVERED = "covered"
     UPLOAD_HELD = "upload-held"
+    FORECAST = "forecast"
+    MADE_UP = "made-up"
     # From either side.
     PROBLEM = "problem"
     # From the supervisor.

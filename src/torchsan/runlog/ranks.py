@@ -35,6 +35,8 @@ class Joined(NamedTuple):
     """Its NCCL is gloo, on which every wait stops the host."""
     logs_calls: bool = True
     """False under `--disable collective`."""
+    played: list[int] | None = None
+    """In a full-size rehearsal, the ranks that run from the start. Others may join them, and most never do."""
 
 
 class StackDefined(NamedTuple):

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -48,7 +49,10 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
     run, root = options.run, str(project_root(Path.cwd()))
     log = EventWriter(run)
     lookout = Lookout(run, log, tell, tells_faults=watch_only)
-    with SignalRelay() as relay:
+    with SignalRelay() as relay, contextlib.ExitStack() as scratch:
+        if options.full_size:
+            options = options._replace(stage=scratch.enter_context(tempfile.TemporaryDirectory(prefix="torchsan-")))
+            outputs = *outputs, options.stage
         guard = FileGuard(Scope(run, root, outputs), keeps_files=keep_files) if options.is_rehearsal else None
         options = options._replace(keeper=guard.address if guard else None)
         environment = command_environment(options, gpus, spec.environment)
@@ -64,6 +68,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                     virtual_gpus=gpus.virtual,
                     real_gpus=gpus.real,
                     disabled=options.disable,
+                    full_size=options.full_size,
                     host=this_host(),
                     root=root,
                     only_python=bool(guard and not guard.sees_all),
@@ -90,7 +95,8 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                 if guard and not keep_files and relay.interrupted_by is None:
                     _wait_for_other_nodes(run, lookout.ranks.nodes, relay.has_pending)
         finally:
-            changes, problems = guard.finish(has_ended_well=not was_cut_short) if guard else ([], [])
+            ending = {"has_ended_well": not was_cut_short, "keeps_written": not options.full_size}
+            changes, problems = guard.finish(**ending) if guard else ([], [])
         log_changes(changes, run, log)
         if not os.access(run.events, os.W_OK):  # Then a process may have had no log at all, and no way to say so.
             problems.append(Problem(Outcome.INTERNAL_ERROR, f"cannot write to {run.events}", MAKE_ROOM))

@@ -16,6 +16,7 @@ from torchsan.runlog import Event, EventReader, Kind, RunDirectory, of_kind
 from torchsan.stored.files import Unreadable
 from torchsan.stored.typed_json import parse
 from torchsan.supervisor.attempts import attempts_in
+from torchsan.supervisor.forecast import findings_of, forecast_in
 from torchsan.supervisor.raised import fatal_errors, swallowed_errors, unsurvived_errors
 from torchsan.supervisor.ranks import RankWatch
 from torchsan.supervisor.restarts import restart_note
@@ -127,8 +128,11 @@ def _verdict(events: Sequence[Event], ranks: RankWatch, supervisor: str | None, 
     # The ranks' records are too many to check one by one, so what has been made of them is.
     of_ranks = [read_finding(finding.to_record()) for finding in (*unfinished, *hangs, *drifts)]
     restarts = [] if verdict.has_failed or interrupted_by else restart_note(events)
-    found, disabled = [*findings, *errors, *of_ranks, *restarts], _disabled(events)
+    verdict.forecast = forecast_in(events, errors)
+    found, disabled = [*findings, *errors, *of_ranks, *findings_of(verdict.forecast), *restarts], _disabled(events)
     verdict.findings = merge_and_order(finding for finding in found if finding.rule.family not in disabled)
+    if verdict.forecast and (verdict.has_failed or not ran_its_course):
+        verdict.forecast = replace(verdict.forecast, is_cut_short=True)
     if ran_its_course and not of_kind(events, Kind.TORCH_IMPORTED):
         verdict.problems = list(_why_no_torch(events, was_killed=(status or 0) < 0))
     elif ran_its_course and not verdict.has_failed:

@@ -10,7 +10,7 @@ from typing import BinaryIO
 from torchsan.config import ProbeOptions
 from torchsan.config.user_options import Options
 from torchsan.runlog import RunDirectory
-from torchsan.supervisor.gpus import Gpus, choose_gpus, gpus_as_they_are
+from torchsan.supervisor.gpus import DEFAULT_VIRTUAL_GPUS, Gpus, choose_gpus, gpus_as_they_are
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,16 @@ class RunSpec:
         """The GPUs that the command gets. May raise BrokenDriver."""
         if self.options.watch_only and self.options.gpus is None:
             return gpus_as_they_are(self.environment)
+        if self.options.full_size and self.options.gpus is None:  # Real GPUs are of no use to it.
+            return choose_gpus(DEFAULT_VIRTUAL_GPUS, self.environment)
         return choose_gpus(self.options.gpus, self.environment)
 
     def probe_options(self, run: RunDirectory) -> ProbeOptions:
         shared = {name: value for name, value in self.options._asdict().items() if name in ProbeOptions._fields}
         # Each run is a machine of its own, so one host can rehearse several nodes. The tasks of an `srun` share one.
         machine = self.environment.get("SLURMD_NODENAME") or os.urandom(8).hex()
+        if self.options.full_size:
+            shared["disable"] = (*self.options.disable, "numeric")
         return ProbeOptions(**shared, patched=self.patched)._replace(
             run_dir=run.path, node=run.node, virtual_gpus=self.gpus.virtual, machine=machine, recording=self.recording
         )

@@ -4,7 +4,7 @@ from torchsan.compat.dispatcher import AUTOCAST_CUDA, INNER, OUTER
 from torchsan.probe import core
 from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
-from torchsan.virtual import unsupported
+from torchsan.virtual import hollow, unsupported
 from torchsan.virtual.api import (
     comm,
     cuda_api,
@@ -28,6 +28,7 @@ from torchsan.virtual.ops import (
     attention,
     autocast,
     composites,
+    fused,
     kernels,
     optimizers,
     out_dtype,
@@ -43,10 +44,11 @@ def install(
     # Real CUDA tensors carry the autocast key themselves. It stays masked until autocast is enabled.
     core.of_probe(Operators).start(patches, [INNER, OUTER, AUTOCAST_CUDA])
     registrations = core.of_probe(Operators).registrations
-    core.current.state[Computing] = computing or Computing()
+    is_full_size = core.current.options.full_size
+    core.current.state[Computing] = computing or (hollow.WITHOUT_VALUES if is_full_size else Computing())
     devices.install(patches, machine)
     memory.install(patches, memory_limit)
-    for operators in kernels, composites, autocast, extensions, collectives, sync_batch_norm, out_dtype:
+    for operators in kernels, composites, fused, autocast, extensions, collectives, sync_batch_norm, out_dtype:
         operators.install(patches, registrations)
     for part in (
         cuda_api,
@@ -70,6 +72,8 @@ def install(
         unsupported,
     ):
         part.install(patches)
+    if is_full_size:
+        hollow.install(patches)
 
 
 def publish_accesses(patches: Patches) -> None:

@@ -5,7 +5,7 @@ from torchsan.checks.labels import finding, label, labels
 from torchsan.findings import Finding
 from torchsan.findings.rules.device import OUT_OF_MEMORY
 from torchsan.probe.events.faults import Holder, OutOfMemory
-from torchsan.probe.tensors.sizes import in_units
+from torchsan.stored.sizes import in_units
 
 MOST_LINES = 4
 LEAST_SHARE = 0.02
@@ -16,7 +16,7 @@ def out_of_memory(fault: OutOfMemory) -> Finding:
     lines = _by_line(fault.holders)[:MOST_LINES]
     marked = labels(
         *(
-            label(line.site, f"holds {in_units(line.size)}, in {line.tensors} tensor{'s' * (line.tensors > 1)}")
+            label(line.site, f"holds {in_units(line.size)}, in {_tensors(line.tensors)}", whole_statement=True)
             for line in lines
             if line.size >= LEAST_SHARE * fault.limit
         )
@@ -35,6 +35,10 @@ def out_of_memory(fault: OutOfMemory) -> Finding:
         "else use a smaller batch, mixed precision, activation checkpointing or sharding",
         subject="memory",
     )
+
+
+def _tensors(count: int) -> str:
+    return f"{count} tensor{'s' * (count > 1)}"
 
 
 def _by_line(holders: list[Holder]) -> list[Holder]:

@@ -171,9 +171,18 @@ OUT_OF_MEMORY = Rule(
     "device/out-of-memory",
     Severity.ERROR,
     "The live tensors do not fit on the GPU",
-    "With `--gpu-memory`, a virtual GPU raises CUDA's out-of-memory error once its live tensors exceed that size. The "
-    "finding marks the lines that allocated most of what is held. The count is a lower bound: a real GPU also needs "
-    "room for its context, for workspaces and for the allocator's cache.",
+    "A virtual GPU raises CUDA's out-of-memory error once its live tensors exceed the size of its `--gpu-model`, or "
+    "`--gpu-memory`. The finding marks the lines that allocated most of what is held. Under `--full-size` the run goes "
+    "on to its peak, an allowance for the CUDA context and NCCL is added, and the finding says what would fit.",
     wrong="history.append(output)",
     right="history.append(output.detach().cpu())",
+)
+TIGHT_MEMORY = Rule(
+    "device/tight-memory",
+    Severity.WARNING,
+    "The live tensors fit on the GPU, and the allocator's cache does not",
+    "Under `--full-size`, the memory that CUDA's caching allocator would reserve exceeds the GPU. The allocator then "
+    "frees its cache and tries again, which is slow, and fails if the free memory lies in pieces between live tensors.",
+    wrong="# In the job's environment, nothing is set.",
+    right='os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"',
 )

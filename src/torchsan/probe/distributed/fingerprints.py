@@ -9,6 +9,8 @@ from torchsan.compat import dispatcher
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import core
 from torchsan.probe.loop.readings import Readings, Receiver, read_now
+from torchsan.probe.tensors.facts import facts_of
+from torchsan.probe.tensors.origins import storage_of
 
 AS_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 PRIME = 2**53 - 111
@@ -48,6 +50,9 @@ def _digests(count: int, order: list[int], sums: list[float]) -> list[str]:
 
 def _sum_of_bits(tensor: torch.Tensor | None, is_ordered: bool) -> torch.Tensor | None:
     if tensor is None or tensor.layout != torch.strided or tensor.is_nested or tensor.is_complex() or tensor.is_meta:
+        return None
+    # Without values no weight is updated as it would be. Batches, which are the ordered ones, may be real.
+    if core.current.options.full_size and (not is_ordered or facts_of(storage_of(tensor)).is_made_up):
         return None
     bits = tensor.detach().view(AS_INTEGERS[tensor.element_size()])
     total = bits.sum(dtype=bits.dtype)  # It wraps around. A wider sum would first copy the whole tensor.

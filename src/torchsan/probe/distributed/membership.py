@@ -10,6 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
+from torchsan.config import cast
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.distributed import rank
@@ -79,7 +80,8 @@ def _join(store: Any, number: int, world: int, device: object) -> Rank:
     job = store.compare_set(f"torchsan/job/{world}/{generation}", "", os.urandom(8).hex()).decode()
     options, may_restart = core.current.options, os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
     log = RankWriter(options.run)
-    log.write(Joined(job, number, world, may_restart, options.virtual_gpus > 0, rank.logs_calls()))
+    played = cast.played(world, options.nodes) if options.full_size else None
+    log.write(Joined(job, number, world, may_restart, options.virtual_gpus > 0, rank.logs_calls(), played))
     return Rank(log, number, world, store, is_eager=device is not None)
 
 

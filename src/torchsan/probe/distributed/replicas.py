@@ -64,7 +64,11 @@ class Replicas:
                 model.fed += 1
                 me, head = model.rank, (model.group, model.name)
                 stack = me.stack_id(loaders.latest_loader_stack() or user_stack())
-                hand_in_fingerprints(inputs, lambda each: me.write(Fed(*head, digest_of(each), stack)), is_ordered=True)
+                hand_in_fingerprints(
+                    inputs,
+                    lambda each: me.write(Fed(*head, digest_of(each), stack)) if all(each) else None,
+                    is_ordered=True,
+                )
         return original(ddp, *args, **kwargs)
 
     def add_hook(self, original: Callable[..., None], ddp: DistributedDataParallel, state: Any, hook: Any) -> None:

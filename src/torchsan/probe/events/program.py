@@ -92,6 +92,14 @@ class StoodIn:
     scene: Scene = field(default_factory=Scene.here)
 
 
+class MadeUpRead:
+    """Under `--full-size`, the script reads a value that was never computed."""
+
+
+class MadeUpSaved:
+    """Under `--full-size`, the script saves such values."""
+
+
 @dataclass
 class Unsupported:
     what: str

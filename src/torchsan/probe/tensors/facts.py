@@ -22,6 +22,10 @@ class StorageFacts:
     """The group of its last `all_reduce`."""
     stays: bool = False
     """It holds a gradient that was left behind when its parameter moved."""
+    is_hollow: bool = False
+    """Under `--full-size`: it has a size, and no memory of its own."""
+    is_made_up: bool = False
+    """It is hollow, or its values stand in for some that were never computed."""
     goes_with_tensor: bool = False
     """It is being sent to another process as part of a GPU tensor."""
 

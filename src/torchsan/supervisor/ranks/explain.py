@@ -181,7 +181,7 @@ def _paths(*calls: RankCall) -> Iterator[str]:
 def status_rows(job: Job) -> list[str]:
     """What each rank did last, with like ranks together."""
     rows: dict[str, list[int]] = {}
-    for number in range(job.world):
+    for number in sorted(job.played):
         rows.setdefault(_status(job.ranks.get(number)), []).append(number)
     lines = [f"{named(ranks)}: {status}" for status, ranks in sorted(rows.items(), key=lambda row: -len(row[1]))]
     return (

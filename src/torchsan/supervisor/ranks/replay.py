@@ -9,7 +9,7 @@ import graphlib
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -59,8 +59,14 @@ class _Window:
 
 
 class Job:
-    def __init__(self, world: int, on_other_record: Callable[[Rank, Record], None] = lambda rank, record: None) -> None:
-        self.world = world
+    def __init__(
+        self,
+        world: int,
+        on_other_record: Callable[[Rank, Record], None] = lambda rank, record: None,
+        played: Collection[int] | None = None,
+    ) -> None:
+        """Where only some ranks are `played`, the others count as having made every call."""
+        self.world, self.played = world, played or range(world)
         self.ranks: dict[int, Rank] = {}
         self.proof: Proof | None = None
         self.out_of_step: tuple[RankCall, RankCall] | None = None
@@ -73,7 +79,7 @@ class Job:
         self._has_gone_on = False
         self._pairs = nccl.PairQueues()
         self._on_other_record = on_other_record
-        self._everyone = tuple(range(world))
+        self._everyone = tuple(sorted(self.played))
         self._groups: dict[tuple[str, tuple[int, ...] | None, str], Group] = {}
         self._creations: dict[str, RankCall] = {}
         self._counts: Counter[object] = Counter()
@@ -132,8 +138,9 @@ class Job:
             rank.stacks[record.id], rank.places[record.id] = self._stacks.setdefault(stack, (stack, place))
         elif type(record) is GroupDefined:
             members = None if record.members is None else tuple(record.members)
+            present = tuple(filter(self.played.__contains__, members)) if members else self._everyone
             rank.groups[record.id] = self._groups.setdefault(
-                (record.name, members, record.backend), Group(record.name, members or self._everyone, record.backend)
+                (record.name, members, record.backend), Group(record.name, present, record.backend)
             )
         elif type(record) is Left:
             rank.left = RankCall(rank, record, rank.recent[-1].record.stack if rank.recent else None)
@@ -219,7 +226,7 @@ class Job:
         assert isinstance(call.record, Issued)
         own = call.rank.number
         _, ends, tag = _direction(group, own, call.record.operation, peer)
-        if (group, ends[1]) in self._takes_any_source or ends[0] == ends[1]:
+        if (group, ends[1]) in self._takes_any_source or ends[0] == ends[1] or peer[0] not in self.played:
             return None
         number = self._counts[group, ends, tag, own]
         self._counts[group, ends, tag, own] = number + 1

@@ -28,7 +28,7 @@ def timeline_of(job: Job, earlier: tuple[RankCall, RankCall] | None = None) -> T
         rest = sorted(number for lane in lanes[MOST_LANES - 1 :] for number in lane.ranks)
         lanes[MOST_LANES - 1 :] = [Lane(rest, [Moment("gap", f"{len(lanes) - MOST_LANES + 1} other ways")])]
     if unlogged := [number for number in range(job.world) if number not in job.ranks]:
-        lanes.append(Lane(unlogged, [Moment("gap", "no log")]))
+        lanes.append(Lane(unlogged, [Moment("gap", "no log" if len(job.played) == job.world else "not played")]))
     return Timeline(shared[-MOST_SHARED:], lanes)
 
 

@@ -53,6 +53,7 @@ class RankWatch:
         self._logs: dict[tuple[str, str], _Log] = {}
         self._all_jobs: dict[str, _Followed] = {}
         self._jobs: dict[str, _Followed] = {}
+        self._played: dict[str, set[int]] = {}
 
     @property
     def nodes(self) -> set[str]:
@@ -82,9 +83,13 @@ class RankWatch:
                 raise ValueError("a rank's log does not begin with its job")
             if joined.world + sum(f.job.world for name, f in self._all_jobs.items() if name != joined.job) > MOST_RANKS:
                 raise Unreadable(f"{log.reader.run.path} has more ranks than the limit of {MOST_RANKS:,}")
+            played = joined.played and self._played.setdefault(joined.job, set(joined.played))
+            if played and joined.rank not in played:
+                played.add(joined.rank)
+                self._begin_again(joined.job)
             if joined.job not in self._all_jobs:
                 replicas = Replicas()
-                self._all_jobs[joined.job] = _Followed(Job(joined.world, replicas.take), replicas)
+                self._all_jobs[joined.job] = _Followed(Job(joined.world, replicas.take, played), replicas)
             if self._wanted is None or log.node in self._wanted:
                 self._jobs[joined.job] = self._all_jobs[joined.job]
             log.job, log.name = self._all_jobs[joined.job].job, joined.job
@@ -97,6 +102,15 @@ class RankWatch:
         log.rank.unread.extend(records)
         log.job.advance(log.rank)
         return True
+
+    def _begin_again(self, name: str) -> None:
+        """Replay a job from its start, now that one more of its ranks is played."""
+        self._all_jobs.pop(name, None)
+        for (path, file), log in self._logs.items():
+            if log.name == name:
+                self._logs[path, file] = _Log(
+                    RankReader(log.reader.run, file, rank_logs(log.reader.run)[file]), log.node
+                )
 
     @property
     def damaged(self) -> list[str]:
@@ -119,7 +133,8 @@ class RankWatch:
         ranks = max((len(job.ranks) for job in jobs), default=0)
         families = ["collective"] * (collectives > 0 and ranks > 1)
         families += ["replica"] * any(followed.replicas.has_compared for followed in self._jobs.values())
-        return Coverage(ranks=ranks, collectives=collectives, families=families)
+        world = max((job.world for job in jobs if len(job.played) < job.world), default=0)
+        return Coverage(ranks=ranks, collectives=collectives, families=families, world=world)
 
     def faults(self, *, trust_exits: bool = True) -> list[Finding]:
         """The proved fault of each job. Exits are not to be trusted in an interrupted job, which ends its ranks."""
@@ -159,7 +174,7 @@ class RankWatch:
         )
         problems = []
         for job in (followed.job for followed in self._jobs.values()):
-            missing = [number for number in range(job.world) if number not in job.ranks]
+            missing = [number for number in sorted(job.played) if number not in job.ranks]
             if missing and not any(rank.may_restart for rank in job.ranks.values()):
                 problems.append(
                     Problem(Outcome.NOTHING_OBSERVED, f"there is no log of {named(missing)} of {job.world}", fix)

@@ -9,18 +9,17 @@ from typing import Any
 import torch
 
 from torchsan.compat.dispatcher import C
+from torchsan.config.gpu_models import GpuModel
 from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.api import memory_api
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import Device, Machine, device_count, exchange_device, initialise, visible_gpus
-from torchsan.virtual.machine.gpu_model import GpuModel
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import nothing
 
 CUDA_VERSION, CUDNN_VERSION = "12.8", 91002
 WITHOUT_EFFECT = [
-    "_cuda_emptyCache",
     "_cuda_ipc_collect",
     "_cuda_sleep",
     "_cuda_clearCublasWorkspaces",
@@ -34,7 +33,6 @@ WITHOUT_EFFECT = [
     "_set_linalg_preferred_backend",
     "_set_blas_preferred_backend",
     "_host_emptyCache",
-    "_accelerator_emptyCache",
     "_accelerator_emptyHostCache",
 ]
 ALWAYS_SUCCEED = ("cudaProfilerStart", "cudaProfilerStop", "cudaHostRegister", "cudaHostUnregister")

@@ -1,4 +1,4 @@
-"""What `torch.cuda.memory` and `torch.accelerator.memory` stand on. No allocator caches, so reserved is allocated."""
+"""What `torch.cuda.memory` and `torch.accelerator.memory` stand on."""
 
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +10,7 @@ from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import usable
 from torchsan.virtual.machine.ledger import Account, Figure, Ledger
 
-IN_BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
+IN_BYTES = ("allocated_bytes", "active_bytes", "requested_bytes")
 IN_BLOCKS = ("allocation", "segment", "active")
 NEVER = ("inactive_split", "inactive_split_bytes")
 
@@ -22,6 +22,7 @@ def _account(index: int) -> Account:
 def _statistics(index: int) -> dict[str, Any]:
     account, zero = _account(index), Figure()
     figures = dict.fromkeys(IN_BYTES, account.bytes) | dict.fromkeys(IN_BLOCKS, account.blocks)
+    figures["reserved_bytes"] = account.reserved
     return {
         **{
             name: {"all": asdict(figure), "large_pool": asdict(figure), "small_pool": asdict(zero)}
@@ -40,14 +41,19 @@ def free_and_total(index: int) -> tuple[int, int]:
 
 def _reset_peaks(index: int) -> None:
     account = _account(index)
-    for figure in account.bytes, account.blocks:
+    for figure in account.bytes, account.reserved, account.blocks:
         figure.peak = figure.current
 
 
 def _reset_totals(index: int) -> None:
     account = _account(index)
-    for figure in account.bytes, account.blocks:
+    for figure in account.bytes, account.reserved, account.blocks:
         figure.allocated = figure.freed = 0
+
+
+def _empty_cache() -> None:
+    for account in list(of_probe(Ledger).accounts.values()):
+        account.empty_cache()
 
 
 def _set_fraction(fraction: float, index: int) -> None:
@@ -60,6 +66,7 @@ def install(patches: Patches) -> None:
         **dict.fromkeys(["_cuda_memoryStats", "_accelerator_getDeviceStats"], _statistics),
         **dict.fromkeys(["_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"], _reset_peaks),
         **dict.fromkeys(["_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats"], _reset_totals),
+        **dict.fromkeys(["_cuda_emptyCache", "_accelerator_emptyCache"], _empty_cache),
         _accelerator_getMemoryInfo=free_and_total,
         _cuda_setMemoryFraction=_set_fraction,
         _cuda_getMemoryFraction=lambda index: of_probe(Ledger).accounts[index].fraction,

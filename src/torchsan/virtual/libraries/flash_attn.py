@@ -45,6 +45,8 @@ def flash_attn_func(
         needs_real_gpu("virtual GPUs cannot emulate flash-attn's `return_attn_probs`")
     if not (q.is_cuda and k.is_cuda and v.is_cuda):
         raise RuntimeError("flash-attn takes GPU tensors only")
+    if torch.cuda.get_device_capability(q.device) < (8, 0):
+        raise RuntimeError("FlashAttention only supports Ampere GPUs or newer.")
     if q.dtype not in HALF:
         raise RuntimeError("FlashAttention only support fp16 and bf16 data type")
     queries, keys = q.size(1), k.size(1)

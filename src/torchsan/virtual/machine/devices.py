@@ -11,13 +11,13 @@ import torch
 
 from torchsan.compat.gpus import mark_cuda_initialised
 from torchsan.compat.internals import treat_as_builtin
+from torchsan.config.gpu_models import GpuModel
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import CudaAfterFork, InvalidOrdinal, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU
-from torchsan.virtual.machine.gpu_model import GpuModel
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.stand_ins import stand_in
 

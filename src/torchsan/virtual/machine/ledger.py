@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from torchsan.probe.events.gpu import Allocated, Released
+from torchsan.virtual.machine import streams
+from torchsan.virtual.machine.block_cache import BlockCache
 
 
 @dataclass
@@ -26,9 +28,13 @@ class Account:
     """One GPU's figures, and the share of it that the process may use."""
 
     def __init__(self) -> None:
-        self.bytes, self.blocks = Figure(), Figure()
+        self.bytes, self.reserved, self.blocks = Figure(), Figure(), Figure()
+        self.cache = BlockCache()
         self.times_exhausted = 0
         self.fraction = 1.0
+
+    def empty_cache(self) -> None:
+        self.reserved.add(-self.cache.empty())
 
 
 class Ledger:
@@ -43,3 +49,7 @@ class Ledger:
         account, sign = self.accounts[event.gpu], 1 if isinstance(event, Allocated) else -1
         account.bytes.add(sign * event.size)
         account.blocks.add(sign)
+        if sign > 0:
+            account.reserved.add(account.cache.take(event.block, event.size, streams.current_id(event.gpu).number))
+        else:
+            account.cache.give_back(event.block)

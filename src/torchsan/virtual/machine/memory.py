@@ -1,12 +1,13 @@
-"""Allocate each GPU's memory, and run out of it: the GPU's if it has a limit, and the host's in good time.
+"""Allocate each GPU's memory, and run out of it: the GPU's, and the host's in good time.
 
 The allocator hears of each storage that is stamped, and costs nothing while it rests. It counts in the first steps,
-which set the peak of most programs, and for good if there is a limit, a listener, or a script that asks for a figure.
+which set the peak of most programs, and for good if there is a chosen size, a listener, or a script that asks.
 """
 
 import gc
 import math
 import re
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -18,15 +19,18 @@ import torch
 
 from torchsan.compat.internals import StorageBase
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import Site, user_stack
+from torchsan.probe.code.frames import Site, site_of
+from torchsan.probe.code.handlers import would_be_handled
+from torchsan.probe.code.scene import Scene
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import Holder, OutOfMemory, refuse
 from torchsan.probe.events.gpu import Allocated, Released
 from torchsan.probe.events.loop import Step
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, Origin
-from torchsan.probe.tensors.sizes import in_units
+from torchsan.stored.sizes import in_units
 from torchsan.virtual.machine import host_memory
+from torchsan.virtual.machine.block_cache import round_up
 from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.machine.ledger import Account, Ledger
 from torchsan.virtual.operands import OperatorCall
@@ -38,7 +42,7 @@ FIRST_STEPS, FIRST_ALLOCATIONS = 2, 20_000
 HOST_RESERVE, HOST_CHECK_EVERY = 256 << 20, 32 << 20
 FACTORIES = ("empty", "empty_strided", "zeros", "ones", "full", "rand", "randn", "randint")
 HOST_REFUSED = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
-SHRINK = "rehearse with a smaller model or batch, or give --gpu-memory a size that this machine can hold"
+SHRINK = "rehearse with --full-size, which keeps no values in large tensors, or with a smaller model or batch"
 
 
 class Lease(weakref.ref[Any]):
@@ -57,15 +61,13 @@ class _Thread(threading.local):
 
 class Allocator:
     def __init__(self, limit: int | None = None) -> None:
-        self.limit = self._size = limit
-        self.is_wanted = limit is not None
+        options = core.current.options
+        self.capacity = limit or of_probe(Machine).model.total_memory
+        self.is_wanted = bool(limit or options.gpu_model)
+        self._is_full_size, self._is_limited = options.full_size, True
         self._ledger = of_probe(Ledger)
         self._leases: dict[int, Lease] = {}
         self._allocations = self._since_host_check = 0
-
-    @property
-    def capacity(self) -> int:
-        return self._size or of_probe(Machine).model.total_memory
 
     def account_of(self, index: int) -> Account:
         """Bring the figures up to date, and count from now on."""
@@ -73,7 +75,7 @@ class Allocator:
         if core.current.on_stamp is None:
             core.current.on_stamp = self.note
             for storage in (value for value in gc.get_objects() if type(value) is torch.UntypedStorage):
-                self._enter(storage)
+                self._enter(storage, is_new=False)
         self._catch_up()
         return self._ledger.accounts[index]
 
@@ -106,7 +108,7 @@ class Allocator:
         if not _thread.is_exempt:
             self._check(index, _rounded(size), is_counted=False)
 
-    def _enter(self, storage: Any) -> int:
+    def _enter(self, storage: Any, *, is_new: bool = True) -> int:
         """Open, move or resize the storage's lease. Return by how many bytes its GPU has filled."""
         origin: Origin = storage._origin
         is_on_gpu = origin.device != CPU and StorageBase.device.__get__(storage).type == "cpu"
@@ -119,7 +121,7 @@ class Allocator:
         if lease is None:
             lease = self._leases[id(storage)] = Lease(storage, self._release)
             lease.key, lease.gpu, lease.size = id(storage), origin.device, 0
-            lease.site = next(iter(user_stack()), None) if self.limit and origin.is_derived else origin.site
+            lease.site = site_of(sys._getframe(), origin.site) if is_new else origin.site
         return _resize_lease(lease, _rounded(storage.nbytes()))
 
     def _release(self, lease: Lease) -> None:
@@ -134,15 +136,13 @@ class Allocator:
 
     def _check(self, index: int, size: int, *, is_counted: bool) -> None:
         account, more = self._ledger.accounts[index], 0 if is_counted else size
-        if (self.limit or account.fraction < 1) and not bus.is_muted():
-            allowed = int(self.capacity * account.fraction)
+        allowed = int(self.capacity * account.fraction)
+        if account.bytes.current + more > allowed and self._is_limited and not bus.is_muted():
+            gc.collect()  # A script that tries again after the error must not pay for our frames.
+            self._catch_up()
             if account.bytes.current + more > allowed:
-                gc.collect()  # A script that tries again after the error must not pay for our frames.
-                self._catch_up()
-                if account.bytes.current + more > allowed:
-                    account.bytes.peak = min(account.bytes.peak, allowed)
-                    self._exhaust(index, size, account.bytes.current + more - size, allowed)
-        self._since_host_check += size
+                self._exhaust(index, size, account.bytes.current + more - size, allowed)
+        self._since_host_check += 0 if self._is_full_size else size
         if self._since_host_check >= HOST_CHECK_EVERY:
             self._since_host_check = 0
             if (left := host_memory.available_memory()) is not None and left - more < HOST_RESERVE:
@@ -150,7 +150,6 @@ class Allocator:
 
     def _exhaust(self, index: int, wanted: int, held: int, allowed: int) -> None:
         account = self._ledger.accounts[index]
-        account.times_exhausted += 1
         sizes, counts = Counter[Site | None](), Counter[Site | None]()
         for lease in list(self._leases.values()):
             if lease.gpu == index and lease.size:
@@ -162,8 +161,12 @@ class Allocator:
             f"memory {in_units(held)} is allocated by PyTorch, and 0 bytes is reserved by PyTorch but unallocated."
         )
         holders = [Holder(site, size, counts[site]) for site, size in sizes.most_common()]
-        refuse(OutOfMemory(torch.OutOfMemoryError(message), index, wanted, held, allowed, holders))
-        self.limit, account.fraction = None, 1.0  # Under `--keep-going`, once is enough.
+        # A full-size rehearsal goes on to its peak, unless the script is ready to try again with less.
+        if not self._is_full_size or would_be_handled(torch.OutOfMemoryError(message), Scene.here()):
+            account.times_exhausted += 1
+            account.bytes.peak = min(account.bytes.peak, allowed)
+            refuse(OutOfMemory(torch.OutOfMemoryError(message), index, wanted, held, allowed, holders))
+        self._is_limited = False  # Once is enough.
 
     def give_up(self, index: int, size: int) -> None:
         what = f"this machine's own memory is running out, at an allocation of {in_units(size)} on cuda:{index}"
@@ -174,7 +177,7 @@ _thread = _Thread()
 
 
 def _rounded(size: int) -> int:
-    return -(-size // BLOCK) * BLOCK
+    return round_up(size, BLOCK)
 
 
 def _resize_lease(lease: Lease, size: int) -> int:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import INNER, KeySet, Operator, Registrations
 from torchsan.compat.gpus import backends_of, store_of
+from torchsan.config import cast
+from torchsan.probe import core
 from torchsan.probe.core import of_probe
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.backends import backend_for
@@ -20,7 +22,7 @@ from torchsan.probe.tensors.origins import ANYWHERE, CPU, UNKNOWN, origin_of, se
 from torchsan.probe.values import tensors_among
 from torchsan.virtual.machine.devices import Machine, visible_gpus
 from torchsan.virtual.machine.thread_state import anywhere, state
-from torchsan.virtual.nccl import accesses, gloo, nccl_groups
+from torchsan.virtual.nccl import accesses, gloo, mailbox, nccl_groups
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops.mixing import leading_origin, place_of
 from torchsan.virtual.unsupported import needs_real_gpu
@@ -58,7 +60,7 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
             set_origin(tensor, origin.derived)
     dispatcher.include(INNER, False)
     try:
-        result = gloo.carry(call, group) if is_nccl else call.run()
+        result = gloo.carry(call, group) if is_nccl and not core.current.options.full_size else call.run()
     finally:
         dispatcher.include(INNER, True)
     accesses.publish_collective(call, group, result, is_nccl=is_nccl)
@@ -123,7 +125,8 @@ def _first_claimant(group_name: str, gpu: int, own: int) -> int:
     claims = of_probe(_Claims)
     if (group_name, gpu, own) not in claims:
         store = store_of(group_name)
-        claims[group_name, gpu, own] = int(store.compare_set(f"torchsan/{of_probe(Machine).name}/{gpu}", "", str(own)))
+        key = f"torchsan/{of_probe(Machine).name}/{cast.node()}/{gpu}"
+        claims[group_name, gpu, own] = int(store.compare_set(key, "", str(own)))
     return claims[group_name, gpu, own]
 
 
@@ -133,6 +136,8 @@ def install(patches: Patches, registrations: Registrations) -> None:
         return
     nccl_groups.install(patches)
     gloo.install(patches)
+    if core.current.options.full_size:
+        mailbox.install(patches, registrations)
     for name in dispatcher.operator_names():
         if name.startswith("c10d::") and name != "c10d::check_for_nan":
             kernel = _barrier if "barrier" in name else _collective

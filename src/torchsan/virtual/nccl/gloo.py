@@ -32,6 +32,10 @@ class _Unawaited(dict[Any, None]):
     """The handles of sends that nobody has waited for, oldest first."""
 
 
+class Deferred(dict[Any, Callable[[], None]]):
+    """For some works, what is left to do when the script waits for them."""
+
+
 _thread = _Thread()
 
 
@@ -152,6 +156,8 @@ def _send(call: OperatorCall, group: Any) -> Any:
 
 def _wait(original: Callable[..., bool], work: Any, /, *args: Any, **kwargs: Any) -> bool:
     of_probe(_Unawaited).pop(work, None)
+    if finish := of_probe(Deferred).pop(work, None):
+        finish()
     streams.publish(CollectiveWaited, work, streams.current_id(state.current))
     return original(work, *args, **kwargs)
 

@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from torchsan.compat.gpus import backends_of, gloo_twin, set_backend
+from torchsan.probe import core
 from torchsan.probe.core import of_probe
 from torchsan.probe.patches import Patches
 from torchsan.virtual.unsupported import needs_real_gpu
@@ -69,25 +70,26 @@ def _linger_at_exit() -> None:
 
 
 def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Build a gloo group, and file it under the backend that was asked for."""
+    """Build a gloo group, or at full size a fake one, and file it under the backend that was asked for."""
     _linger_at_exit()
     arguments = inspect.signature(original).bind(*args, **kwargs).arguments
     backend = arguments["backend"]
     config = str(c10d.BackendConfig(backend))
-    if "nccl" not in config:
+    carrier = "fake" if core.current.options.full_size else "gloo"
+    if "nccl" not in config and carrier == "gloo":
         return original(**{**arguments, "device_id": None})
     # NCCL connects a new group at its first call, so making one waits for nobody.
     is_lazy = bool(arguments["global_ranks_in_group"]) and "gloo" not in config and LAZY_GLOO not in os.environ
     if is_lazy:
         os.environ[LAZY_GLOO] = "1"
     try:
-        group, store = original(**{**arguments, "backend": "gloo", "backend_options": None, "device_id": None})
+        group, store = original(**{**arguments, "backend": carrier, "backend_options": None, "device_id": None})
     finally:
         if is_lazy:
             del os.environ[LAZY_GLOO]
     if store is not None:
         set_backend(group, backend, config, store)
-        if "gloo" in config and group not in (carriers := of_probe(Carriers)):
+        if carrier == "gloo" and "gloo" in config and group not in (carriers := of_probe(Carriers)):
             carriers[group] = gloo_twin(group, dist.PrefixStore("nccl", store), arguments["timeout"], "cuda:nccl")
     return group, store
 

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from torchsan.compat.internals import no_torch_function
+from torchsan.probe.core import of_probe
 from torchsan.probe.tensors.origins import Origin
 from torchsan.virtual.operands import OperatorCall, map_tensors
+from torchsan.virtual.ops.computing import Computing
 
 HALF = (torch.float16, torch.bfloat16)
 PRODUCTS = ["mm", "addmm", "addbmm", "bmm", "baddbmm", "mv", "addmv", "dot", "vdot"]
@@ -39,6 +41,8 @@ def through(wider: Mapping[torch.dtype, torch.dtype], call: OperatorCall) -> Any
 
 def in_fp32(call: OperatorCall, origin: Origin) -> Any:
     """Compute half precision in fp32. The CPU's own half kernels round more often, and are many times slower."""
+    if not of_probe(Computing).has_values:
+        return call.run()
     with no_torch_function():
         dtypes = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
     if origin.device < 0 or len(dtypes) != 1 or (half := dtypes.pop()) not in HALF:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import DEVICE_ASSERT, DeviceAssert, refuse
+from torchsan.probe.tensors.facts import facts_of
+from torchsan.probe.tensors.origins import storage_of
 from torchsan.virtual.operands import OperatorCall
-from torchsan.virtual.ops.computing import Computing
 
 ADVICE = (
     "CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might be "
@@ -114,12 +114,13 @@ DEMANDS: dict[str, Demands] = {
 
 def refuse_if_asserted(call: OperatorCall, error: Exception) -> bool:
     """Raise CUDA's assert for a call that the CPU has rejected. Return True if the run goes on, mended."""
-    demands = DEMANDS.get(call.operator.packet.rstrip("_"))
-    if demands is None or not of_probe(Computing).has_values or not ABOUT_A_VALUE.search(str(error)):
-        return False
-    is_mended = False
-    for demand in demands(call.arguments()):
-        if not (violations := demand.violations()).any():
+    return bool(ABOUT_A_VALUE.search(str(error))) and refuse_violations(call)
+
+
+def refuse_violations(call: OperatorCall) -> bool:
+    demands, is_mended = DEMANDS.get(call.operator.packet.rstrip("_")), False
+    for demand in demands(call.arguments()) if demands else ():
+        if facts_of(storage_of(demand.tensor)).is_made_up or not (violations := demand.violations()).any():
             continue
         position = tuple(violations.nonzero()[0].tolist())
         assertion = torch.AcceleratorError(f"{DEVICE_ASSERT}\n{ADVICE}")

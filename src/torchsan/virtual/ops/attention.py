@@ -1,7 +1,6 @@
 """`scaled_dot_product_attention`: which of CUDA's backends would run it. The CPU's kernels then do."""
 
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,12 +19,12 @@ from torchsan.probe.tensors.origins import origin_of, set_origin
 from torchsan.virtual.machine import memory
 from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.operands import OperatorCall
+from torchsan.virtual.ops import fused
 from torchsan.virtual.ops.arithmetic import HALF
 from torchsan.virtual.ops.computing import Computing
 
 FUSED = {"flash": "flash", "mem_efficient": "memory-efficient", "cudnn": "cuDNN"}
-WIDEST_HEAD = 256
-_lock = threading.RLock()
+WIDEST_HEAD, ALIGNMENT = 256, 16
 DEFECTS = {
     "mem_efficient": defects.defects_of(defects.EFFICIENT_ATTENTION),
     "cudnn": defects.defects_of(defects.CUDNN_ATTENTION),
@@ -33,34 +32,55 @@ DEFECTS = {
 
 
 def as_on_cuda(run: Callable[[OperatorCall], Any], call: OperatorCall) -> Any:
-    if not call.args[0].is_cuda:
+    # Autocast has yet to choose the dtype, and will then call again.
+    if not call.args[0].is_cuda or torch.is_autocast_enabled("cuda"):
         return run(call)
     given = call.arguments()
     if bus.is_heard(defects.DefectExposed):
         _look_for_defects(given)
-    with _lock:  # Whichever backends the script allows, the CPU must be free to use its own.
-        was_enabled = switches.math_sdp_enabled()
-        # Autocast has yet to choose the dtype, and will then call again.
-        if torch.is_autocast_enabled("cuda"):
-            return run(call)
-        if not was_enabled:
-            _refuse_if_no_backend(given["query"], given["attn_mask"])
-        switches.enable_math_sdp(True)
-        try:
-            with memory.exempt():
-                output = run(call)
-        finally:
-            switches.enable_math_sdp(was_enabled)
+    if not fused.is_math_enabled():
+        _refuse_if_no_backend(given["query"], given["attn_mask"])
+    if backend := _backend_for(call, given):
+        return fused.attention(backend, given)
+    with fused.any_cpu_backend(), memory.exempt():
+        output = run(call)
     set_origin(output, origin_of(output))  # Now it is counted.
     return output
 
 
+def _backend_for(call: OperatorCall, given: dict[str, Any]) -> str | None:
+    """Choose the backend as CUDA does. A call that is out of the ordinary is left to the CPU, to run or to refuse."""
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    if not all(map(fused.can_fuse, call.tensors())) or not query.dtype == key.dtype == value.dtype:
+        return None
+    if mask is not None and (given["is_causal"] or mask.dtype not in (torch.bool, query.dtype)):
+        return None
+    is_alike = query.dim() == key.dim() == 4 and key.shape[:3] == value.shape[:3] and query.size(3) == key.size(3)
+    if is_alike and query.size(0) == key.size(0) and all(each.stride(-1) == 1 for each in (query, key, value)):
+        has_all_heads = query.size(1) == key.size(1)
+        is_grouped = given["enable_gqa"] and query.size(1) % key.size(1) == 0
+        is_square = query.size(2) == key.size(2) or not given["is_causal"]
+        for backend, takes_shapes in {
+            "flash": (has_all_heads or is_grouped) and is_square and key.size(3) == value.size(3),
+            "mem_efficient": has_all_heads and query.size(3) * query.element_size() % ALIGNMENT == 0,
+        }.items():
+            if takes_shapes and _is_enabled(backend) and not _obstacle(backend, query, mask):
+                return backend
+    if not fused.is_math_enabled():
+        return "flash" if is_alike and mask is None and _is_enabled("cudnn") else None  # They keep the same.
+    # Where the CPU has a fused kernel for the call, a rehearsal with values keeps its rounding.
+    cpu_fuses = query.dtype == torch.float64 or any(_is_enabled(b) and not _obstacle(b, query, mask) for b in FUSED)
+    return None if cpu_fuses and of_probe(Computing).has_values else "math"
+
+
 def _obstacle(backend: str, query: Tensor, mask: Tensor | None) -> str | None:
-    """Say why a fused backend cannot take the call. Only the needs that hold for every recent GPU are known."""
+    """Say why a fused backend cannot take the call."""
     if query.dim() != 4:
         return f"needs 4 dimensions, and the query has {query.dim()}"
     if query.dtype not in HALF and (backend != "mem_efficient" or query.dtype != torch.float32):
         return f"has no kernel for {query.dtype}"
+    if query.dtype == torch.bfloat16 and not (model := of_probe(Machine).model).is_ampere_or_newer:
+        return f"has no kernel for {query.dtype} on a {model.name}"
     if backend == "flash" and mask is not None:
         return "takes no `attn_mask`"
     if backend == "flash" and query.size(-1) > WIDEST_HEAD:
@@ -75,6 +95,9 @@ def _is_enabled(backend: str) -> bool:
 def _refuse_if_no_backend(query: Tensor, mask: Tensor | None) -> None:
     obstacles = {name: _obstacle(backend, query, mask) for backend, name in FUSED.items() if _is_enabled(backend)}
     if all(obstacles.values()):
+        model = of_probe(Machine).model
+        lacking = (backend for backend in FUSED if backend not in model.attention_backends)
+        obstacles |= {FUSED[each]: f"does not run on a {model.name}" for each in lacking}
         reasons = [f"the {name} backend {obstacle}" for name, obstacle in obstacles.items()]
         refuse(NoAttentionBackend(RuntimeError("No available kernel. Aborting execution."), reasons))
 
@@ -89,7 +112,7 @@ def _can_use(backend: str, params: Any, debug: bool = False) -> bool:
 def _look_for_defects(given: dict[str, Any]) -> None:
     """Look for the defects of the backend that would run. All need a mask, which rules out the flash backend."""
     query, key, mask = given["query"], given["key"], given["attn_mask"]
-    if mask is None or query.dim() != 4 or query.is_nested or torch.is_autocast_enabled("cuda"):
+    if mask is None or query.dim() != 4 or query.is_nested:
         return
     takes_call = {
         "mem_efficient": query.dtype in (*HALF, torch.float32),

@@ -16,7 +16,7 @@ from torchsan.virtual.api import factories
 from torchsan.virtual.api.transfers import move
 from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import OperatorCall, index_of, map_tensors
-from torchsan.virtual.ops import asserts, attention, determinism, dtypes, recurrent
+from torchsan.virtual.ops import asserts, attention, determinism, dtypes, fused, recurrent
 from torchsan.virtual.ops.arithmetic import HALF
 from torchsan.virtual.ops.mixing import leading_origin, place_of
 
@@ -112,6 +112,7 @@ RULES: dict[str, Callable[[OperatorCall], Any]] = {
     "scaled_dot_product_attention": functools.partial(attention.as_on_cuda, _in_fp32),
     **dict.fromkeys(["linalg_svd", "linalg_svdvals"], _without_driver),
     "trace": _trace,
+    "dropout": fused.dropout,
     "one_hot": asserts.one_hot,
     "_pack_padded_sequence": _pack,
     "_pad_packed_sequence": _with_cpu_lengths,

@@ -1,0 +1,41 @@
+"""The private parts of torch that a rehearsal without values needs."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchsan.compat.dispatcher import C
+
+aten: Any = torch.ops.aten
+stock: Any = C._VariableFunctions
+"""torch's functions, without the virtual GPUs' wrappers."""
+storage_at = C._construct_storage_from_data_pointer
+no_dispatch_modes = C._DisableTorchDispatch
+is_included = C._dispatch_tls_is_dispatch_key_included
+running_node = C._current_autograd_node
+next_node_number = C._autograd._get_sequence_nr
+flash_attention: Any = aten._scaled_dot_product_flash_attention
+efficient_attention: Any = aten._scaled_dot_product_efficient_attention
+math_attention: Any = aten._scaled_dot_product_attention_math
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Let a kernel build a graph of its own."""
+    with (
+        C._SetExcludeDispatchKeyGuard(C.DispatchKey.AutogradFunctionality, False),
+        C._SetExcludeDispatchKeyGuard(C.DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def register_fake_backend() -> None:
+    """Register torch's backend whose groups have any size, and never communicate."""
+    import torch.testing._internal.distributed.fake_pg  # noqa: F401
+
+
+def safetensors_dtypes(module: Any) -> dict[torch.dtype, str]:
+    return {dtype: name for name, dtype in module._TYPES.items()}

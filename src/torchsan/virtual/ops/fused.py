@@ -1,0 +1,142 @@
+"""CUDA's fused operators. They keep less for the backward pass than the CPU's parts do, and so decide the peak."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.backends import cuda as switches
+
+from torchsan.compat import dispatcher, hollow
+from torchsan.compat.dispatcher import KeySet, Operator, Registrations
+from torchsan.compat.internals import is_transformed, no_torch_function
+from torchsan.probe import core
+from torchsan.probe.patches import Patches
+from torchsan.virtual.machine.devices import HOST
+from torchsan.virtual.operands import OperatorCall
+from torchsan.virtual.ops import layouts
+from torchsan.virtual.ops.arithmetic import HALF
+from torchsan.virtual.unsupported import needs_real_gpu
+
+SEED_AT = {"flash": 6, "efficient": 2}
+"""Which of each backend's results holds the seed of its dropout."""
+SDPA = Operator("aten::scaled_dot_product_attention")
+_lock = threading.RLock()
+
+
+class _Thread(threading.local):
+    is_attending = False
+
+
+_thread = _Thread()
+
+
+def can_fuse(tensor: Tensor) -> bool:
+    """Return False where the CPU's own operators must run: `diff` pairs them with those of a CPU run."""
+    is_dense = tensor.layout is torch.strided and not tensor.is_nested and not is_transformed(tensor)
+    return is_dense and tensor.is_cuda and tensor.numel() > 0 and not core.current.options.recording
+
+
+def dropout(call: OperatorCall) -> Any:
+    """Keep a mask of bytes, where the CPU keeps one of floats."""
+    values, share, is_training = call.args
+    if is_training and 0 < share < 1 and values.is_floating_point() and can_fuse(values):
+        with no_torch_function():
+            return hollow.stock.native_dropout(values, share, True)[0]
+    return call.run()
+
+
+def attention(backend: str, given: dict[str, Any]) -> Any:
+    """Call the operator of an attention backend, as `scaled_dot_product_attention` does on CUDA."""
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    options, scale = (given["dropout_p"], given["is_causal"]), given["scale"]
+    _thread.is_attending = True
+    try:
+        with no_torch_function():
+            if mask is not None and mask.dtype == torch.bool:
+                mask = torch.where(mask, query.new_zeros(()), -torch.inf)
+            if backend == "math":
+                more = {"scale": scale, "enable_gqa": given["enable_gqa"]}
+                return hollow.math_attention(query, key, value, mask, *options, **more)[0]
+            if backend == "flash":
+                return hollow.flash_attention(query, key, value, *options, scale=scale)[0]
+            bias = None if mask is None else mask.expand(*query.shape[:3], key.size(2))
+            needs_backward = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
+            needs_backward |= bias is not None and bias.requires_grad
+            return hollow.efficient_attention(query, key, value, bias, needs_backward, *options, scale=scale)[0]
+    finally:
+        _thread.is_attending = False
+
+
+@contextlib.contextmanager
+def any_cpu_backend() -> Iterator[None]:
+    """Leave the CPU free to use its own kernels, whichever backends the script allows."""
+    with _lock:
+        was_enabled = switches.math_sdp_enabled()
+        switches.enable_math_sdp(True)
+        try:
+            yield
+        finally:
+            switches.enable_math_sdp(was_enabled)
+
+
+def is_math_enabled() -> bool:
+    with _lock:
+        return bool(switches.math_sdp_enabled())
+
+
+def _attend(inputs: list[Any], given: dict[str, Any], seed: int) -> Any:
+    """Compute attention with the CPU's kernels. Half precision is widened, as CUDA keeps its intermediates in fp32."""
+    query, key, value, bias = (each.float() if each is not None and each.dtype in HALF else each for each in inputs)
+    options = {"scale": given["scale"], "enable_gqa": query.size(1) != key.size(1)}
+    with any_cpu_backend(), dispatcher.excluded(dispatcher.OUTER), dispatcher.excluded(dispatcher.AUTOCAST_CUDA):
+        saved = torch.default_generator.get_state() if given["dropout_p"] else None
+        try:
+            if saved is not None:
+                torch.default_generator.manual_seed(seed)
+            return SDPA(query, key, value, bias, given["dropout_p"], given["is_causal"], **options)
+        finally:
+            if saved is not None:
+                torch.default_generator.set_state(saved)
+
+
+def _forward(operator: Operator, seed_at: int, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    if not _thread.is_attending:  # Another caller would read the other results, which hold nothing.
+        needs_real_gpu(f"`{operator.name}` has no CPU kernel for virtual GPUs to run")
+    call = OperatorCall(operator, keys, args, kwargs)
+    with no_torch_function():
+        if isinstance(plan := layouts.plan_of(call), Exception):
+            raise RuntimeError(str(plan))
+        empty = functools.partial(hollow.stock.empty_strided, device=HOST)
+        results = layouts.fill(plan.results, lambda each: empty(each.shape, each.strides, dtype=each.dtype))
+        given = call.arguments()
+        seed = int(results[seed_at].view(torch.int64).fill_(torch.default_generator.initial_seed() >> 1).max())
+        results[0].copy_(_attend([*args[:3], given.get("attn_bias")], given, seed))
+        results[1].zero_()
+    return results
+
+
+def _backward(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    """Compute the attention again, with a graph."""
+    call = OperatorCall(operator, keys, args, kwargs)
+    with no_torch_function():
+        given = call.arguments()
+        seed, bias = int(given["philox_seed"].view(torch.int64).max()), given.get("attn_bias")
+        inputs: list[Any] = [*args[1:4], *[bias] * (bias is not None and given["grad_input_mask"][3])]
+        with hollow.above_autograd():  # Copies, which have no origin, like all that is made in here.
+            leaves = [each.detach().clone().requires_grad_() for each in inputs]
+            output = _attend([*leaves, bias if bias is None else bias.detach()][:4], given, seed)
+            gradients = torch.autograd.grad(output, leaves, args[0].detach().to(output.dtype, copy=True))
+        results = [gradient.to(each.dtype) for gradient, each in zip(gradients, inputs, strict=True)]
+    return (*results, None)[: 4 if "attn_bias" in given else 3]
+
+
+def install(patches: Patches, registrations: Registrations) -> None:
+    for backend, seed_at in SEED_AT.items():
+        name = f"aten::_scaled_dot_product_{backend}_attention"
+        registrations.add(name, dispatcher.CPU, functools.partial(_forward, Operator(name), seed_at))
+        name += "_backward"
+        registrations.add(name, dispatcher.CPU, functools.partial(_backward, Operator(name)))
