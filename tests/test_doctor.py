@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +73,8 @@ def doctor_on_stand_in(tmp_path, monkeypatch):
         monkeypatch.setattr(gpu_checkup, "STEPS", 6)
         monkeypatch.setattr(doctor, "MOST_SECONDS", TIMEOUT)
         monkeypatch.setattr(doctor, "_real_gpus", lambda: str(gpus))
+        # The self-tests have a test of their own.
+        monkeypatch.setattr(doctor, "subprocess", mock.Mock(**{"run.return_value.returncode": 0}))
         with quick_starts():
             result = torchsan_here(tmp_path, "doctor")
         print(result.stdout)

@@ -14,20 +14,20 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from harness import watched, write_script
+from harness import torchrun, torchsan, watched, write_script
 from torch import nn
 
-import torchsan
 from torchsan.probe import bus, core, guard
 from torchsan.probe.events.loop import BeforeUpdate
 from torchsan.probe.loop.function_mode import FunctionMode
 from torchsan.probe.patches import Patches
 from torchsan.supervisor import judge
 
-PACKAGE = str(Path(torchsan.__file__).parent)
+PACKAGE = str(Path(guard.__file__).parents[1])
 EMULATION = (f"{PACKAGE}/virtual/", f"{PACKAGE}/probe/operators.py", f"{PACKAGE}/compat/relay.py")
 TRAINING = """
     import numpy as np
+    import torch.distributed as dist
 
     class Square(torch.autograd.Function):
         @staticmethod
@@ -72,6 +72,28 @@ TRAINING = """
                 scaler.update()
             scheduler.step()
         return losses, [each.tolist() for each in model.state_dict().values()], torch.get_rng_state().tolist()
+
+    def train_briefly(model, device):
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.1), []
+        for _ in range(2):
+            optimizer.zero_grad()
+            (loss := model(torch.rand(4, 2, device=device)).square().mean()).backward()
+            optimizer.step()
+            losses.append(loss.item())
+        return losses
+
+    def train_as_rank(device):
+        torch.manual_seed(0)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            dist.all_reduce(torch.ones(1), async_op=True).wait()
+            return train_briefly(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), device)
+        finally:
+            dist.destroy_process_group()
+
+    def train_replicas(device):
+        torch.manual_seed(0)
+        return train_briefly(nn.DataParallel(nn.Linear(2, 2).cuda(), [0, 1]), device)
 """
 
 
@@ -101,49 +123,53 @@ def is_watching(frame):
 
 
 @contextlib.contextmanager
-def on_each_call(action):
+def on_each_call(action, only=None):
     """Call the action as each watching function of torchsan's begins. What it raises comes out of that function."""
 
     def trace(frame, event, _):
         code = frame.f_code
-        if code.co_filename.startswith(PACKAGE) and not is_guard(code) and is_watching(frame):
+        is_wanted = code is only if only else code.co_filename.startswith(PACKAGE) and not is_guard(code)
+        if is_wanted and is_watching(frame):
             only_tidies_up = code.co_name == "__exit__" or code.co_flags & inspect.CO_GENERATOR
-            if not only_tidies_up:
+            if not only_tidies_up and frame.f_back.f_code is not guard.Original.__call__.__code__:
                 action(code)
 
     sys.settrace(trace)
+    threading.settrace(trace)
     try:
         yield
     finally:
         sys.settrace(None)
+        threading.settrace(None)
 
 
 def test_every_function_that_watches_raises_in_turn_and_the_training_stays_bit_identical(tmp_path, failures):
     """The functions are found by running the training, so a new listener, wrapper, check or hook is covered."""
-    train = runpy.run_path(str(write_script(tmp_path, TRAINING)))["train"]
+    script = runpy.run_path(str(write_script(tmp_path, TRAINING)))
     seeded, done, harmful, reported = random.Random(0), set(), {}, 0
 
-    def train_afresh(device, action):
+    def train_afresh(train, device, *planted):
         core.current.begin_episode()
-        with on_each_call(action):
+        with on_each_call(*planted):
             return train(device)
 
-    for gpus, device in (0, "cpu"), (1, "cuda"):
-        (tmp_path / device).mkdir()
-        with watched(tmp_path / device, gpus):
+    for name, gpus in ("train", 0), ("train_as_rank", 0), ("train_replicas", 2), ("train", 1):
+        train, device, folder = script[name], "cuda" if gpus else "cpu", tmp_path / f"{name}-{gpus}"
+        folder.mkdir()
+        with watched(folder, gpus):
             expected, calls = train(device), []
-            assert train_afresh(device, lambda code, calls=calls: calls.append(code)) == expected
+            assert train_afresh(train, device, lambda code, calls=calls: calls.append(code)) == expected
             assert failures == []
             listeners = {getattr(each.function, "__code__", None) for each in core.current.subscriptions}
             for victim in dict.fromkeys(code for code in calls if code not in done):
                 turns = iter(range(seeded.randrange(calls.count(victim)), -len(calls), -1))
 
-                def plant(code, victim=victim, turns=turns):
-                    if code is victim and next(turns) == 0:
+                def plant(_, turns=turns):
+                    if next(turns) == 0:
                         raise Planted
 
                 try:
-                    if train_afresh(device, plant) != expected:
+                    if train_afresh(train, device, plant, victim) != expected:
                         harmful[victim.co_qualname] = "changes the results"
                 except Exception as error:
                     harmful[victim.co_qualname] = f"raises {error!r}"
@@ -231,6 +257,23 @@ def test_a_wrapper_that_fails_in_every_step_is_reported_once(tmp_path):
         core.current.patches.wrap(nn.Module, "eval", lambda original, module: {}[id(module)])
         assert [module.eval().training for module in (nn.ReLU(), nn.ReLU())] == [False, False]
     assert [problem.outcome for problem in judge([run]).problems] == ["internal-error"]
+
+
+def test_a_collective_that_we_fail_to_log_proves_no_hang(tmp_path):
+    source = """
+        import torch.distributed as dist
+        from torchsan.probe.distributed import collectives
+
+        dist.init_process_group("gloo")
+        role, total = collectives._role, torch.ones(1)
+        for step in range(3):
+            collectives._role = None if step == dist.get_rank() == 1 else role
+            dist.all_reduce(total)
+        dist.destroy_process_group()
+        assert total == 8
+    """
+    result = torchsan(tmp_path, "run", "--gpus", 0, *torchrun(2), write_script(tmp_path, source))
+    assert (result.report["outcome"], result.report["command_status"], result.rules) == ("internal-error", 0, [])
 
 
 THREADS = """

@@ -12,7 +12,7 @@ from typing import Any
 import torch.distributed as dist
 
 from torchsan.compat import dispatcher
-from torchsan.compat.dispatcher import BACKEND_SELECT, KeySet, Operator, Registrations
+from torchsan.compat.dispatcher import BACKEND_SELECT, Kernel, KeySet, Operator, Registrations
 from torchsan.compat.gpus import is_coalescing
 from torchsan.compat.internals import DDP_PRE_FORWARD, DDP_SYNC_BUFFERS, ENGINE_CODE, at_end_of_backward, is_in_backward
 from torchsan.probe import bus, core
@@ -22,6 +22,7 @@ from torchsan.probe.distributed.backends import backend_for
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.terms import OPERATORS, terms_of
 from torchsan.probe.events.program import Collective
+from torchsan.probe.guard import contained, guarded
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 from torchsan.runlog.ranks import Waited
@@ -50,21 +51,26 @@ def install(patches: Patches, registrations: Registrations) -> None:
         operator = Operator(name)
         if operator.namespace == "c10d" and operator.packet in OPERATORS:
             # This key is always on, so it needs no mode, no thread state and no virtual GPU.
-            registrations.add(name, BACKEND_SELECT, functools.partial(_log_and_run, operator))
+            kernel = guarded(functools.partial(_log_and_run, operator), functools.partial(_run, operator))
+            registrations.add(name, BACKEND_SELECT, kernel)
     if rank.logs_calls():
         patches.wrap(dist.Work, "wait", _wait)
 
 
-def _log_and_run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+def _run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
+    return operator.redispatch(keys & BELOW, *args, **kwargs)
+
+
+def _log_and_run(operator: Operator, run: Kernel, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     me, arguments = rank.current(), {schema.name: value for schema, value in operator.named(args, kwargs)}
     process_group = dist.ProcessGroup.unbox(arguments["process_group"])
     group = me.group_id(process_group.group_name) if me else None
     if me is None or group is None or any(tensor.is_meta for tensor in tensors_among(args[:1])):
-        return operator.redispatch(keys & BELOW, *args, **kwargs)
+        return run(keys, *args, **kwargs)
     name, role = OPERATORS[operator.packet][0], _role()
     bus.publish(Collective(name, group, role, tensors := tensors_among(args[:2])))
     if not rank.logs_calls():
-        return operator.redispatch(keys & BELOW, *args, **kwargs)
+        return run(keys, *args, **kwargs)
     backend = backend_for(process_group, tensors)
     group, terms = me.backend_id(group, backend), terms_of(operator.packet, arguments)
     is_blocking = not arguments.get("async_op", True) or role in WAITED_FOR_IN_CPP
@@ -76,7 +82,7 @@ def _log_and_run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any)
         me.peers.add((group, peer[0]))
     with me.group_locks[group] if peer is None else contextlib.nullcontext():
         call = me.issue(group, name, terms, is_blocking or connects, role=role, peer=peer, is_queued=is_queued)
-        result = operator.redispatch(keys & BELOW, *args, **kwargs)
+        result = run(keys, *args, **kwargs)
     if role == "gradients" and is_in_backward():
         at_end_of_backward(functools.partial(_log_wait, me, call))
     elif not is_blocking and (work := result[-1] if isinstance(result, tuple) else result) is not None:
@@ -129,6 +135,7 @@ def _wait(original: Callable[..., bool], work: "dist.Work", /, *args: Any, **kwa
     return original(work, *args, **kwargs)
 
 
+@contained
 def _log_wait(me: Rank, call: int) -> None:
     if me.is_alone():
         me.write(Waited(call))

@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,14 @@ def install(patches: Patches) -> None:
     request = core.of_probe(_ExitRequest)
     bus.subscribe(Crash, lambda _: _leave((), has_failed=True))
     bus.subscribe(Exit, lambda _: _leave(request.stack, has_failed=request.has_failed))
+    bus.subscribe(bus.ListenerFailed, _end_log_if_ours)
     core.current.after_fork.append(lambda: rank.become(None))
+
+
+def _end_log_if_ours(failed: bus.ListenerFailed) -> None:
+    packages = {frame.f_globals.get("__package__") for frame, _ in traceback.walk_tb(failed.error.__traceback__)}
+    if (me := rank.current()) is not None and __package__ in packages:
+        me.has_gap = True
 
 
 def _new_group(on_join: Callable[[], object], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -32,6 +32,8 @@ class Rank:
         """One lock for each group, so that two threads' calls are logged in the order in which they are made."""
         self.batch_position = 0
         self.has_helper_threads = False
+        self.has_gap = False
+        """A record may be missing, so the log ends here. One with a gap could prove what is not so."""
         self._log = log
         self._stacks: dict[Stack, int] = {}
         self._groups: dict[object, int] = {}
@@ -43,7 +45,8 @@ class Rank:
 
     def write(self, record: Record) -> None:
         with self.lock:
-            self._log.write(record)
+            if not self.has_gap:
+                self._log.write(record)
 
     def stack_id(self, stack: Stack) -> int:
         with self.lock:
