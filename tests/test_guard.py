@@ -131,7 +131,8 @@ def on_each_call(action, only=None):
         is_wanted = code is only if only else code.co_filename.startswith(PACKAGE) and not is_guard(code)
         if is_wanted and is_watching(frame):
             only_tidies_up = code.co_name == "__exit__" or code.co_flags & inspect.CO_GENERATOR
-            if not only_tidies_up and frame.f_back.f_code is not guard.Original.__call__.__code__:
+            is_original = frame.f_back.f_code is guard.Original.__call__.__code__
+            if not (only_tidies_up or is_original or code.co_name.endswith("comp>")):
                 action(code)
 
     sys.settrace(trace)
