@@ -9,6 +9,7 @@ from torchsan.findings import remedies
 
 GIVES = {
     "SKIP_SAMPLES": lambda x, model, **_: len(x) == 6 and model.weight.grad.any(),
+    "TOKEN_MEAN": lambda x, model, **_: len(x) == 12 and model.weight.grad.any(),
     "AGREE": lambda condition, **_: condition is True,
     "NON_NEGATIVE_WEIGHTS": lambda model, **_: model.weight.min() >= 0,
     "MULTILABEL_MARGIN_LOSS": lambda loss, scores, target, **_: loss.isclose(F.multilabel_margin_loss(scores, target)),

@@ -83,6 +83,10 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         recording.install(probe)
     else:  # After the virtual GPUs, so that it sees the backend that the script asked for.
         distributed.install(patches)
+    if options.tracing:
+        from torchsan.tracing import start
+
+        start.install(patches, options.tracing)
     for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), ACCESSES, FUNCTION_MODE:
         if bus.is_wanted(*observer.kinds):
             observer.install(patches)

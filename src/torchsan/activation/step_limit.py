@@ -9,7 +9,7 @@ import torch.multiprocessing
 
 from torchsan.probe import bus, core
 from torchsan.probe.events.loop import OtherThreadStepped, Step
-from torchsan.probe.events.program import Crash
+from torchsan.probe.events.program import Crash, Enough
 from torchsan.probe.loop.optimizers import all_optimizers
 from torchsan.probe.patches import Patches
 from torchsan.runlog import Kind
@@ -28,7 +28,11 @@ class StepLimit:
     def install(self, patches: Patches) -> None:
         bus.subscribe(Step, self._on_step)
         bus.subscribe(OtherThreadStepped, self._on_other_thread)
+        bus.subscribe(Enough, self._lower_limit)
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
+
+    def _lower_limit(self, _: Enough) -> None:
+        self._limit = core.steps_done() + self._in_other_threads
 
     def _on_step(self, step: Step) -> None:
         if self._limit is None:

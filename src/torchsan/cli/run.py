@@ -56,6 +56,8 @@ def execute(arguments: argparse.Namespace) -> int:
     if options.full_size and any(batch_search.PLACEHOLDER in word for word in command):
         return deliver(batch_search.largest_batch(spec, lambda batch: say(f"trying a batch of {batch}")), options)
     verdict = supervise(spec, tell)
+    if verdict.outcome == "clean" and verdict.steps and verdict.coverage and verdict.coverage.ranks > 1:
+        verdict.remarks.append("`torchsan scale` checks that these ranks learn what one GPU would")
     return _deliver_with_own_status(verdict, options) if options.watch_only else deliver(verdict, options)
 
 

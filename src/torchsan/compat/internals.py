@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils import _device, _pytree
-from torch.utils.data._utils import fetch
+from torch.utils.data._utils import fetch, pin_memory
 
 C: Any = torch._C
 TensorBase: Any = C.TensorBase
@@ -23,6 +23,7 @@ foreach_norm: Callable[..., Any] = torch._foreach_norm
 schemas_named: Callable[[str], list[Any]] = C._jit_get_schemas_for_operator
 BatchNorm: type = torch.nn.modules.batchnorm._BatchNorm
 BATCH_FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
+pin_batch: Callable[[Any], Any] = pin_memory.pin_memory
 pickling_helpers: Any = torch._utils
 
 # Getters that run in C, so that a hot path gains no Python call.
@@ -133,6 +134,15 @@ def finished_work(tensors: list[torch.Tensor]) -> Any:
 
 def batches_yielded(iterator: Any) -> int:
     return int(iterator._num_yielded)
+
+
+def collation_of(iterator: Any) -> tuple[Any, bool]:
+    """Return a loader iterator's `collate_fn`, and whether that is given lists of samples."""
+    return iterator._collate_fn, iterator._auto_collation
+
+
+def set_collation(iterator: Any, collate: Callable[[Any], Any]) -> None:
+    iterator._collate_fn = collate
 
 
 def loss_scale_of(scaler: Any) -> torch.Tensor | None:

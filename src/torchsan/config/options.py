@@ -20,6 +20,8 @@ class ProbeOptions(NamedTuple):
     """Names the virtual machine that the GPUs are in."""
     recording: str | None = None
     """The order to record for `diff` instead of running the checks, in a form that only the recorder reads."""
+    tracing: str | None = None
+    """The order to trace the steps, for `scale` or `resume`."""
     gpu_memory: int | None = None
     """In bytes, for each virtual GPU."""
     user_code: Sequence[str] = ()
@@ -48,7 +50,8 @@ class ProbeOptions(NamedTuple):
     @property
     def is_rehearsal(self) -> bool:
         """Whether the script reaches its checkpoint code with weights that are worth nothing."""
-        return bool(self.virtual_gpus or self.steps or self.batches or self.recording) or self.patched is not None
+        is_compared = self.recording or self.tracing
+        return bool(self.virtual_gpus or self.steps or self.batches or is_compared) or self.patched is not None
 
     @property
     def holds_uploads(self) -> bool:

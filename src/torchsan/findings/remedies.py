@@ -21,3 +21,12 @@ constraint.enforce(optimizer)  # Holds after every step."""
 MULTILABEL_MARGIN_LOSS = """\
 from torchsan.remedies import multilabel_margin_loss
 loss = multilabel_margin_loss(scores, target)"""
+
+TOKEN_MEAN = """\
+from torchsan.remedies import SampleSkipper
+skipper = SampleSkipper(model, optimizer)  # Once. The rest is a step, on every rank.
+x, y = skipper.select((x, y), True)
+losses = F.cross_entropy(model(x), y, reduction="none")
+skipper.mean(losses, where=y != -100).backward()
+skipper.finish()  # After the last micro-batch.
+optimizer.step()"""

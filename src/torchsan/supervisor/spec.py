@@ -22,6 +22,8 @@ class RunSpec:
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ, repr=False)
     recording: str | None = None
     """An encoded `Order`, to record the run instead of checking it."""
+    tracing: str | None = None
+    """An encoded order to trace its steps, beside the checks."""
     outputs: tuple[str, ...] = ()
     """Folders in which the processes write for torchsan. A rehearsal leaves them alone."""
     patched: Mapping[str, str] | None = None
@@ -47,6 +49,6 @@ class RunSpec:
         machine = self.environment.get("SLURMD_NODENAME") or os.urandom(8).hex()
         if self.options.full_size:
             shared["disable"] = (*self.options.disable, "numeric")
-        return ProbeOptions(**shared, patched=self.patched)._replace(
+        return ProbeOptions(**shared, patched=self.patched, tracing=self.tracing)._replace(
             run_dir=run.path, node=run.node, virtual_gpus=self.gpus.virtual, machine=machine, recording=self.recording
         )

@@ -21,6 +21,11 @@ class Crash:
 
 
 @dataclass
+class Enough:
+    """A trace has all that it needs, so the run may stop as at `--steps`."""
+
+
+@dataclass
 class Uncaught:
     """This error is about to end the process, and is not explained yet."""
 

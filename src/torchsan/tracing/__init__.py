@@ -1,0 +1,1 @@
+"""Trace each training step, for the commands that compare two runs: `scale` and `resume`."""

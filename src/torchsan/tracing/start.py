@@ -1,0 +1,13 @@
+"""Start the trace that the supervisor has ordered."""
+
+import json
+
+from torchsan.probe import core
+from torchsan.probe.patches import Patches
+from torchsan.tracing.order import Order, Role
+from torchsan.tracing.scale import many, one
+
+
+def install(patches: Patches, encoded: str) -> None:
+    order = core.current.state[Order] = Order(**json.loads(encoded))
+    {Role.MANY: many, Role.ONE: one}[Role(order.role)].install(patches)
