@@ -25,10 +25,11 @@ from torchsan.probe.dataparallel.parallel_call import ReplicasReturned
 from torchsan.probe.distributed import checkpoints
 from torchsan.probe.events.faults import Fault
 from torchsan.probe.events.gpu import OperatorRan
-from torchsan.probe.events.loop import LossCalled
+from torchsan.probe.events.loop import Called, GraphUsed, LossCalled
 from torchsan.probe.events.program import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
 from torchsan.probe.guard import contained
 from torchsan.probe.loop import backward, function_mode, loaders, module_calls, modules, optimizers, progress
+from torchsan.probe.loop.births import Births
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors import origins
 from torchsan.runlog import EventWriter
@@ -38,9 +39,10 @@ SHARED_OBSERVERS = (
     Observer(modules.install, (TensorAssigned, Fault)),
     Observer(data_parallel.install, (ReplicasReturned, Fault)),
     Observer(checkpoints.install, (LoadedOntoGpu,)),
+    Observer(lambda _: bus.attach(Births), (GraphUsed,)),
 )
 ACCESSES = Observer(virtual.publish_accesses, (OperatorRan,))
-FUNCTION_MODE = Observer(function_mode.install, (NonFinite, LossCalled))
+FUNCTION_MODE = Observer(function_mode.install, (NonFinite, LossCalled, Called))
 
 
 def activate(

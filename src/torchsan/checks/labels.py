@@ -1,5 +1,6 @@
 """Turn sites and tensors into the marked spans and names of a finding."""
 
+import ast
 from typing import Any
 
 import torch
@@ -21,6 +22,12 @@ def label(site: Site | None, text: str = "", *, whole_statement: bool = False) -
 
 def label_at(stack: Stack, text: str) -> Label | None:
     return label(stack[0], text) if stack else None
+
+
+def label_node(file: str, node: ast.stmt | ast.expr, text: str) -> Label:
+    code, (last, end) = source.line_of(file, node.lineno), source.end_of(node)
+    span = source.column_of(code, node.col_offset), source.column_of(code, end) if last == node.lineno else len(code)
+    return Label(file, node.lineno, text, source.masked_line_of(file, node.lineno), *span)
 
 
 def labels(*candidates: Label | None) -> list[Label]:

@@ -1,1 +1,14 @@
 """Rules for GPU memory that grows without end."""
+
+from torchsan.findings.rule import Rule, Severity
+
+GRAPH_KEPT = Rule(
+    "memory/graph-kept",
+    Severity.WARNING,
+    "A variable or container keeps autograd graphs alive that nothing will use",
+    "A tensor that requires a gradient holds its whole graph. Where no backward pass runs, as in validation, that is "
+    "every activation of every batch. After backward it is the nodes, and what the loss did not depend on. Graphs "
+    "that a later backward pass uses, as in a sum of losses or a rollout, are no fault.",
+    wrong="total += loss",
+    right="total += loss.detach()",
+)

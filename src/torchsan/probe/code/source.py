@@ -91,6 +91,10 @@ def nodes_around(site: Site) -> tuple[ast.AST, ...]:
     return _nodes_around(site.file, site.position)
 
 
+def nodes_at(file: str, node: ast.expr) -> tuple[ast.AST, ...]:
+    return _nodes_around(file, (node.lineno, node.end_lineno, node.col_offset, node.end_col_offset))
+
+
 def enclosing(site: Site, kind: type[N]) -> N | None:
     return next((node for node in nodes_around(site) if isinstance(node, kind)), None)
 

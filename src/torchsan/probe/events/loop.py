@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchsan.probe.code.frames import Stack
 from torchsan.probe.events.faults import Failure
 
 
@@ -54,6 +55,24 @@ class ModelFailed:
 
 
 @dataclass(slots=True)
+class Called:
+    """A function of torch's, an autograd Function or a module has returned."""
+
+    name: str
+    args: tuple[Any, ...]
+    result: Any
+    module: nn.Module | None = None
+
+
+@dataclass(slots=True)
+class Wrote:
+    """A function of torch's, or a module with `inplace=True`, has changed a tensor or a list of them."""
+
+    target: Any
+    module: nn.Module | None = None
+
+
+@dataclass(slots=True)
 class LossCalled:
     """One of torch's loss functions has returned."""
 
@@ -94,6 +113,17 @@ class GradientsReturned:
 
     inputs: Any
     gradients: Any
+    outputs: Any = None
+
+
+@dataclass(slots=True)
+class GraphUsed:
+    """A pass of `backward` or `autograd.grad` has ended, and the nodes that it went through are marked with this."""
+
+    stack: Stack
+    step: int
+    number: int
+    creates_graph: bool
 
 
 @dataclass(slots=True)

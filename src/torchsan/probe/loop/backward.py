@@ -70,7 +70,7 @@ def _grad(original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any
     inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
     gradients = original(outputs, inputs, *args, **kwargs)
     if not (is_hidden() or is_in_backward()):
-        bus.publish(GradientsReturned(inputs, gradients))
+        bus.publish(GradientsReturned(inputs, gradients, outputs))
     return gradients
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torchsan.compat import modes
 from torchsan.compat.modes import MODE_DISPATCH_CODE, mode_at, mode_count, pop_mode, push_mode
 from torchsan.probe import bus, core, guard
-from torchsan.probe.events.loop import CaptureStarting, LossCalled, ModeEnded
+from torchsan.probe.events.loop import Called, CaptureStarting, LossCalled, ModeEnded, Wrote
 from torchsan.probe.events.program import Exit
 from torchsan.probe.loop.function_traits import Traits, traits_of
 from torchsan.probe.patches import Patches
@@ -65,6 +65,10 @@ class FunctionMode(TorchFunctionMode):
                 finish(result)
             elif tape is not None:
                 tape.record(function, traits.name, args, kwargs, result)
+            if (traits.is_taped or result is None) and bus.is_heard(Called):
+                bus.publish(Called(traits.name, args, result))
+            if (traits.writes or "out" in kwargs or kwargs.get("inplace")) and traits.name not in ("data", "grad"):
+                bus.publish(Wrote(kwargs.get("out", args[:1])))
             if traits.is_loss and bus.is_heard(LossCalled):
                 bus.publish(LossCalled(traits.name, args, kwargs, result))
         except Exception as ours:
@@ -125,7 +129,7 @@ def watched(mode: FunctionMode, function: Callable[..., T], /, *args: Any, **kwa
 
 
 def resume(mode: FunctionMode) -> None:
-    if not mode.has_ended and (mode.tape is not None or bus.is_wanted(LossCalled)):
+    if not mode.has_ended and (mode.tape is not None or bus.is_wanted(LossCalled, Called)):
         push_mode(mode)
 
 

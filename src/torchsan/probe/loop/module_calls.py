@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torchsan.compat.internals import has_parts, is_in_backward, shapes_of
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_stack
-from torchsan.probe.events.loop import ModelCall, ModelFailed, ModelReturned
+from torchsan.probe.events.loop import Called, ModelCall, ModelFailed, ModelReturned, Wrote
 from torchsan.probe.events.program import ModuleReturn
 from torchsan.probe.guard import Original
 from torchsan.probe.loop.progress import Phase, Progress, is_hidden, thread
@@ -38,6 +38,10 @@ def install(patches: Patches) -> None:
                 output = _call_model(original, self, args, kwargs, is_users)
             else:
                 output = probe.surround_module(original, self, args, kwargs)
+            if bus.is_heard(Called):
+                bus.publish(Called(type(self).__name__, args, output, self))
+            if args and output is args[0] and vars(self).get("inplace"):
+                bus.publish(Wrote(output, self))
             if writes != probe.writes_from_gpu:
                 returned = ModuleReturn(self, tensors_in((args, kwargs)), output)
                 returned.scene.modules.insert(0, self)  # Its own frames have ended.

@@ -14,6 +14,8 @@ class StorageFacts:
     """Where its parameter was made to require a gradient."""
     entry: Any = None
     """For data from outside torch: the `numeric.inputs.Entry` that says where it came in."""
+    halved: Stack = ()
+    """Where its values became float16."""
     is_received: bool = False
     """A collective may have filled it with another rank's values."""
     is_trained: bool = False

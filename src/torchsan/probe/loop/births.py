@@ -1,0 +1,122 @@
+"""Note on autograd's nodes, in sampled steps, which line made them and which backward pass went through them.
+
+The note lives in the node's `metadata`, so it dies with the node, and a weak reference tells whether a graph is alive.
+"""
+
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchsan.compat.graphs import Node, node_of
+from torchsan.compat.internals import has_parts, no_torch_function, number_of_node
+from torchsan.compat.modes import next_node_number
+from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Stack, user_stack
+from torchsan.probe.core import When
+from torchsan.probe.events.loop import BackwardEnded, Called, GradientsReturned, GraphUsed, ModelCall
+from torchsan.probe.loop.progress import Progress, is_hidden
+from torchsan.probe.values import tensors_among
+
+KEY = "torchsan"
+MOST_CALLS = 20_000
+
+
+@dataclass(eq=False)
+class Birth:
+    """The making of the nodes of one call into torch, with the steps, passes and model calls that came before it."""
+
+    stack: Stack
+    number: int
+    step: int
+    passes: int
+    calls: int
+    used_by: GraphUsed | None = None
+
+
+class _Numbers(threading.local):
+    """Each thread numbers its nodes on its own."""
+
+    seen = at_last_pass = 0
+
+
+def birth_of(node: Node | None) -> Birth | None:
+    return None if node is None else node.metadata.get(KEY)
+
+
+def walk(roots: Iterable[Node | None], enters: Callable[[Node], object] = bool) -> Iterator[Node]:
+    """Yield, once each, the nodes that the roots lead to. One that `enters` refuses is left out, with what it hides."""
+    waiting, seen = list(roots), set[Node]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and enters(node):
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
+class Births:
+    def __init__(self) -> None:
+        self.alive: defaultdict[object, weakref.WeakSet[Birth]] = defaultdict(weakref.WeakSet)
+        """The births that still have a node, grouped by their stack and their model."""
+        self.follows_every_pass = False
+        self.passes = self.calls = self.calls_in_pass = 0
+        self._most_calls = self._in_pass = self._model = 0
+        self._numbers = _Numbers()
+
+    @property
+    def step(self) -> int:
+        """The optimizer's steps so far, or the backward passes of a script that updates its weights by hand."""
+        progress = core.of_episode(Progress)
+        return core.steps_done() or progress.backward_passes - progress.passes_in_step
+
+    @bus.on(ModelCall)
+    def on_model_call(self, call: ModelCall) -> None:
+        if torch.is_grad_enabled() and has_parts(call.module):
+            self.calls, self.calls_in_pass, self._model = self.calls + 1, self.calls_in_pass + 1, id(call.module)
+            if self.calls_in_pass == 2 * self._most_calls + 1 and self.passes:
+                core.of_episode(Progress).restart()  # A new kind of loop, with no backward.
+
+    @bus.on(Called, when=When.SAMPLED)
+    def on_call(self, call: Called) -> None:
+        numbers, is_recording = self._numbers, torch.is_grad_enabled()
+        if numbers.seen == next_node_number() or not is_recording or self._in_pass > MOST_CALLS or is_hidden():
+            return
+        numbers.seen, self._in_pass = next_node_number(), self._in_pass + 1
+
+        def is_new(node: Node) -> bool:
+            return numbers.at_last_pass <= number_of_node(node) < numbers.seen and KEY not in node.metadata
+
+        birth = Birth(user_stack(), numbers.seen, self.step, self.passes, self.calls)
+        for node in walk(map(node_of, tensors_among(call.args[:1] if call.result is None else [call.result])), is_new):
+            node.metadata[KEY] = birth
+        self.alive[birth.stack, self._model].add(birth)
+
+    @bus.on(BackwardEnded)
+    def on_backward(self, ended: BackwardEnded) -> None:
+        self._end_pass(ended.backward.outputs, creates_graph=False)
+
+    @bus.on(GradientsReturned)
+    def on_gradients(self, returned: GradientsReturned) -> None:
+        with no_torch_function():
+            creates_graph = any(each.requires_grad for each in tensors_among([returned.gradients]))
+        self._end_pass(tensors_among([returned.outputs]), creates_graph)
+
+    def _end_pass(self, outputs: list[Tensor], creates_graph: bool) -> None:
+        self.passes += 1
+        used = GraphUsed(user_stack(), self.step, self.passes, creates_graph)
+
+        def is_unmarked(node: Node) -> bool:
+            """Spare the walk where one line makes many passes through one graph, as for the rows of a Jacobian."""
+            earlier = (birth := birth_of(node)) and birth.used_by
+            return not earlier or earlier is used or (earlier.step, earlier.stack) != (used.step, used.stack)
+
+        if core.current.episode.pace or self.follows_every_pass:
+            for birth in filter(None, map(birth_of, walk(map(node_of, outputs), is_unmarked))):
+                birth.used_by = used
+        self._most_calls, self._numbers.at_last_pass = max(self._most_calls, self.calls_in_pass), next_node_number()
+        self.calls_in_pass = self._in_pass = 0
+        bus.publish(used)

@@ -1,0 +1,247 @@
+"""Memory that grows is traced to the line marked `# cause`, and memory that only looks as if it did is left alone."""
+
+import pytest
+from harness import marked_lines, verdict_on, write_script
+
+from torchsan.findings.edit import apply_edits
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SET_UP = """import collections, copy, random, torch, weakref; import torch.nn.functional as F; from torch import nn
+device = "cuda" if torch.cuda.is_available() else "cpu"
+def build():
+    net = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(device)
+    return net, torch.optim.SGD(net.parameters(), 0.01)
+def update(loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+def batches(count):
+    return (torch.randn(64, 32, device=device) for _ in range(count))
+net, optimizer = build()
+loader = torch.utils.data.DataLoader(torch.randn(256, 32), 64)
+"""
+MENDED = {
+    "running loss": """
+        total = 0
+        for x in batches(4):
+            loss = net(x).square().mean()
+            update(loss * 2)
+            total += loss * len(x)  # cause
+            mean = total / 4
+        """,
+    "losses in a dict of lists": """
+        history = {"loss": [], "norm": []}
+        for x in batches(5):
+            loss = net(x).square().mean()
+            update(loss)
+            history["norm"].append(x.norm().item())
+            history["loss"].append(loss)  # cause
+        """,
+    "meter": """
+        class Meter:
+            def __init__(self):
+                self.sum = 0
+            def update(self, value):
+                self.sum = self.sum + value  # cause
+        def train():
+            meter = Meter()
+            for x in batches(5):
+                loss = net(x).square().mean()
+                meter.update(loss)
+                update(loss)
+        train()
+        """,
+    "hook": """
+        seen = []
+        def hook(module, inputs, output):
+            seen.append(output.mean())  # cause
+        net[0].register_forward_hook(hook)
+        for x in batches(5):
+            update(net(x).square().mean())
+        """,
+    "validation": """
+        def validate():
+            net.eval()
+            outputs = []
+            for x in batches(12):
+                outputs.append(net(x).cpu())  # cause
+            net.train()
+            return torch.cat(outputs).mean().item()
+        for x in batches(2):
+            update(net(x).square().mean())
+            validate()
+        """,
+    "inference after training, without eval": """
+        for x in batches(6):
+            update(net(x).square().mean())
+        error = 0
+        for x in batches(16):
+            error = error + net(x).abs().mean()  # cause
+        """,
+}
+KEPT = {
+    **MENDED,
+    "queue of keys": """
+        queue = torch.zeros(0, 32, device=device)
+        for x in batches(5):
+            keys = net(x)
+            update((keys @ queue.detach().T).sum() + keys.square().mean())
+            queue = torch.cat([keys, queue])[:64]  # cause
+        """,
+    "moving average in a buffer": """
+        net.register_buffer("centre", torch.zeros(32, device=device))
+        for x in batches(5):
+            out = net(x)
+            net.centre.mul_(0.9).add_(0.1 * out.mean(0))  # cause
+            update(out.square().mean())
+        """,
+    "cache that no variable leads to": """
+        import functools
+        remember = functools.cache(lambda value: None)
+        for x in batches(8):
+            out = net(x)  # cause
+            remember(out)
+            update(out.square().mean())
+        """,
+}
+CORRECT = {
+    "latest and best losses": """
+        state = {"first": None, "last": None}
+        for step, x in enumerate(batches(9)):
+            previous, loss = state["last"], net(x).square().mean()
+            state["last"], state["first"] = loss, loss if step == 0 else state["first"]
+            update(loss)
+        """,
+    "rollouts, the last of which is dropped": """
+        for episode in range(4):
+            terms = []
+            for x in batches(20):
+                terms.append(net(x).mean())
+            if episode < 3:
+                update(torch.stack(terms).square().sum())
+        """,
+    "actor that waits while its critic steps": """
+        actor, actor_optimizer = build()
+        for episode in range(2):
+            terms = []
+            for x in batches(6):
+                value = net(x)
+                terms.append(actor(x).mean() * value.mean().detach())
+                update(value.square().mean())
+            sum(terms).backward()
+            actor_optimizer.step()
+        """,
+    "truncated backpropagation": """
+        cell = nn.GRUCell(32, 32).to(device)
+        optimizer, state = torch.optim.SGD(cell.parameters(), 0.01), torch.zeros(64, 32, device=device)
+        for chunk in range(5):
+            state, loss = state.detach(), 0
+            for x in batches(12):
+                state = cell(x, state)
+                loss += state.square().mean()
+            update(loss)
+        """,
+    "micro-batches": """
+        for step in range(4):
+            losses = []
+            optimizer.zero_grad()
+            for x in batches(10):
+                losses.append(net(x).square().mean())
+                losses[-1].backward()
+            optimizer.step()
+        """,
+    "inner loop with create_graph": """
+        for task in range(4):
+            fast = dict(net.named_parameters())
+            for x in batches(10):
+                loss = torch.func.functional_call(net, fast, x).square().mean()
+                slopes = torch.autograd.grad(loss, list(fast.values()), create_graph=True)
+                fast = {name: weight - 0.1 * slope for (name, weight), slope in zip(fast.items(), slopes)}
+            update(torch.func.functional_call(net, fast, x).square().mean())
+        """,
+    "validation with gradients that keeps numbers": """
+        net.eval()
+        total = sum(net(x).mean().item() for x in batches(40))
+        """,
+    "metrics gathered for an epoch": """
+        losses, kept_on_cpu, gathered = [], [], []
+        for epoch in range(4):
+            for x in loader:
+                out = net(x.to(device))
+                update(loss := out.square().mean())
+                gathered.append(out.detach())
+                losses.append(loss.detach())
+                kept_on_cpu.append(out.detach().cpu())
+            torch.cat(gathered).mean()
+            gathered.clear()
+        """,
+    "what the script drops is freed, and its locals() stay its own": """
+        def train():
+            settings = locals()
+            for x in batches(4):
+                update(net(x).square().mean())
+            assert settings == {}
+        def drop():
+            large = torch.ones(8, device=device)
+            alive = weakref.ref(large)
+            train()
+            del large
+            assert alive() is None
+        drop()
+        """,
+}
+
+
+def memory_findings(folder, script, gpus=1):
+    verdict = verdict_on(folder, script, gpus)
+    assert (verdict.command_status, verdict.problems) == (0, [])
+    return [finding for finding in verdict.findings if finding.rule.family == "memory"]
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_kept_graph_is_traced_to_its_keeper_on_the_cpu(tmp_path, name):
+    script = write_script(tmp_path, KEPT[name], prelude=SET_UP)
+    (finding,) = memory_findings(tmp_path, script, gpus=0)
+    assert (finding.rule.id, {finding.cause.line}) == ("memory/graph-kept", marked_lines(script))
+
+
+@pytest.mark.parametrize("name", MENDED)
+def test_edit_lets_go_of_the_graph(tmp_path_factory, name):
+    before, after = tmp_path_factory.mktemp("before"), tmp_path_factory.mktemp("after")
+    script = write_script(before, MENDED[name], prelude=SET_UP)
+    (finding,) = memory_findings(before, script)
+    assert {finding.cause.line} == marked_lines(script)
+    assert (
+        memory_findings(after, write_script(after, apply_edits(script.read_text(), finding.edits), prelude=""), 0) == []
+    )
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_look_alike_is_no_fault(tmp_path, name):
+    assert memory_findings(tmp_path, write_script(tmp_path, CORRECT[name], prelude=SET_UP)) == []
+
+
+def test_kept_graphs_explain_running_out_of_memory(tmp_path):
+    script = write_script(tmp_path, MENDED["validation"].replace("12", "500"), prelude=SET_UP)
+    first = verdict_on(tmp_path, script, 1, gpu_memory=1 << 20).findings[0]
+    assert (first.rule.id, first.severity, {first.cause.line}) == ("memory/graph-kept", "error", marked_lines(script))
+
+
+def test_losses_are_the_same_with_both_families_off(tmp_path_factory, capsys):
+    source = """
+        torch.manual_seed(0)
+        net, optimizer = build()
+        for x in batches(6):
+            out = net(x)
+            part = out[:, :8]
+            part.mul_(2)
+            update(loss := (out.relu() * out).mean() + part.sum() * out.std())
+            print(loss.item().hex())
+    """
+    printed = []
+    for disable in (), ("autograd", "memory"):
+        folder = tmp_path_factory.mktemp("run")
+        verdict_on(folder, write_script(folder, source, prelude=SET_UP), 1, disable=disable)
+        printed.append(capsys.readouterr().out.split())
+    assert len(printed[0]) == 6
+    assert printed[0] == printed[1]
