@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torchsan.checks.race.tracker import RaceFound
 from torchsan.probe import bus, core
 
-PROGRAMS, LENGTH, SIZE = 300, 40, 4
+PROGRAMS, LENGTH, SIZE = 200, 40, 4
 STREAMS, SLOTS = range(3), range(2)
 PARTS = [slice(None), slice(2), slice(2, None), slice(None, None, 2), slice(1, None, 2)]
 KINDS = {

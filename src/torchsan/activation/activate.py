@@ -17,6 +17,7 @@ from torchsan.checks.check import Check, Observer
 from torchsan.config import ProbeOptions
 from torchsan.config.gpu_models import GPU_MODELS, GpuModel
 from torchsan.numeric.events import NonFinite
+from torchsan.numeric.unwritten import UnwrittenUsed
 from torchsan.probe import bus, distributed
 from torchsan.probe.code import frames, warning_sites
 from torchsan.probe.core import Probe
@@ -50,7 +51,7 @@ def activate(
 ) -> Probe:
     """Open a probe, whose `close` undoes it all. By default all enabled checks run, but in a recording none."""
     if checks is None:
-        checks = [] if options.recording else [each for each in all_checks() if each.family not in options.disable]
+        checks = [] if options.recording else [each for each in all_checks() if _can_run(each, options)]
     probe = Probe(options, log)
     probe.open()
     try:
@@ -59,6 +60,11 @@ def activate(
         probe.close()
         raise
     return probe
+
+
+def _can_run(check: Check, options: ProbeOptions) -> bool:
+    needs_values = check.family == "numeric" and UnwrittenUsed not in check.kinds
+    return check.family not in options.disable and not (needs_values and options.full_size)
 
 
 def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) -> None:

@@ -47,8 +47,6 @@ class RunSpec:
         shared = {name: value for name, value in self.options._asdict().items() if name in ProbeOptions._fields}
         # Each run is a machine of its own, so one host can rehearse several nodes. The tasks of an `srun` share one.
         machine = self.environment.get("SLURMD_NODENAME") or os.urandom(8).hex()
-        if self.options.full_size:
-            shared["disable"] = (*self.options.disable, "numeric")
         return ProbeOptions(**shared, patched=self.patched, tracing=self.tracing)._replace(
             run_dir=run.path, node=run.node, virtual_gpus=self.gpus.virtual, machine=machine, recording=self.recording
         )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tag, Tensor
 
+from torchsan.compat import relay
 from torchsan.compat.dispatcher import INNER, PYTHON, Kernel, KeySet, Operator, Registrations, excluded
 from torchsan.compat.internals import is_transformed, no_torch_function
 from torchsan.probe import bus, core
@@ -149,6 +150,8 @@ def _event_of(operator: Operator, args: Any, kwargs: Any, result: Any, has_faile
 
 def _item(operator: Operator, keys: KeySet, /, tensor: Tensor) -> Any:
     """Show `item`, which creates no tensor and so has no kernel of the usual kind."""
+    if relay.IS_NEEDED and keys.has(PYTHON):
+        return relay.hand_to_python(operator, keys, tensor)
     if core.current.state[Watchlist]:
         return publishing(operator, operator.redispatch, keys & BELOW, (tensor,), {})
     return operator.redispatch(keys & BELOW, tensor)
