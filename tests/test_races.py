@@ -55,6 +55,24 @@ RACES = {
         step(pinned.cuda(non_blocking=True))  # cause
     """,
     ),
+    "staging buffer refilled through NumPy": (
+        COPY,
+        """
+    array = pinned.numpy()
+    for value in range(3):
+        array[:] = value
+        step(pinned.cuda(non_blocking=True))  # cause
+    """,
+    ),
+    "a thread saves a snapshot that is still on its way": (
+        COPY,
+        """
+    from concurrent.futures import ThreadPoolExecutor
+    snapshot = {name: each.to("cpu", non_blocking=True) for name, each in model.state_dict().items()}  # cause
+    with ThreadPoolExecutor() as pool:
+        pool.submit(torch.save, snapshot, io.BytesIO()).result()
+    """,
+    ),
     "a stream waits, but the host does not": (
         COPY,
         """
@@ -203,6 +221,13 @@ ORDERED = {
         )
     },
     "download goes back up, and its shape is used": DOWNLOAD + "out.cuda(non_blocking=True); torch.zeros_like(out)",
+    "NumPy refills after a wait, and the GPU does without one": """
+    array = pinned.numpy()
+    for value in range(3):
+        array[:] = value
+        pinned.copy_(pinned.cuda(non_blocking=True) + 1, non_blocking=True)
+        pinned.cuda(non_blocking=True).sum().item()
+    """,
     "pageable buffer refilled": """
     buffer = torch.zeros(8, 4)
     for _ in range(3):

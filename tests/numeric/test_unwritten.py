@@ -61,6 +61,10 @@ UNWRITTEN = {
     average.mul_(0.9).add_(x)
     torch.save(average, io.BytesIO())
     """,
+    "`mask` is used": """
+    mask = torch.empty(8, 4, dtype=torch.bool, device="cuda")  # cause
+    x.masked_fill(mask, 0).sum().item()
+    """,
     "`positions` is used": """
     positions = torch.empty(4, dtype=torch.long, device="cuda")  # cause
     nn.Embedding(4, 4).cuda()(positions)

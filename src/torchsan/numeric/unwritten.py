@@ -41,6 +41,8 @@ class Source:
 
 @dataclass
 class Mark:
+    """The bytes of one storage that are unwritten, or were made from such bytes."""
+
     source: Source
     spans: ByteSet
     is_computed: bool = False
@@ -64,7 +66,7 @@ class Unwritten:
     @bus.on(EmptyCreated)
     def on_empty(self, event: EmptyCreated) -> None:
         with no_torch_function():
-            for tensor in dense(contents_of(event.tensor)[:1] or [event.tensor]):
+            for tensor in _local(event.tensor):
                 storage, source = storage_of(tensor), Source(user_stack(), list(tensor.shape))
                 is_as_allocated = not (dispatch_mode_count() or torch.are_deterministic_algorithms_enabled())
                 if is_as_allocated and type(event.tensor) is Tensor and (head := _head(storage)):
@@ -86,6 +88,9 @@ class Unwritten:
             for tensor in (each for each in event.reads if id(each) in marks):
                 self._at_sink(event, tensor, marks[id(tensor)])
             return
+        for name in ("self", "other") if event.effect is Effect.PATCHES else ():  # It may be being filled.
+            if (mark := marks.get(key := id(event.arguments.get(name)))) and not mark.is_computed:
+                del marks[key]
         spoiled = []
         for operand, part, target in _flows(event) if marks else ():
             if (mark := marks.get(id(operand))) and (spans := _spoiled(event.effect, mark, part, target)):
@@ -107,7 +112,7 @@ class Unwritten:
     @bus.on(Backward)
     def on_backward(self, event: Backward) -> None:
         with no_torch_function():
-            for loss in dense(contents_of(each)[:1] or each for each in event.outputs) if self._watchlist else ():
+            for loss in (part for each in event.outputs if self._watchlist for part in _local(each)):
                 if (mark := self._mark_on(loss)) and mark.spans.share_of(Region.of(loss)) is Share.ALL:
                     self._in_gradients = UnwrittenUsed(mark.source, user_stack(), "trains on it")
 
@@ -172,19 +177,22 @@ class Unwritten:
 
     def _names(self, source: Source) -> list[str]:
         """Name what holds the source's memory in the running model or line, then what else its line left unwritten."""
-
-        def holds(value: object, sources: Any) -> bool:
-            tensors = dense(contents_of(value)[:1] or [value]) if isinstance(value, Tensor) else []
-            marks = [(self._watchlist.note_on(storage_of(each), Unwritten), Region.of(each)) for each in tensors]
-            return any(m and not m.is_computed and sources(m.source) and m.spans.share_of(r) for m, r in marks)
-
-        scene = Scene.here()
+        scene, found = Scene.here(), dict[str, Source]()
         owned = [each for root in scene.modules[-1:] for each in (*root.named_parameters(), *root.named_buffers())]
-        near = [*(t for m in scene.modules[:1] for t in (*m.parameters(False), *m.buffers(False)))]
-        owned_first = sorted(owned, key=lambda each: all(each[1] is not tensor for tensor in near))
-        own = [name for name, value in (*owned_first, *scene.named_values()) if holds(value, lambda s: s is source)][:1]
-        others = [name for name, value in owned if holds(value, lambda other: other.stack[:1] == source.stack[:1])]
-        return list(dict.fromkeys(own + others)) if own else []
+        near = {id(each) for module in scene.modules[:1] for each in (*module.parameters(), *module.buffers())}
+        for name, value in *sorted(owned, key=lambda each: id(each[1]) not in near), *scene.named_values():
+            for tensor in _local(value):
+                mark = self._watchlist.note_on(storage_of(tensor), Unwritten)
+                if mark and not mark.is_computed and mark.spans.share_of(Region.of(tensor)):
+                    found[name] = mark.source
+        own = [name for name, its in found.items() if its is source][:1]
+        others = [name for name, _ in owned if name in found and found[name].stack[:1] == source.stack[:1]]
+        return own and own + [name for name in others if name != own[0]]
+
+
+def _local(value: object) -> list[Tensor]:
+    """Return the plain memory of a tensor, or this rank's share of a DTensor."""
+    return dense(contents_of(value)[:1] or [value]) if isinstance(value, Tensor) else []
 
 
 def _head(storage: Any) -> bytes | None:
@@ -199,9 +207,8 @@ def _flows(event: OperatorRan) -> list[tuple[Tensor, Tensor, Tensor]]:
         parts = writes[0].unbind(dim) if event.name == "stack" else writes[0].split([t.size(dim) for t in reads], dim)
         return list(zip(reads, reads, parts, strict=True))
     if event.name == "split_with_sizes_copy":
-        return [
-            (reads[0], *each) for each in zip(dense(reads[0].split(given["split_sizes"], dim)), writes, strict=True)
-        ]
+        pieces = dense(reads[0].split(given["split_sizes"], dim))
+        return list(zip(reads * len(writes), pieces, writes, strict=True))
     if type(given.get("self")) is list:  # An operator on lists treats each position apart.
         columns = [column for value in given.values() if len(column := dense([value])) == len(writes)]
         return [row for column in columns for row in zip(column, column, writes, strict=True)]
@@ -212,9 +219,7 @@ def _spoiled(effect: Effect, mark: Mark, part: Tensor, target: Tensor) -> list[S
     """List the target's bytes that are certainly made from marked ones."""
     old, new = Region.of(part), Region.of(target)
     share = mark.spans.share_of(old)
-    if share is Share.ALL:
-        return new.spans() if effect is not Effect.PATCHES or mark.is_computed else []
-    if share is Share.SOME and effect is Effect.COMPUTES:
+    if share is Share.ALL or (share is Share.SOME and effect is Effect.COMPUTES):
         return new.spans()
     if share is Share.NONE or effect not in (Effect.COPIES, Effect.POINTWISE) or part.dim() > target.dim():
         return []

@@ -4,9 +4,11 @@ Each stream, each group's queue of collectives and the host has a vector clock. 
 the memory of unfinished copies and collectives is followed.
 """
 
+import ctypes
 import functools
 import sys
 import weakref
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -78,6 +80,8 @@ class Block:
     """Until its first write: the last accesses to the freed tensors whose memory it may have got."""
     accesses: dict[tuple[object, ...], Access] = field(default_factory=dict)
     recorded: set[StreamId] = field(default_factory=set)
+    uploaded: dict[Region, int] = field(default_factory=dict)
+    """For pinned memory that NumPy shares: a checksum of each part, as it was last sent."""
 
 
 @dataclass
@@ -89,6 +93,8 @@ class RaceFound:
 
 
 class Tracker:
+    """One episode's clocks. What it knows of each storage is on the watchlist."""
+
     def __init__(self) -> None:
         self.has_tracked = False
         self._clocks, self._watchlist = defaultdict[Lane, Clock](dict), core.of_probe(Watchlist)
@@ -228,9 +234,20 @@ class Tracker:
             if block := (self._block_of(storage, place) if must_keep else self._watchlist.note_on(storage, self)):
                 by = work._replace(lane=None) if is_hosts else work
                 access = Access(by, Region.of(tensor), is_write, id(tensor) in indexed_ids)
+                if is_write:
+                    block.uploaded.clear()
+                elif place == CPU and must_keep and type(work.lane) is StreamId and not storage.resizable():
+                    self._check_upload(block, access, tensor)
                 self._check(block, access, tensor)
                 if must_keep:
                     self._keep(block, access)
+
+    def _check_upload(self, block: Block, access: Access, tensor: Tensor) -> None:
+        """Infer a write through NumPy from bytes that have changed since they were last sent."""
+        checksum = zlib.crc32(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+        if block.uploaded.get(access.region, checksum) != checksum:
+            self._check(block, access._replace(work=access.work._replace(lane=None), is_write=True), tensor)
+        block.uploaded[access.region] = checksum
 
     def _keep(self, block: Block, access: Access) -> None:
         key = access.work.lane, *access[1:]

@@ -42,10 +42,11 @@ BLOCKING = ("_linalg_check_errors", "_linalg_svd", "_linalg_eigh", "linalg_eig")
 """These wait for the stream, as do all whose result or its shape the host must learn."""
 INDEXING = ("index", "index_put", "_index_put_impl")
 OWN_WORK = (bus.publish.__code__, read_now.__code__)
-lock = threading.RLock()
 
 
 class Traits(NamedTuple):
+    """What holds for every call of an operator. `unread` and `written` name its arguments."""
+
     name: str
     effect: Effect
     may_block: bool
@@ -75,12 +76,9 @@ def matters(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -
         return True
     if not core.current.state[Watchlist]:
         return False
-    may_cross = operator.packet == "copy_" or (
-        state.target is not None and (is_copy or operator.packet == "lift_fresh")
-    )
-    return (
-        may_cross or _traits(operator.name).may_block or touches_watched((*args, *kwargs.values()) if kwargs else args)
-    )
+    is_transfer = state.target is not None and operator.packet in ("_to_copy", "lift_fresh")
+    may_block = is_transfer or (is_copy and operator.packet != "_to_copy") or _traits(operator.name).may_block
+    return may_block or touches_watched((*args, *kwargs.values()) if kwargs else args)
 
 
 def touches_watched(values: Iterable[Any]) -> bool:
@@ -112,7 +110,7 @@ def publish(make_event: Callable[..., object], /, *args: Any, **kwargs: Any) -> 
         if owner_of(frame.f_code.co_filename) >= LIBRARY:
             break
     if bus.is_heard(OperatorRan):
-        with lock, excluded(INNER), no_torch_function():
+        with core.of_episode(threading.RLock), excluded(INNER), no_torch_function():
             bus.publish(make_event(*args, **kwargs))
 
 
@@ -125,9 +123,8 @@ def dense(values: Iterable[Any]) -> list[Tensor]:
 def _event_of(operator: Operator, args: Any, kwargs: Any, result: Any, has_failed: bool = False) -> OperatorRan:
     name, effect, is_blocking, unread, written = _traits(operator.name)
     given = {argument.name: value for argument, value in operator.named(args, kwargs)}
-    reads = dense(
-        value for key, value in given.items() if key not in unread and (key != "self" or given.get("beta") != 0)
-    )
+    unread = {*unread, "self"} if given.get("beta") == 0 else unread  # As in `baddbmm`.
+    reads = dense(value for key, value in given.items() if key not in unread)
     created = [] if written or Tag.inplace_view in operator.tags else dense((result,))
     writes = dense(map(given.get, written)) + ([] if "empty" in name else created)
     on_gpu = [origin for origin in map(origin_of, (*reads, *writes, *created)) if origin.device != CPU]
@@ -180,11 +177,6 @@ def _empty_cache(original: Callable[[], None]) -> None:
     original()
 
 
-def _renew_lock() -> None:
-    global lock
-    lock = threading.RLock()
-
-
 def install(patches: Patches, registrations: Registrations) -> None:
     item = Operator("aten::_local_scalar_dense")
     registrations.override(item.name, INNER, functools.partial(_item, item))
@@ -193,4 +185,3 @@ def install(patches: Patches, registrations: Registrations) -> None:
     patches.wrap(torch.UntypedStorage, "resize_", _resize)
     patches.wrap(torch.cuda, "empty_cache", _empty_cache)
     patches.on_undo(of_probe(Watchlist).clear)
-    core.current.after_fork.append(_renew_lock)
