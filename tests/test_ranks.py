@@ -99,6 +99,31 @@ FAULTS = {
                     dist.all_reduce(batch())
         """,
     ),
+    "parted in a caller": (
+        "collective/rank-left",
+        """
+        def report(value):
+            if value.isnan().any():
+                return
+            if dist.is_initialized():
+                dist.all_reduce(value)
+        if rank == 0:  # cause
+            report(batch())
+        """,
+    ),
+    "parted in a function that all call now and then": (
+        "collective/rank-left",
+        """
+        def report(value):
+            if rank != 0:  # cause
+                return
+            dist.all_reduce(value)
+        def end_of(epoch):
+            if epoch % 2 == 0:
+                report(batch())
+        end_of(0)
+        """,
+    ),
     "metrics in two orders": (
         "collective/crossed-calls",
         """
@@ -234,6 +259,7 @@ REMEDIES = {
     "early stop": remedies.AGREE,
     "swallowed error": remedies.AGREE,
     "step skipped": remedies.AGREE,
+    "parted in a function that all call now and then": remedies.AGREE,
 }
 CORRECT = {
     "local sgd": """

@@ -27,6 +27,15 @@ def unused_parameters(failure: Failure) -> Finding | None:
     unused = [known[index] for index in map(int, listed[1].split() if listed else ()) if index < len(known)]
     names = ", ".join(f"`{name}`" for name in unused[:MOST_NAMED]) or "some parameters"
     more = f" and {len(unused) - MOST_NAMED} more" if len(unused) > MOST_NAMED else ""
+    if model.moved:
+        return finding(
+            UNUSED_PARAMETERS,
+            failure.scene,
+            f"DDP never saw the gradient of {names}{more}, so it never finished averaging the last step",
+            cause=label_at(next(iter(model.moved.values())), "a move or a cast drops DDP's hook"),
+            symptom="the next forward pass fails",
+            fix="wrap the module again once it is back, or move and cast it before wrapping",
+        )
     made = assignments_along(module, unused[0]) if unused else []
     return finding(
         UNUSED_PARAMETERS,

@@ -134,3 +134,12 @@ MODULE_OFF_FIRST_GPU = Rule(
     wrong="nn.DataParallel(model, device_ids=[2, 3]).cuda()",
     right="nn.DataParallel(model, device_ids=[2, 3]).cuda(2)",
 )
+WRAPPED_TWICE = Rule(
+    "dataparallel/wrapped-twice",
+    Severity.ERROR,
+    "A module is inside two DataParallel wrappers",
+    "The inner wrapper runs in every replica, and expects its module on the first GPU. It happens when training and "
+    "evaluation each wrap the same attribute, or when a model with a wrapped part is wrapped as a whole.",
+    wrong="def evaluate(self):\n    self.model = nn.DataParallel(self.model)",
+    right="def __init__(self, net):\n    self.model = nn.DataParallel(net)",
+)

@@ -25,7 +25,8 @@ PARAMETER_UNKNOWN_TO_DDP = Rule(
     Severity.WARNING,
     "A parameter is trained that DDP does not synchronise",
     "DDP takes the parameters that require a gradient at the moment of wrapping. One that is added or unfrozen "
-    "later, or that lives outside the wrapped module, is trained by each rank alone.",
+    "later, or that lives outside the wrapped module, is trained by each rank alone. So is one that is moved to "
+    "another device or cast after the wrapping, even if it comes back, since that drops DDP's hook.",
     wrong="model = DistributedDataParallel(net)\nnet.backbone.requires_grad_(True)",
     right="net.backbone.requires_grad_(True)\nmodel = DistributedDataParallel(net)",
 )
@@ -71,4 +72,13 @@ STALE_OPTIMIZER = Rule(
     "that was built earlier keeps the old tensors, which get no gradient, so its step changes nothing.",
     wrong="optimizer = AdamW(model.parameters())\nfully_shard(model)",
     right="fully_shard(model)\noptimizer = AdamW(model.parameters())",
+)
+WRAPPED_TWICE = Rule(
+    "replica/wrapped-twice",
+    Severity.WARNING,
+    "A module is inside two DDP wrappers",
+    "Both wrappers keep a copy of the gradients and all-reduce it. `no_sync()` stops only the outer one, `.module` "
+    "is no longer the model, and a checkpoint's keys get a second prefix.",
+    wrong="model = DistributedDataParallel(model)  # Wrapped before.",
+    right="model = DistributedDataParallel(model.module)",
 )

@@ -10,12 +10,14 @@ from torchsan.probe.patches import Patches
 def install(patches: Patches) -> None:
     if not dist.is_available():
         return
-    from torchsan.probe.distributed import collectives, membership, replicas, wrappers
+    from torchsan.probe.distributed import collectives, membership, rank, replicas, wrappers
+    from torchsan.probe.distributed.landmarks import Landmarks
 
     registrations = Registrations()
     patches.on_undo(registrations.close)
-    membership.install(patches)
+    compares_replicas = "replica" not in core.current.options.disable
+    membership.install(patches, [Landmarks] if compares_replicas or rank.logs_calls() else [])
     collectives.install(patches, registrations)
     wrappers.install(patches)
-    if "replica" not in core.current.options.disable:
+    if compares_replicas:
         replicas.install(patches)

@@ -19,6 +19,10 @@ MOST_ORDERED = 1 << 14
 Tensors = Sequence[torch.Tensor | None]
 
 
+def can_read() -> bool:
+    return core.of_episode(Readings).can_read()
+
+
 def hand_in(vectors: Sequence[torch.Tensor], receiver: Receiver) -> None:
     """Give the receiver the vectors' elements. A real GPU's come with the next reading, to save a wait."""
     if any(map(TensorBase.is_cuda.__get__, vectors)):

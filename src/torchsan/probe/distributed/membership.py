@@ -13,9 +13,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from torchsan.config import cast
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import Stack, user_stack
+from torchsan.probe.code.frames import USER, Stack, owner_of, user_stack
 from torchsan.probe.distributed import rank
-from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.events.program import Crash, Exit, RankLeaving
 from torchsan.probe.patches import Patches
@@ -32,11 +31,10 @@ class _ExitRequest:
     has_failed = False
 
 
-def install(patches: Patches) -> None:
-    # Landmarks cost a little in every step, so a process that never becomes a rank goes without them.
-    wants_landmarks = not {"collective", "replica"}.issubset(core.current.options.disable)
-    watch_landmarks = functools.cache(lambda: bus.attach(Landmarks) if wants_landmarks else None)
-    patches.wrap(c10d, "_new_process_group_helper", functools.partial(_new_group, watch_landmarks))
+def install(patches: Patches, listeners: list[type]) -> None:
+    """The listeners cost a little in every step, so a process that never becomes a rank goes without them."""
+    attach = functools.cache(lambda: list(map(bus.attach, listeners)))
+    patches.wrap(c10d, "_new_process_group_helper", functools.partial(_new_group, attach))
     patches.wrap(dist.ProcessGroup, "split_group", _split)
     for module in dist, c10d:
         patches.wrap(module, "destroy_process_group", _destroy)
@@ -96,7 +94,9 @@ def _join(store: Any, number: int, world: int, device: object) -> Rank:
 def _destroy(original: Callable[..., None], group: Any = None) -> None:
     if group is None or group is dist.group.WORLD:
         error = sys.exception()
-        _leave(user_stack(), has_failed=error is not None and _is_failure(getattr(error, "code", 1)), is_exit=False)
+        # A framework's exit handler is on no way that the script took.
+        stack = tuple(site for site in user_stack() if owner_of(site.code.co_filename) is USER)
+        _leave(stack, has_failed=error is not None and _is_failure(getattr(error, "code", 1)), is_exit=False)
     original(group)
 
 

@@ -1,22 +1,30 @@
 """This process as a rank: its log, and the landmarks that it has passed since its last collective."""
 
 import ast
+import dis
 import functools
+import itertools
 import sys
 import threading
 from collections import Counter, deque
+from types import FrameType
 from typing import Any
+
+from torch import nn
 
 from torchsan.compat.internals import is_in_backward
 from torchsan.probe import core
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import Owner, Site, Stack, outward, owner_of, user_stack
+from torchsan.probe.code.frames import LIBRARY, USER, Site, Stack, outward, owner_of, user_stack
+from torchsan.probe.loop.constructions import built_at
 from torchsan.runlog.marks import outline
 from torchsan.runlog.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
 from torchsan.runlog.secrets import KnownValues, known_values
 
 MOST_LANDMARKS = 48
 MOST_KEY_CHARACTERS = 80
+MOST_LIBRARY_FRAMES = 16
+FOR_ITER = dis.opmap["FOR_ITER"]
 
 
 class Rank:
@@ -90,9 +98,10 @@ class Rank:
 
     def issue(self, group: int, operation: str, terms: str, is_blocking: bool, **more: Any) -> int:
         """Log a collective, send or recv. Return its number, by which a later wait names it."""
-        counters, key = _loop_variables()
+        library = [] if more.get("role") else _library_frames()
+        counters, key = _loop_variables(library)
         with self.lock:
-            stack, progress = self.stack_id(user_stack()), [self.batch_position, *counters]
+            stack, progress = self.stack_id(_responsible(library, user_stack())), [self.batch_position, *counters]
             details = {
                 "step": core.steps_done(),
                 "progress": progress,
@@ -135,17 +144,43 @@ def become(rank: Rank | None) -> None:
     core.current.state[Membership].rank = rank
 
 
-def _loop_variables() -> tuple[list[int], str]:
-    counters, key = [], ""
+def _library_frames() -> list[FrameType]:
+    """The nearest frames of the libraries that make this call for the user's code."""
+    frames = itertools.takewhile(lambda each: owner_of(each.f_code.co_filename) is not USER, outward(sys._getframe()))
+    return [each for each in frames if owner_of(each.f_code.co_filename) is LIBRARY][:MOST_LIBRARY_FRAMES]
+
+
+def _responsible(library: list[FrameType], stack: Stack) -> Stack:
+    """Trace a framework's call back to the user's hook that asked for it, as by logging a metric that is synced later.
+
+    That hook built a module whose method now makes the call, during the same call of the framework.
+    """
+    outer = stack if _is_users(stack) else ()
+    for frame in library:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            built = built_at(owner)
+            if _is_users(built) and len(built) > len(outer) and built[len(built) - len(outer) :] == outer:
+                return built
+    return stack
+
+
+def _is_users(stack: Stack) -> bool:
+    return bool(stack) and owner_of(stack[0].code.co_filename) is USER
+
+
+def _loop_variables(library: list[FrameType]) -> tuple[list[int], str]:
+    """The counters of the user's enclosing loops; and the innermost string of theirs, and of a library's."""
+    counters: list[int] = []
+    keys: dict[bool, str] = {}
     for frame in outward(sys._getframe()):
-        if owner_of(frame.f_code.co_filename) is Owner.USER:
+        if (is_users := owner_of(frame.f_code.co_filename) is USER) or frame in library:
             for name in _loop_targets(Site(frame.f_code, frame.f_lasti)):
                 value = frame.f_locals.get(name)
-                if type(value) is int:
+                if type(value) is int and is_users:
                     counters.append(value)
-                elif type(value) is str and not key:
-                    key = value[: 4 * MOST_KEY_CHARACTERS]  # A token that is cut short may not be recognised.
-    return counters, key
+                elif type(value) is str and value:  # A token that is cut short may not be recognised as a secret.
+                    keys.setdefault(is_users, value[: 4 * MOST_KEY_CHARACTERS])
+    return counters, ", ".join(dict.fromkeys(keys.values()))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -159,7 +194,7 @@ def _masked_key(key: str, secrets: KnownValues) -> str:
 @functools.cache
 def _loop_targets(site: Site) -> list[str]:
     targets: list[ast.expr] = []
-    for node in source.nodes_around(site):
+    for node in source.nodes_around(site) if FOR_ITER in site.code.co_code[::2] else ():
         if isinstance(node, ast.FunctionDef):
             break
         targets += [node.target] if isinstance(node, ast.For) else [g.target for g in getattr(node, "generators", ())]

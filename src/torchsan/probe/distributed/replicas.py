@@ -15,7 +15,7 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.averaging import Averaging
-from torchsan.probe.distributed.fingerprints import digest_of, hand_in, hand_in_fingerprints
+from torchsan.probe.distributed.fingerprints import can_read, digest_of, hand_in, hand_in_fingerprints
 from torchsan.probe.distributed.landmarks import Landmarks
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.wrappers import Wrapped, all_wrapped, wrapped_by
@@ -24,7 +24,7 @@ from torchsan.probe.events.program import Collective, RankLeaving, StateLoaded
 from torchsan.probe.loop import loaders
 from torchsan.probe.loop.modules import assignments_along
 from torchsan.probe.loop.optimizers import parameters_of
-from torchsan.probe.loop.progress import Phase, Progress, is_hidden
+from torchsan.probe.loop.progress import Phase, Progress
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
@@ -55,21 +55,28 @@ class Replicas:
         self._rate_set: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionary()
         self._syncs: Counter[int] = Counter()
         self._last_sync: dict[int, int] = {}
-        self._shares_activations = self._chose_to_differ = False
+        self.shares_activations = self._chose_to_differ = False
 
     def forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled() and not is_hidden():
-            model = wrapped_by(ddp)
+        if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled() and can_read():
+            if model := wrapped_by(ddp):
+                model.skips_sync = not ddp.require_backward_grad_sync
             if model and model.fed < BATCHES_COMPARED and (inputs := _plain(tensors_in((args, kwargs)))):
                 model.fed += 1
                 me, head = model.rank, (model.group, model.name)
-                stack = me.stack_id(loaders.latest_loader_stack() or user_stack())
+                origin = origin_of(inputs[0])
+                stack = me.stack_id(loaders.latest_loader_stack() or origin.made or origin.stack or user_stack())
                 hand_in_fingerprints(
                     inputs,
                     lambda each: me.write(Fed(*head, digest_of(each), stack)) if all(each) else None,
                     is_ordered=True,
                 )
         return original(ddp, *args, **kwargs)
+
+    def no_sync(self, original: Callable[..., Any], ddp: DistributedDataParallel, /) -> Any:
+        if not torch.compiler.is_compiling() and (model := wrapped_by(ddp)):
+            model.no_sync = user_stack()
+        return original(ddp)
 
     def add_hook(self, original: Callable[..., None], ddp: DistributedDataParallel, state: Any, hook: Any) -> None:
         original(ddp, state, hook)
@@ -98,10 +105,10 @@ class Replicas:
         # Activations have a row for each sample, and are exchanged within a pass or between the stages of a pipeline.
         is_within_pass = progress.phase in (Phase.FORWARD, Phase.BACKWARD) or collective.operation in POINT_TO_POINT
         has_rows = tensor.dim() > 1 if collective.operation == "all_reduce" else tensor.numel() > 1  # Others come flat.
-        self._shares_activations |= is_within_pass and has_rows and tensor.is_floating_point()
+        self.shares_activations |= is_within_pass and has_rows and tensor.is_floating_point()
         if facts_of(storage).is_trained:
             self._choose_to_differ()
-        elif tensor.is_floating_point() and not self._chose_to_differ and not is_hidden():
+        elif tensor.is_floating_point() and not self._chose_to_differ and can_read():
             self._averaging.on_exchange(tensor)
         if collective.operation == "all_reduce" and storage is not None:
             facts_of(storage).reduced_in = collective.group
@@ -128,7 +135,8 @@ class Replicas:
         )
         if group is None:
             return
-        if tracked.members != (members := [id(p) * 2 + (p.grad is not None) for p in parameters]):
+        members = [len(model.moved) if model else 0, *(id(p) * 2 + (p.grad is not None) for p in parameters)]
+        if tracked.members != members:
             tracked.members = members
             me.write(_definition(me, tracked.name, model, parameters))
             if model:
@@ -137,6 +145,7 @@ class Replicas:
                 facts_of(storage).is_trained = True
         gradients, latest = [parameter.grad for parameter in parameters], core.of_episode(Landmarks)
         stacks = {"step": user_stack(), "forward": _outside_of(model, latest.forward), "backward": latest.backward}
+        stacks["no_sync"] = model.no_sync if model and model.skips_sync else ()
         stacks["rate"] = self._rate_set.get(optimizer, ())
         for kind, tensors in ("w", parameters), ("g", gradients):
             stacks.update((f"{kind}{at}", edits.take_edit(t)) for at, t in enumerate(tensors) if t is not None)
@@ -152,7 +161,7 @@ class Replicas:
         module = model.module()
         inside = set(map(id, module.parameters())) if module is not None else set()
         elsewhere = {key for other in all_wrapped() if other is not model for key in other.synchronised}
-        wanted = (p for p in parameters if id(p) in inside or not (self._shares_activations or id(p) in elsewhere))
+        wanted = (p for p in parameters if id(p) in inside or not (self.shares_activations or id(p) in elsewhere))
         return [parameter for parameter in wanted if id(parameter) not in model.ignored]
 
 
@@ -201,6 +210,8 @@ def _definition(me: Rank, name: str, model: Wrapped | None, parameters: Sequence
     for at, parameter in enumerate(parameters):
         if id(parameter) in model.frozen:
             unknown[str(at)] = ["unfrozen", me.stack_id(edits.unfreezing_of(parameter))]
+        elif id(parameter) in model.moved:
+            unknown[str(at)] = ["moved", me.stack_id(model.moved[id(parameter)])]
         elif id(parameter) not in model.synchronised:
             is_inside = id(parameter) in paths
             stack = _assignment_stack(module, paths[id(parameter)]) if is_inside else ()
@@ -216,6 +227,7 @@ def _assignment_stack(module: nn.Module, path: str) -> Stack:
 def install(patches: Patches) -> None:
     replicas = core.of_probe(Replicas)
     patches.wrap(DistributedDataParallel, "forward", replicas.forward)
+    patches.wrap(DistributedDataParallel, "no_sync", replicas.no_sync)
     patches.wrap(DistributedDataParallel, "register_comm_hook", replicas.add_hook)
     bus.subscribe(SchedulerStepped, replicas.on_schedule)
     bus.subscribe(RankLeaving, lambda _: core.of_episode(Readings).read())

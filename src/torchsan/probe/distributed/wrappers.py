@@ -3,10 +3,11 @@
 import functools
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from torchsan.probe import core
@@ -27,7 +28,13 @@ class Wrapped:
     synchronised: set[int]
     frozen: set[int]
     ignored: set[int]
+    moved: dict[int, Stack] = field(default_factory=dict)
+    """The synchronised parameters that have lost DDP's hook, each with the line that first moved or cast it."""
     fed: int = 0
+    no_sync: Stack = ()
+    """Where `no_sync` was last called."""
+    skips_sync: bool = False
+    """The latest training call was within that block."""
 
     @functools.cached_property
     def methods(self) -> set[object]:
@@ -49,8 +56,26 @@ def all_wrapped() -> list[Wrapped]:
     return [*core.of_probe(_Wrappers).values()][::-1]
 
 
+def note_move(parameter: Tensor) -> None:
+    """Note a change of device or dtype. It gives the parameter a new autograd node, without DDP's hook."""
+    for model in all_wrapped():
+        if id(parameter) in model.synchronised and id(parameter) not in model.moved:
+            model.moved[id(parameter)] = user_stack()
+
+
 def install(patches: Patches) -> None:
+    patches.wrap(nn.Module, "_apply", _convert)
     patches.wrap(DistributedDataParallel, "__init__", _wrap)
+
+
+def _convert(original: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    is_watched = not torch.compiler.is_compiling() and core.of_probe(_Wrappers)
+    before = [(each, each.device, each.dtype) for each in module.parameters(recurse=False)] if is_watched else []
+    converted = original(module, *args, **kwargs)
+    for parameter, *was in before:
+        if [parameter.device, parameter.dtype] != was:
+            note_move(parameter)
+    return converted
 
 
 def _wrap(original: Callable[..., None], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> None:

@@ -16,6 +16,7 @@ from torchsan.probe.code.module_paths import without_wrappers
 from torchsan.probe.dataparallel import data_parallel
 from torchsan.probe.events.faults import StateRejected, report_fault
 from torchsan.probe.events.program import StateLoaded, TensorAssigned
+from torchsan.probe.loop import constructions
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, Attribute, origin_of, set_origin
 
@@ -37,6 +38,7 @@ def assignments_along(module: nn.Module, path: str) -> list[Site]:
 
 
 def install(patches: Patches) -> None:
+    constructions.install(patches)
     patches.wrap(nn.Module, "__setattr__", _setattr)
     patches.wrap(nn.Module, "load_state_dict", _load_state_dict)
 

@@ -74,6 +74,8 @@ class Origin:
     write: Write | None = None
     copies: tuple["Origin", ...] = ()
     """Where the user's code sent copies of it."""
+    made: Stack = ()
+    """For a tensor that was moved: where it came into being."""
 
     def __init__(self, place: int, how: How, stack: Stack = (), **details: Any) -> None:
         self.place = place

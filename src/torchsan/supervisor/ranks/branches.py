@@ -12,6 +12,8 @@ from torchsan.runlog.secrets.literals import IN_CODE, IN_STRING
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 LOOPS = (ast.For, ast.While)
 PURE = ("len", "range", "enumerate", "int", "min", "max", "zip")
+ALIKE = ("is_available", "is_initialized", "get_world_size")
+"""What torch answers in the same way on all ranks."""
 
 # How likely a condition is to differ between ranks.
 UNIFORM, SETTING, VARIABLE = 0, 10, 20
@@ -144,10 +146,15 @@ def _exits(
 def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozenset[str] = frozenset()) -> int:
     """Score how likely an expression is to differ between ranks: constants and counters never, calls the most."""
     if isinstance(node, ast.Call):
-        is_pure = isinstance(node.func, ast.Name) and node.func.id in PURE
-        return (
-            max((_variability(arg, scope, tree, seen) for arg in node.args), default=UNIFORM) if is_pure else VARIABLE
-        )
+        name, within, inputs = ast.unparse(node.func), scope, list[ast.AST](node.args)
+        if helper := next((each for each in tree.body if isinstance(each, FUNCTIONS) and each.name == name), None):
+            deciding = (each for each in _nodes_in(helper) if isinstance(each, ast.If | ast.Return))
+            within, inputs = helper, [part for each in deciding for part in ast.iter_child_nodes(each)]
+        if name in seen or not (helper or name in PURE or name.rpartition(".")[2] in ALIKE):
+            return VARIABLE
+        seen |= {name} if helper else set()
+        least = SETTING - 5 if helper else UNIFORM  # A helper may read a global that another function sets.
+        return max([least, *(_variability(each, within, tree, seen) for each in inputs)])
     if isinstance(node, ast.Attribute | ast.Subscript):
         text = ast.unparse(node)
         return UNIFORM if text == "sys.argv" else VARIABLE if text.startswith("os.environ") else SETTING
@@ -160,6 +167,8 @@ def _variability(node: ast.AST, scope: ast.AST, tree: ast.Module, seen: frozense
             default=VARIABLE,
         )
     score = max((_variability(child, scope, tree, seen) for child in ast.iter_child_nodes(node)), default=UNIFORM)
+    if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mod):  # Mostly a period, as in `step % 100 == 0`.
+        return min(score, SETTING + 2)
     # A setting that is compared with a particular number picks out a rank more often than a flag does.
     picks = isinstance(node, ast.Compare) and isinstance(node.left, ast.Attribute | ast.Subscript) and score == SETTING
     return score + 6 * picks

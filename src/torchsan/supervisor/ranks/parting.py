@@ -7,7 +7,7 @@ from dataclasses import replace
 from torchsan.supervisor.ranks.branches import SETTING, Branch, branches_before
 from torchsan.supervisor.ranks.model import Landmark, Place, RankCall, Sources, Stack, place_of
 
-CERTAIN = 100
+CERTAIN, UNSEEN = 100, 5
 
 
 def where_they_parted(one: RankCall, other: RankCall) -> list[Branch]:
@@ -50,9 +50,13 @@ def branches_to(sources: Sources, reached: Stack, elsewhere: Stack, last_shared:
         is_same_frame = len(stack) > depth and stack[:depth] == own[:depth] and stack[depth][0] == own[depth][0]
         return stack[depth][1] if is_same_frame else None
 
-    for depth in range(fork, len(reached)):
-        frame = reached[depth]
-        yield from branches_before(sources(frame.file), frame, line_in(theirs, depth), line_in(shared, depth))
+    is_guarded = False
+    for depth, frame in enumerate(reached[fork:], fork):
+        found = list(branches_before(sources(frame.file), frame, line_in(theirs, depth), line_in(shared, depth)))
+        # A caller's branch may have kept the other rank out of this function, unless it was seen in here.
+        doubt = UNSEEN * (is_guarded and line_in(shared, depth) is None)
+        yield from (replace(branch, score=branch.score - doubt) for branch in found)
+        is_guarded |= any(branch.kind == "if" and branch.score >= SETTING for branch in found)
 
 
 def ranked(branches: list[Branch], has_raised: bool = False) -> list[Branch]:

@@ -15,6 +15,11 @@ MOST_STEPS_AWAITED = 1024
 UNKNOWN_BECAUSE = {
     "unfrozen": ("was frozen when DDP wrapped the model", "unfrozen here", "wrap the model again after unfreezing"),
     "added": ("was added after DDP wrapped the model", "joins the model here", "finish the model before wrapping it"),
+    "moved": (
+        "was moved or cast after DDP wrapped the model",
+        "drops the hook through which DDP averages its gradient",
+        "wrap the module again once it is back, or move and cast it before wrapping",
+    ),
     "outside": ("is outside the module that DDP wraps", "comes from here", "put it inside the wrapped module"),
 }
 
@@ -159,8 +164,12 @@ def _difference(one: Sample, other: Sample) -> Finding | None:
             rules.LEARNING_RATES_DIFFER, message, cause, "step the scheduler on every rank, with a value that all share"
         )
     if one.model.is_ddp and not one.has_synchronised and a.gradients[at] != b.gradients[at]:
-        cause = marked(one.stack("forward"), "its gradients are not averaged")
-        fix = "compute the loss from a call of the DDP wrapper itself, and leave `no_sync()` for the last micro-batch"
+        if block := one.stack("no_sync"):
+            cause = marked(block, "also holds the last forward pass before the step")
+            fix = "run the last micro-batch of each step, forward and backward, outside `no_sync()`"
+        else:
+            cause = marked(one.stack("forward"), "its gradients are not averaged")
+            fix = "compute the loss from a call of the DDP wrapper itself"
         return finding(
             rules.GRADIENTS_NOT_SYNCHRONISED, "no backward pass of this step went through DDP's averaging", cause, fix
         )

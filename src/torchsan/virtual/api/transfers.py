@@ -25,7 +25,10 @@ def move(tensor: Tensor, index: int, dtype: torch.dtype | None = None, *, copy: 
         return _on_host(tensor, dtype, copy=copy, **options)
     is_direct = user_caller() is not None
     is_pinned = index == CPU and options.get("non_blocking", False)
-    origin = Origin(index, How.MOVED, user_stack(), is_direct=is_direct, names_device=True, is_pinned=is_pinned)
+    made = (before := origin_of(tensor)).made or before.stack
+    origin = Origin(
+        index, How.MOVED, user_stack(), is_direct=is_direct, names_device=True, is_pinned=is_pinned, made=made
+    )
     moved = placed(origin, _on_host, tensor, dtype, copy=True, **options)
     origin_of(tensor).was_used = True
     if is_direct and index != CPU:
