@@ -349,3 +349,11 @@ def test_fused_attention_has_the_gradients_of_its_own_output(two_gpus, dropout, 
         F.scaled_dot_product_attention(leaves[0], leaves[0], *leaves[1:]).sum().backward()
         for ours, theirs in zip((query, value, mask), leaves, strict=True):
             assert ours is None or torch.allclose(ours.grad.cpu(), theirs.grad, atol=1e-6)
+
+
+def test_small_layers_on_made_up_values_stay_finite(full_size):
+    hidden = torch.randn(4096, 4096, device="cuda")[:16, :128] * 1
+    weight = hidden.T @ hidden
+    for _ in range(20):
+        hidden = hidden @ weight
+    assert hidden.isfinite().all() and torch.linalg.cholesky(-weight).shape == weight.shape

@@ -114,6 +114,7 @@ def test_process_fraction_is_a_limit(tmp_path):
     ("left", "line"),
     [
         (300 * MIB, "torch.zeros(100, 1024, 1024, device='cuda')"),
+        (300 * MIB, "nn.Linear(4096, 4096)"),
         (100 * MIB, "torch.ones(4096, 1).cuda() + torch.ones(4096).cuda()"),
         (None, "torch.ones(1).cuda().expand(1 << 58) + 1"),
     ],

@@ -19,7 +19,7 @@ from torchsan.compat.hollow import next_node_number, running_node
 from torchsan.compat.internals import MODULE_CALL_CODE, STEP_WRAPPER_CODE, TensorBase, no_torch_function, number_of_node
 from torchsan.findings.forecast import PARTS, GpuForecast, Holding
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import Site, outward, site_of
+from torchsan.probe.code.frames import Site, caller, outward, site_of
 from torchsan.probe.code.module_paths import paths_in
 from torchsan.probe.distributed import rank
 from torchsan.probe.events.gpu import Allocated, Released
@@ -184,7 +184,8 @@ class ForecastLog:
 
     @bus.on(MadeUpRead)
     def on_guess(self, _: MadeUpRead) -> None:
-        site = site_of(sys._getframe())
+        reader = caller()  # `trunc_normal_` draws until it likes the values, which no script depends on.
+        site = None if reader and reader.f_globals is vars(nn.init) else site_of(reader)
         if site and len(self._guesses) < MOST_GUESSES and (site.file, site.line) not in self._guesses:
             self._guesses.add((site.file, site.line))
             core.current.log.write(Kind.MADE_UP, **asdict(label(site)))  # type: ignore[arg-type]
@@ -217,7 +218,7 @@ class ForecastLog:
                 sites.setdefault(line := (block.site.file, block.site.line), block.site)
                 lines[line] += size
         del modules[""]
-        capacity = core.of_probe(Allocator).capacity
+        capacity = int(core.of_probe(Allocator).capacity * core.of_probe(Ledger).accounts[gpu].fraction)
         allowance = min(CONTEXT_BYTES + NCCL_BYTES * (self._world > 1), capacity // MOST_ALLOWED_SHARE)
         marks = ((label(sites[line], whole_statement=True), size) for line, size in lines.most_common(MOST_LISTED))
         return GpuForecast(

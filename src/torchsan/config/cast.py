@@ -4,12 +4,12 @@ A launcher tells each process its rank in the environment. Those that are not ne
 """
 
 import atexit
-import json
 import os
 import sys
 
 ROLE = "TORCHSAN_ROLE"
-"""In a played rank and its children: the directory and the command line that it began with."""
+"""In a rank and its children: the directory that it began in, or nothing if no launcher started it."""
+SUMMONED = "TORCHSAN_SUMMONED"
 NODES = "TORCHSAN_NODES"
 """Set by torchrun's agent, from its own `--nnodes`."""
 ALL_PLAYED_UP_TO = 4
@@ -18,19 +18,20 @@ _at_start: dict[str, str] = {}
 
 def played(world: int, nodes: int | None) -> list[int]:
     """List the ranks that are played from the start: the first, the second and the last."""
-    if ROLE not in os.environ:  # The script has started its ranks itself, as with `mp.spawn`.
-        return list(range(max(world // (nodes or 1), 1)))
+    if not is_launched():  # The script has started this node's ranks itself, as with `mp.spawn`.
+        return list(range(world // (nodes or 1)))
     return list(range(world)) if world <= ALL_PLAYED_UP_TO else [0, 1, world - 1]
 
 
 def take_role(nodes: int | None) -> None:
     """If a launcher has started this process, make it one of the played ranks, or end it."""
     numbers = [os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")]
-    if ROLE in os.environ or not all(map(str.isdecimal, numbers)):
+    is_helper = any("from multiprocessing." in word for word in sys.orig_argv)  # It has its parent's variables.
+    if ROLE in os.environ or is_helper or not all(map(str.isdecimal, numbers)):
         return
     _at_start.update(os.environ)
-    os.environ[ROLE] = json.dumps([os.getcwd(), [sys.executable, *sys.orig_argv[1:]]])
-    if "TORCHSAN_SUMMONED" in os.environ:
+    os.environ[ROLE] = os.getcwd()
+    if SUMMONED in os.environ:
         return
     local, size = int(numbers[1]), int(os.environ.get("LOCAL_WORLD_SIZE", numbers[2]))
     nodes = nodes or int(os.environ.get(NODES, 1))
@@ -54,10 +55,10 @@ def _as_rank(rank: int) -> dict[str, str]:
 
 def node() -> str:
     """Name the node whose rank this process plays."""
-    return os.environ.get("GROUP_RANK", "") if ROLE in os.environ else ""
+    return os.environ.get("GROUP_RANK", "") if is_launched() else ""
 
 
-def can_summon() -> bool:
+def is_launched() -> bool:
     return bool(_at_start)
 
 
@@ -66,9 +67,8 @@ def summon(rank: int) -> None:
     import subprocess
     import threading
 
-    folder, command = json.loads(os.environ[ROLE])
-    environment = {**_at_start, **_as_rank(rank), "TORCHSAN_SUMMONED": "1"}
-    process, parent = subprocess.Popen(command, cwd=folder, env=environment), os.getpid()
+    command, environment = [sys.executable, *sys.orig_argv[1:]], {**_at_start, **_as_rank(rank), SUMMONED: "1"}
+    process, parent = subprocess.Popen(command, cwd=os.environ[ROLE], env=environment), os.getpid()
 
     def follow() -> None:
         if os.getpid() == parent and (status := process.wait()):

@@ -61,7 +61,7 @@ def _has_crashed(verdict: Verdict) -> bool:
 
 def _ending(status: int | None) -> str:
     if status == -signal.SIGKILL:
-        return "was killed by signal 9 (as the system does when memory runs out)"
+        return "was killed by signal 9 (as the system does when memory runs out; --full-size needs little)"
     if status is not None and -status in signal.valid_signals():
         return f"was killed by signal {-status} ({signal.strsignal(-status)})"
     return f"failed with status {status}"

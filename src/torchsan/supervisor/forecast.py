@@ -37,7 +37,7 @@ def findings_of(forecast: Forecast | None) -> list[Finding]:
         return []
     is_tight = gpu.verdict is Fit.TIGHT
     missing = (gpu.peak_reserved if is_tight else gpu.peak_allocated) + gpu.allowance - gpu.capacity
-    what = "with the allocator's cache the job takes" if is_tight else "the job needs"
+    what = "with the allocator's cache the job takes" if is_tight else "the job needs at least"
     message = f"cuda:{gpu.gpu} has {in_units(gpu.capacity)}, and {what} {in_units(gpu.capacity + missing)}"
     marked = [replace(each.line, text=f"holds {in_units(each.size)} at the peak") for each in gpu.lines[:MOST_LINES]]
     enough = [change for change, saved in gpu.savings.items() if saved >= missing]
@@ -53,5 +53,7 @@ def findings_of(forecast: Forecast | None) -> list[Finding]:
     ranks = sorted({each.rank for each in forecast.gpus if each.verdict is gpu.verdict})
     finding = Finding(TIGHT_MEMORY if is_tight else OUT_OF_MEMORY, message, next(iter(marked), gpu.peak_at), fix)
     has_ranks = len({each.rank for each in forecast.gpus}) > 1
-    details = {"symptom": gpu.peak_at, "trail": marked[1:], "notes": notes, "ranks": ranks if has_ranks else []}
+    is_marked = gpu.peak_at and any((each.file, each.line) == (gpu.peak_at.file, gpu.peak_at.line) for each in marked)
+    symptom = replace(gpu.peak_at, text="") if gpu.peak_at and is_marked else gpu.peak_at
+    details = {"symptom": symptom, "trail": marked[1:], "notes": notes, "ranks": ranks if has_ranks else []}
     return [replace(finding, subject="memory", step=gpu.step, **details)]  # type: ignore[arg-type]

@@ -37,7 +37,8 @@ TOUCH_NO_VALUES = re.compile(
 CHOOSERS = ("topk", "sort", "argmax", "argmin", "max", "min", "multinomial")
 NEEDS_VALUES = re.compile("meta|data.dependent|output_size", re.IGNORECASE)
 """A meta kernel's error that is its own limit, and no fault in the call."""
-MOST_BYTES_COMPUTED = 256 << 20
+ASSERTIONS = ("_assert_async", "_linalg_check_errors")
+MOST_BYTES_COMPUTED, MOST_HEALTHY, FEW = 256 << 20, 100, 64
 _noise = RealGenerator()
 
 
@@ -47,6 +48,8 @@ def run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
         operands = call.tensors()
         if TOUCH_NO_VALUES.fullmatch(operator.packet) or not _is_dense_on_host(call, operands):
             return operator.redispatch(keys, *args, **kwargs)
+        if operator.packet in ASSERTIONS and is_made_up(args[0]):
+            return None
         has_hollow = any(map(is_hollow, operands))
         if (by_value := BY_VALUE.get(operator.packet)) and not kwargs and any(map(is_made_up, operands)):
             result = by_value(call)
@@ -98,8 +101,15 @@ def _compute(call: OperatorCall, operands: list[Tensor]) -> Any:
     if any(map(is_made_up, operands)) and not name.endswith("_like") and not name.startswith("new_"):
         for tensor in tensors_among((result,)):
             if tensor.layout is torch.strided:
-                facts_of(tensor.untyped_storage()).is_made_up = True
+                overwrite(tensor, is_replaced=_has_blown_up(tensor))
     return result
+
+
+def _has_blown_up(tensor: Tensor) -> bool:
+    """Tell whether made-up values have grown from layer to layer. A few numbers may be counts, and stay if finite."""
+    if tensor.dtype not in (*arithmetic.HALF, torch.float32) or not 0 < tensor.numel() <= storage.MOST_FLOATS:
+        return False
+    return not float(tensor.detach().abs().max()) < (MOST_HEALTHY if tensor.numel() > FEW else math.inf)
 
 
 def _compute_unplanned(call: OperatorCall, operands: list[Tensor], error: Exception) -> Any:
@@ -173,7 +183,7 @@ def _positions(mask: Tensor) -> Tensor:
     if not is_hollow(mask):
         return _guess(mask.nonzero()) if is_made_up(mask) else mask.nonzero()
     layout = Layout((mask.numel(), mask.dim()), (mask.dim(), 1), torch.int64, mask.numel() * mask.dim() * 8)
-    return _guess(tensor_on(storage.hollow_storage(layout.size), layout))  # type: ignore[no-any-return]
+    return _guess(tensor_on(hollow_storage(layout.size), layout))  # type: ignore[no-any-return]
 
 
 def _index(call: OperatorCall) -> Any:

@@ -31,7 +31,7 @@ from torchsan.probe.tensors.origins import CPU, Origin
 from torchsan.stored.sizes import in_units
 from torchsan.virtual.machine import host_memory
 from torchsan.virtual.machine.block_cache import round_up
-from torchsan.virtual.machine.devices import Machine
+from torchsan.virtual.machine.devices import HOST, Machine
 from torchsan.virtual.machine.ledger import Account, Ledger
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.unsupported import needs_real_gpu
@@ -105,7 +105,9 @@ class Allocator:
 
     def refuse_in_advance(self, index: int, size: int) -> None:
         """Refuse an allocation in advance, if it would not fit."""
-        if not _thread.is_exempt:
+        if index < 0:  # A model is being built. A buffer that is never filled may be larger than the host.
+            self._check_host(index, size, min(size, HOST_RESERVE))
+        elif not _thread.is_exempt:
             self._check(index, _rounded(size), is_counted=False)
 
     def _enter(self, storage: Any, *, is_new: bool = True) -> int:
@@ -142,6 +144,9 @@ class Allocator:
             self._catch_up()
             if account.bytes.current + more > allowed:
                 self._exhaust(index, size, account.bytes.current + more - size, allowed)
+        self._check_host(index, size, more)
+
+    def _check_host(self, index: int, size: int, more: int) -> None:
         self._since_host_check += 0 if self._is_full_size else size
         if self._since_host_check >= HOST_CHECK_EVERY:
             self._since_host_check = 0
@@ -169,7 +174,8 @@ class Allocator:
         self._is_limited = False  # Once is enough.
 
     def give_up(self, index: int, size: int) -> None:
-        what = f"this machine's own memory is running out, at an allocation of {in_units(size)} on cuda:{index}"
+        what = f"this machine's own memory is running out, at an allocation of {in_units(size)}"
+        what += f" on cuda:{index}" * (index >= 0)
         needs_real_gpu(what, SHRINK)
 
 
@@ -210,9 +216,11 @@ def exempt() -> Iterator[None]:
 
 def check_factory(call: OperatorCall, origin: Origin) -> None:
     """Check a large tensor's size before it is filled, when it may be too late for the host."""
+    if call.kwargs.get("device") not in (None, HOST):
+        return
     elements = math.prod(next(value for value in call.args if isinstance(value, list)))
     if (size := elements * (call.kwargs.get("dtype") or torch.get_default_dtype()).itemsize) >= HOST_CHECK_EVERY:
-        of_probe(Allocator).refuse_in_advance(origin.device, size)
+        of_probe(Allocator).refuse_in_advance(origin.place, size)
 
 
 def refuse_if_host_did(error: Exception, index: int) -> None:

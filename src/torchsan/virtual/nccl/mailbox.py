@@ -4,6 +4,7 @@ The groups are torch's fake ones. Large payloads have no values, and cost nothin
 that ranks agree on what they tell each other. For a rank that is not played, the nearest played one speaks.
 """
 
+import ctypes
 import functools
 import os
 import pickle
@@ -33,7 +34,7 @@ from torchsan.virtual.nccl import gloo
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.unsupported import needs_real_gpu
 
-MOST_FLOATS, MOST_BYTES = 4096, 16 << 20
+MOST_FLOATS, MOST_BYTES = 1 << 14, 16 << 20
 MOST_STAGES, MOST_SUMMONED = 16, 24
 POLL_SECONDS, PATIENCE_SECONDS = 0.005, 600
 IN_PLACE = ("allreduce_", "allreduce_coalesced_", "reduce_", "broadcast_")
@@ -47,12 +48,22 @@ class Mailbox:
     def __init__(self) -> None:
         self._counts: Counter[object] = Counter()
 
-    def rendezvous(self, url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[tuple[Any, int, int]]:
+    def rendezvous(self, original: Any, url: str, rank: int, world: int, **more: Any) -> Iterator[Any]:
         """Meet in a file, whatever address the script names: most of the job's ranks will never come."""
-        rank = int(os.environ["RANK"]) if rank < 0 else rank
-        world = int(os.environ["WORLD_SIZE"]) if world_size < 0 else world_size
+        rank = int(os.environ.get("RANK", -1)) if rank < 0 else rank
+        world = int(os.environ.get("WORLD_SIZE", -1)) if world < 0 else world
+        if min(rank, world) < 0:
+            yield from original(url, rank, world, **more)  # It has the words for that.
+        os.environ.setdefault(cast.ROLE, "")
+        if (
+            (options := core.current.options).nodes not in (None, 1)
+            and not cast.is_launched()
+            and world <= options.virtual_gpus
+        ):
+            what = f"--nodes cannot enlarge this job, since the script itself has set its size to {world}"
+            needs_real_gpu(what, "tell the script the number of nodes too, or start it with torchrun")
         self._counts.clear()
-        file = dist.FileStore(os.path.join(core.current.options.stage, "store"), 1 << 30)
+        file = dist.FileStore(os.path.join(options.stage, "store"), 1 << 30)
         yield dist.PrefixStore(f"{world}/{file.add(f'joins/{world}/{rank}', 1)}", file), rank, world
 
     @property
@@ -83,7 +94,7 @@ class Mailbox:
         """Have a rank played, unless too many are. Return whether it is."""
         if rank in self.played or self.store.check([f"summoned/{rank}"]):
             return True
-        if not cast.can_summon() or self.store.add("summoned", 0) >= MOST_SUMMONED:
+        if not cast.is_launched() or self.store.add("summoned", 0) >= MOST_SUMMONED:
             return False
         if self.store.add(f"summoned/{rank}", 1) == 1:
             self.store.add("summoned", 1)
@@ -210,7 +221,7 @@ def _is_carried(tensors: list[Tensor]) -> bool:
 
 def _packed(tensor: Tensor) -> tuple[bytes, torch.dtype, bool]:
     flat = stock.empty(tensor.numel(), dtype=tensor.dtype, device=HOST).copy_(tensor.detach().flatten())
-    return bytes(flat.view(torch.uint8).tolist()), tensor.dtype, is_made_up(tensor)
+    return ctypes.string_at(flat.data_ptr(), flat.nbytes), tensor.dtype, is_made_up(tensor)
 
 
 def _unpacked(data: bytes, dtype: torch.dtype, is_guess: bool) -> Tensor:
@@ -226,7 +237,7 @@ def _carry(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> An
 
 def install(patches: Patches, registrations: Registrations) -> None:
     register_fake_backend()
-    patches.set(dist.distributed_c10d, rendezvous=core.of_probe(Mailbox).rendezvous)
+    patches.wrap(dist.distributed_c10d, "rendezvous", core.of_probe(Mailbox).rendezvous)
     for operator in map(Operator, dispatcher.operator_names()):
         if operator.namespace == "c10d" and operator.packet != "check_for_nan":
             registrations.override(operator.name, dispatcher.CPU, functools.partial(_carry, operator))

@@ -27,3 +27,4 @@ class Guard(NamedTuple):
 
     check: Callable[[OperatorCall, Origin], None]
     reads_values: bool
+    guards_cpu_too: bool = False

@@ -67,7 +67,7 @@ class Kernel(Operator):
         if name in determinism.IN_FORWARD:
             guards.append(Guard(lambda call, _: determinism.check_forward(call), reads_values=False))
         if self.namespace == "aten" and self.packet in memory.FACTORIES:
-            guards.append(Guard(memory.check_factory, reads_values=False))
+            guards.append(Guard(memory.check_factory, reads_values=False, guards_cpu_too=True))
         known = defects.defects_of(name) if bus.is_wanted(defects.DefectExposed) else ()
         guards += [Guard(functools.partial(_look_for, each), each.reads_values) for each in known]
         return [guard for guard in guards if self.computing.has_values or not guard.reads_values]
@@ -131,8 +131,9 @@ class Kernel(Operator):
             inherited = next(tensor for tensor in call.tensors() if tensor.is_cuda)
             refuse(CudaAfterFork(torch.AcceleratorError("CUDA error: initialization error"), inherited))
         state.last = origin.device
-        for guard in self.guards if origin.place >= 0 else ():
-            guard.check(call, origin)
+        for guard in self.guards:
+            if origin.place >= 0 or guard.guards_cpu_too:
+                guard.check(call, origin)
         try:
             result = self._run_as_on_gpu(call, origin)
         except (RuntimeError, IndexError) as error:

@@ -44,7 +44,12 @@ def plan_of(call: OperatorCall) -> Plan | Exception:
     """Return the call's plan, or the meta kernel's error. Call it with our kernels and function modes off."""
     plans, is_factory = of_probe(_Plans), not call.args or not isinstance(call.args[0], Tensor | list)
     # A learning rate changes in each step, and no shape with it. Those of `arange` do depend on its floats.
-    key = call.operator.name, torch.get_default_dtype(), _signature((*call.args, *call.kwargs.items()), is_factory)
+    key = (
+        call.operator.name,
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        _signature((*call.args, *call.kwargs.items()), is_factory),
+    )
     if (plan := plans.get(key)) is None:
         if len(plans) >= MOST_PLANS:
             plans.clear()
@@ -60,7 +65,7 @@ def _signature(value: Any, with_floats: bool) -> object:
     if kind is list or kind is tuple:
         return tuple([_signature(part, with_floats) for part in value])
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype
+        return value.size(), value.stride(), value.dtype
     is_shapeless = isinstance(value, RealGenerator) or (kind is float and not with_floats)
     return kind if is_shapeless else (kind, value)
 
@@ -74,11 +79,20 @@ def _ask_meta_kernel(call: OperatorCall) -> Plan:
     written = {id(each.tensor) for each in mirror.operands() if each.is_written}
     positions = {id(tensor): at for at, tensor in enumerate(mirror.tensors()) if id(tensor) in written}
     with dispatcher.excluded(dispatcher.AUTOCAST_CUDA), dispatcher.excluded(dispatcher.OUTER):
-        results = call.operator(*mirror.args, **mirror.kwargs)
-    if call.operator.packet == "_scaled_dot_product_efficient_attention" and results[0].shape == call.args[0].shape:
-        results = stock.empty_like(mirror.args[0]), *results[1:]  # As the CPU's, so that sums of it round alike.
+        results = _corrected(mirror, call.operator(*mirror.args, **mirror.kwargs))
     describe: Any = lambda tensor: Layout.of(tensor, positions.get(id(tensor)))  # noqa: E731
     return Plan(map_tensors(describe, results), list(map(describe, tensors_among((results,)))))
+
+
+def _corrected(call: OperatorCall, results: Any) -> Any:
+    match call.operator.packet:
+        case "_scaled_dot_product_efficient_attention" if results[0].shape == call.args[0].shape:
+            return stock.empty_like(call.args[0]), *results[1:]  # As the CPU's, so that sums of it round alike.
+        case "native_layer_norm" if {tensor.dtype for tensor in call.tensors()} == {results[0].dtype}:
+            return tuple(each.to(results[0].dtype) for each in results)  # As the CPU's statistics, to count the same.
+        case "mkldnn_rnn_layer" if torch.is_grad_enabled():  # An LSTM's backward needs four gates and the cell.
+            return *results[:3], results[3].new_empty(5 * results[0].nbytes)
+    return results
 
 
 def fill(results: Any, make: Any) -> Any:
