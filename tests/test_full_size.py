@@ -20,7 +20,7 @@ from torchsan.virtual.hollow import storage
 from torchsan.virtual.machine.block_cache import BlockCache
 
 MIB, GIB = 1 << 20, 1 << 30
-FULL_SIZE = {"full_size": True, "disable": ("numeric",)}
+FULL_SIZE = {"full_size": True}
 TRAIN = """
     torch.manual_seed(0)
     model = {model}.cuda()
@@ -78,7 +78,7 @@ def layers(batch, forward="model(x)"):
 def test_peak_is_that_of_an_ordinary_rehearsal_to_the_byte(check, capsys, monkeypatch, model, shape, autocast):
     monkeypatch.setattr(storage, "MOST_FLOATS", 0)
     source = TRAIN.format(model=model, shape=shape, autocast=autocast)
-    ordinary, printed = check(source, disable=("numeric",)), capsys.readouterr().out
+    ordinary, printed = check(source, gpu_memory=GIB), capsys.readouterr().out
     hollow = check(source + "assert not next(model.parameters()).detach().cpu().numpy().any()", **FULL_SIZE)
     gpu = hollow.forecast.gpus[0]
     assert printed == capsys.readouterr().out == f"{gpu.peak_allocated} {gpu.peak_reserved}\n"
@@ -159,7 +159,7 @@ def test_made_up_values_are_healthy_and_their_readers_are_listed(check, tmp_path
         """,
         **FULL_SIZE,
     )
-    assert not verdict.has_failed
+    assert (verdict.has_failed, verdict.coverage.disabled) == (False, ["numeric"])
     assert {guess.line for guess in verdict.forecast.guesses} == marked_lines(tmp_path / "train.py")
 
 

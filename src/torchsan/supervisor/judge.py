@@ -191,6 +191,8 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
     }
     covered.update(finding.rule.family for finding in findings)
     disabled = _disabled(events)
+    if any(start.data.get("full_size") for start in starts) and "numeric" not in {*covered, *disabled}:
+        disabled.append("numeric")
     return replace(
         of_ranks,
         virtual_gpus=sum(parse(int, event.data["virtual_gpus"]) for event in starts),

@@ -88,7 +88,7 @@ def _corrected(call: OperatorCall, results: Any) -> Any:
     match call.operator.packet:
         case "_scaled_dot_product_efficient_attention" if results[0].shape == call.args[0].shape:
             return stock.empty_like(call.args[0]), *results[1:]  # As the CPU's, so that sums of it round alike.
-        case "native_layer_norm" if {tensor.dtype for tensor in call.tensors()} == {results[0].dtype}:
+        case "native_layer_norm" | "native_batch_norm" if len({tensor.dtype for tensor in call.tensors()}) == 1:
             return tuple(each.to(results[0].dtype) for each in results)  # As the CPU's statistics, to count the same.
         case "mkldnn_rnn_layer" if torch.is_grad_enabled():  # An LSTM's backward needs four gates and the cell.
             return *results[:3], results[3].new_empty(5 * results[0].nbytes)
