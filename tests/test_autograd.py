@@ -1,5 +1,7 @@
 """Each of autograd's refusals is traced to the line marked `# cause`. Where there is an edit, it mends the program."""
 
+import textwrap
+
 import pytest
 import torch
 from harness import marked_lines, torchrun, torchsan, verdict_on, write_script
@@ -13,6 +15,26 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)).to(device)
 optimizer, x = torch.optim.SGD(net.parameters(), 0.01), torch.randn(8, 4, device=device)
 """
+RECURRENT = """
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn, self.head = nn.LSTM(4, 4), nn.Linear(4, 1)
+        def forward(self, x, state):
+            out, state = self.rnn(x, state)
+            return self.head(out), state
+    model, hidden = Model().to(device), None
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(3):
+        out, hidden = model(x, hidden)  # cause
+        out.sum().backward({})
+        optimizer.step()
+"""
+SCALER = "scaler = torch.amp.GradScaler(device)\n"
+
+
+def scaled(body):
+    return f"{SCALER}for _ in range(3):\n{textwrap.indent(textwrap.dedent(body).strip(), '    ')}\n"
 
 
 MENDED = {
@@ -78,6 +100,52 @@ MENDED = {
         torch.autograd.grad(out.sum(), list(net.parameters()))
         """,
     ),
+    "loss computed before another's step": (
+        "modified-in-place",
+        """
+        loss = net(x).square().mean()
+        net(x).sum().backward()
+        optimizer.step()  # cause
+        loss.backward()
+        """,
+    ),
+    "two losses": (
+        "graph-freed",
+        """
+        out = net(x)
+        for head in torch.sin, torch.cos:
+            head(out).sum().backward()  # cause
+        """,
+    ),
+    "hidden state": ("graph-carried-over", RECURRENT.format("")),
+    "hidden state, with retain_graph": ("graph-carried-over", RECURRENT.format("retain_graph=True")),
+    "running mean in a module": (
+        "graph-carried-over",
+        """
+        class Centre(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("mean", torch.zeros(4))
+            def forward(self, x):
+                mean = 0.9 * self.mean + 0.1 * x.mean(0)
+                self.mean = mean  # cause
+                return x - mean
+        centre = Centre().to(device)
+        for _ in range(3):
+            centre(net(x)).square().sum().backward()
+            optimizer.step()
+        """,
+    ),
+    "sum that is never reset": (
+        "graph-carried-over",
+        """
+        loss = 0
+        for _ in range(3):
+            loss = loss + net(x).square().mean()  # cause
+            loss.backward()
+            optimizer.step()
+        """,
+    ),
     "update by hand": (
         "forbidden-write",
         """
@@ -116,6 +184,21 @@ MENDED = {
         scaler.step(optimizer)
         """,
     ),
+    "reentrant checkpoint under grad": (
+        "refused",
+        """
+        out = checkpoint(net, x.requires_grad_(), use_reentrant=True)  # cause
+        torch.autograd.grad(out.sum(), x)
+        """,
+    ),
+    "cache filled in inference mode": (
+        "refused",
+        """
+        with torch.inference_mode():
+            table = torch.arange(4.0, device=device).cos()  # cause
+        (net(x) * table[None]).sum().backward()
+        """,
+    ),
 }
 NAMED = {
     "critic stepped early": (
@@ -149,6 +232,137 @@ NAMED = {
         out.zero_()  # cause
         loss.backward()
         """,
+    ),
+    "fake that is not detached": (
+        "graph-freed",
+        """
+        critic = nn.Linear(4, 1).to(device)
+        critic_optimizer = torch.optim.SGD(critic.parameters(), 0.1)
+        fake = net(x)
+        critic(x).mean().backward()
+        critic(fake).mean().backward()  # cause
+        critic_optimizer.step()
+        (-critic(fake).mean()).backward()
+        """,
+    ),
+    "gradient penalty": (
+        "graph-freed",
+        """
+        out = net(x.requires_grad_()).sum()
+        (slope,) = torch.autograd.grad(out, x)  # cause
+        (out + slope.norm()).backward()
+        """,
+    ),
+    "target made once, by a network": (
+        "graph-carried-over",
+        """
+        target = net(x * 2)  # cause
+        for _ in range(3):
+            F.mse_loss(net(x), target).backward()
+            optimizer.step()
+        """,
+    ),
+    "argmax": (
+        "no-graph",
+        """
+        with torch.no_grad():
+            target = net(x)[:, 0]
+        chosen = net(x).argmax(1)  # cause
+        F.mse_loss(chosen.float(), target).backward()
+        """,
+    ),
+    "losses rewrapped": (
+        "no-graph",
+        """
+        losses = [net(row).sum() for row in x]
+        loss = torch.tensor(losses, device=device)  # cause
+        loss.mean().backward()
+        """,
+    ),
+    "through numbers": (
+        "no-graph",
+        """
+        value = net(x).sum().item()  # cause
+        torch.tensor(value * 2).backward()
+        """,
+    ),
+    "through NumPy": (
+        "no-graph",
+        """
+        values = net(x).detach()  # cause
+        torch.from_numpy(values.cpu().numpy() ** 2).mean().backward()
+        """,
+    ),
+    "decorator": (
+        "no-graph",
+        """
+        @torch.no_grad()  # cause
+        def encode(x):
+            return net(x)
+        encode(x).square().mean().backward()
+        """,
+    ),
+    "switched off for good": (
+        "no-graph",
+        """
+        torch.set_grad_enabled(False)  # cause
+        net(x)
+        F.mse_loss(net(x), x).backward()
+        """,
+    ),
+    "frozen, and then moved": (
+        "no-graph",
+        """
+        model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+        for weight in model.parameters():
+            weight.requires_grad = False  # cause
+        model.to(device)(x).sum().backward()
+        """,
+    ),
+    "cache under a checkpoint": (
+        "recomputation-differs",
+        """
+        class Block(nn.Module):
+            past = None
+            def forward(self, x):
+                self.past = x if self.past is None else torch.cat([self.past, x])  # cause
+                return (x @ self.past.T).tanh()
+        checkpoint(Block(), net(x), use_reentrant=False).sum().backward()
+        """,
+    ),
+    "branch under a checkpoint": (
+        "recomputation-differs",
+        """
+        draws = iter([True, False])
+        out = checkpoint(lambda x: net(x) if next(draws) else x.sin(), net(x), use_reentrant=False)  # cause
+        out.sum().backward()
+        """,
+    ),
+    "no update": (
+        "scaler-out-of-order",
+        scaled("""
+        scaler.scale(net(x).sum()).backward()
+        scaler.unscale_(optimizer)
+        scaler.step(optimizer)  # cause
+        """),
+    ),
+    "unscaled in each micro-batch": (
+        "scaler-out-of-order",
+        scaled("scaler.scale(net(x).sum()).backward()\nscaler.unscale_(optimizer)  # cause"),
+    ),
+    "loss not scaled": ("scaler-out-of-order", scaled("net(x).sum().backward()  # cause\nscaler.step(optimizer)")),
+    "optimizer stepped itself": (
+        "scaler-out-of-order",
+        scaled("scaler.scale(net(x).sum() / 1e5).backward()\noptimizer.step()  # cause\nscaler.update()"),
+    ),
+    "cleared before the step": (
+        "scaler-out-of-order",
+        scaled("scaler.scale(net(x).sum()).backward()\noptimizer.zero_grad()  # cause\nscaler.step(optimizer)"),
+    ),
+    "deepcopy of a kept activation": ("refused", "net.last = net(x)  # cause\ncopy.deepcopy(net)"),
+    "slice that was never used": (
+        "refused",
+        "torch.autograd.grad(net(x.requires_grad_()).sum(), x[:, 0])  # cause",
     ),
 }
 
@@ -212,6 +426,20 @@ ON_RANKS = """
     loss.backward()
 """
 DDP = {
+    "shared layer in two checkpoints": (
+        "ready-twice",
+        "x = checkpoint(self.first, x * self.scale, use_reentrant=True)  # cause",
+        "",
+        "",
+        "loss = model(x).sum()",
+    ),
+    "weight used outside forward": (
+        "ready-twice",
+        "",
+        "find_unused_parameters=True",
+        "",
+        "loss = (model(x) * model.module.scale).sum()  # cause",
+    ),
     "two forward passes": (
         "modified-in-place",
         "x = x * self.scale",

@@ -1,5 +1,7 @@
 """Memory that grows is traced to the line marked `# cause`, and memory that only looks as if it did is left alone."""
 
+import re
+
 import pytest
 from harness import marked_lines, verdict_on, write_script
 
@@ -104,6 +106,51 @@ KEPT = {
             update(out.square().mean())
         """,
 }
+GROWING = {
+    "features of which only the last is read": """
+        features = []
+        net[1].register_forward_hook(lambda module, inputs, output: features.append(output.detach()))  # cause
+        for x in batches(4):
+            update(F.mse_loss(net(x), features[-1]))
+        """,
+    "predictions that are never cleared": """
+        predictions = []
+        for epoch in range(3):
+            for x in loader:
+                out = net(x.to(device))
+                update(out.square().mean())
+                predictions.append(out.detach())  # cause
+            torch.cat(predictions).mean()
+        """,
+    "tensor that grows with each evaluation": """
+        net.seen = torch.zeros(0, 32, device=device)
+        for epoch in range(3):
+            net.train()
+            for x in batches(2):
+                update(net(x).square().mean())
+            net.eval()
+            with torch.no_grad():
+                net.seen = torch.cat([net.seen, net(x)])  # cause
+        """,
+    "folds that one Accelerator prepares": """
+        import accelerate
+        accelerator = accelerate.Accelerator()
+        for fold in range(3):
+            net, optimizer = build()
+            net, optimizer = accelerator.prepare(net, optimizer)  # cause
+            accelerator.backward(net(next(batches(1))).square().mean())
+            optimizer.step()
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        """,
+    "folds": """
+        results = {}
+        for fold in range(3):
+            net, optimizer = build()
+            update(net(next(batches(1))).square().mean())
+            results[fold] = {"model": net, "score": 0.5}  # cause
+        max(results.values(), key=lambda result: result["score"])
+        """,
+}
 CORRECT = {
     "latest and best losses": """
         state = {"first": None, "last": None}
@@ -163,6 +210,20 @@ CORRECT = {
         net.eval()
         total = sum(net(x).mean().item() for x in batches(40))
         """,
+    "replay buffers and caches": """
+        recent, replay, cache, ring = collections.deque(maxlen=1000), [], {}, []
+        for epoch in range(4):
+            for x in loader:
+                x, key = x.to(device), random.random()
+                recent.append(x * 1)
+                replay.append((x * 2, x * 3))
+                ring.append(x * 4)
+                if len(ring) > 1000:
+                    del ring[0]
+                if key not in cache:
+                    cache[key] = x * 5
+                update(net(random.choice(replay)[0] + cache[key]).square().mean())
+        """,
     "metrics gathered for an epoch": """
         losses, kept_on_cpu, gathered = [], [], []
         for epoch in range(4):
@@ -174,6 +235,17 @@ CORRECT = {
                 kept_on_cpu.append(out.detach().cpu())
             torch.cat(gathered).mean()
             gathered.clear()
+        """,
+    "one long epoch, beside a loader that is cycled": """
+        def cycle():
+            while True:
+                yield from loader
+        gathered, other = [], cycle()
+        for x in torch.utils.data.DataLoader(torch.randn(64 * 18, 32), 64):
+            out = net(x.to(device) + next(other).to(device))
+            update(out.square().mean())
+            gathered.append(out.detach())
+        torch.cat(gathered).mean()
         """,
     "what the script drops is freed, and its locals() stay its own": """
         def train():
@@ -214,6 +286,23 @@ def test_edit_lets_go_of_the_graph(tmp_path_factory, name):
     assert (
         memory_findings(after, write_script(after, apply_edits(script.read_text(), finding.edits), prelude=""), 0) == []
     )
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_growth_is_traced_to_the_line_that_adds(tmp_path, name):
+    if "accelerate" in GROWING[name]:
+        pytest.importorskip("accelerate")
+    script = write_script(tmp_path, GROWING[name], prelude=SET_UP)
+    (finding,) = memory_findings(tmp_path, script)
+    assert (finding.rule.id, {finding.cause.line}) == ("memory/growth", marked_lines(script))
+
+
+def test_forecast_counts_what_each_step_adds(tmp_path):
+    script = write_script(tmp_path, GROWING["features of which only the last is read"], prelude=SET_UP)
+    (note,) = memory_findings(tmp_path, script)[0].notes
+    assert "8.00 KiB more with each step" in note
+    capacity, step = re.search(r"of ([\d.]+) GiB by step ([\d,]+)", note).groups()
+    assert int(step.replace(",", "")) == pytest.approx(float(capacity) * 2**30 / 8192, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", CORRECT)

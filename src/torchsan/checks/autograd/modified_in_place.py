@@ -39,6 +39,7 @@ def modified_in_place(failure: Failure) -> Finding | None:
     if step and not (write and write.is_attached and write.version == expected + 1):
         stack, message = step, "an optimizer's step changes weights that a later backward pass still needs"
         fix = "run every backward pass before the step, or compute the later loss after it"
+        edits = rewrites.computed_again(saved, failure.scene.stack)
     elif ddp and not write:
         stack, message = ddp, "before a second forward pass, DDP overwrites buffers that the first has saved"
         fix = "pass `broadcast_buffers=False`, use SyncBatchNorm, or make one forward pass of the joined inputs"

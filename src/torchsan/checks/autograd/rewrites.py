@@ -5,7 +5,7 @@ import ast
 from torchsan.checks import edits
 from torchsan.findings import Edit
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import Site
+from torchsan.probe.code.frames import Site, Stack
 from torchsan.probe.code.source import end_of, start_of
 
 SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "**"}
@@ -48,3 +48,14 @@ def out_of_place(site: Site, *, may_clone: bool = True) -> list[Edit]:
             is_own = name in own or code.co_name == "<module>"
             return edits.before_statement(site, whole, f"{name} = {name}.clone()") if may_clone and is_own else []
     return with_value(site, "inplace", "False")
+
+
+def computed_again(saved: Stack, failed: Stack) -> list[Edit]:
+    """Repeat the statement that computed a loss, just before the one that differentiates it."""
+    for early, late in ((early, late) for early in saved for late in failed if early.code is late.code):
+        match source.enclosing(early, ast.stmt), source.enclosing(late, ast.stmt):
+            case ast.Assign([ast.Name(loss)], value), ast.Expr() as backward:
+                reads = [{getattr(node, "id", None) for node in ast.walk(code)} for code in (value, backward)]
+                if loss in reads[1] - reads[0] and early.line < late.line:
+                    return edits.before_statement(late, backward, f"{loss} = {edits.text_of(early, value)}")
+    return []

@@ -16,7 +16,7 @@ NEEDS_ONE_NUMBER = re.compile(
 )
 
 
-@on(Failure, before="dataparallel.ungatherable_output")
+@on(Failure, before="dataparallel.ungatherable_output autograd.refused")
 def vector_loss(failure: Failure) -> Finding | None:
     if not NEEDS_ONE_NUMBER.search(str(failure.error)):
         return None

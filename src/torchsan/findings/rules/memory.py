@@ -12,3 +12,12 @@ GRAPH_KEPT = Rule(
     wrong="total += loss",
     right="total += loss.detach()",
 )
+GROWTH = Rule(
+    "memory/growth",
+    Severity.WARNING,
+    "A container holds more of the GPU's memory each time round",
+    "It grows over three epochs, evaluations or folds, or over steps while nothing reads it, so a long run ends out of "
+    "memory. A cache, a replay buffer and values gathered for one epoch's metric are no fault.",
+    wrong="self.outputs.append(logits.detach())",
+    right="self.outputs.append(logits.detach())\n...\nself.outputs.clear()  # At the end of the epoch.",
+)

@@ -4,7 +4,7 @@ import contextlib
 import inspect
 import itertools
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -42,17 +42,17 @@ class Held(NamedTuple):
         return next((kind for kind in CONTAINERS if issubclass(type(self.value), kind)), None)
 
 
-def held_tensors(scene: Scene) -> Iterator[Held]:
-    """Yield each way to a tensor, the shortest first."""
+def held_tensors(scene: Scene, identify: Callable[[Held], object] = lambda held: id(held.value)) -> Iterator[Held]:
+    """Yield each way to a tensor, the shortest first. What `identify` has met before is not entered again."""
     frames = [(frame, site) for frame, site in scene.frames if site in scene.stack]
     waiting = deque(Held(value, name, None, site) for frame, site in frames for name, value in _variables(frame))
-    seen: set[int] = set()
+    seen: set[object] = set()
     while waiting and len(seen) < MOST_OBJECTS:
         held = waiting.popleft()
         if issubclass(type(held.value), Tensor):
             yield held
-        elif type(held.value) not in NO_TENSORS and id(held.value) not in seen:
-            seen.add(id(held.value))
+        elif type(held.value) not in NO_TENSORS and (identity := identify(held)) not in seen:
+            seen.add(identity)
             with contextlib.suppress(AttributeError, RuntimeError):  # It has no attributes, or a thread changes it.
                 waiting += [Held(value, key, held, held.site) for key, value in _parts(held)]
 

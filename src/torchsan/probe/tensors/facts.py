@@ -14,6 +14,8 @@ class StorageFacts:
     """Where its parameter was made to require a gradient."""
     entry: Any = None
     """For data from outside torch: the `numeric.inputs.Entry` that says where it came in."""
+    cut: Any = None
+    """For a tensor with no graph: the `checks.autograd.history.Cut` that says why it has none."""
     halved: Stack = ()
     """Where its values became float16."""
     is_received: bool = False
