@@ -58,6 +58,10 @@ REFUSED = {
     "F.max_pool2d(image.long(), 2)": "unsupported-dtype",
     "F.interpolate(image.byte(), scale_factor=2, mode='bilinear')": "unsupported-dtype",
     "torch.einsum('ij,kj', g.int(), g.int())": "unsupported-dtype",
+    "nn.LayerNorm(4).cuda()(g.bfloat16())": "unsupported-dtype",
+    "nn.GroupNorm(1, 3).cuda()(image.half())": "unsupported-dtype",
+    "F.conv2d(image.byte(), image.byte())": "unsupported-dtype",
+    "torch.linalg.lstsq(g, g, driver='gelsd')": "unsupported-dtype",
     "torch.histogram(g, 4)": "unsupported-dtype",
     "torch.igamma(g.half(), g.half())": "unsupported-dtype",
     "torch.fft.rfft(g.half(), dim=0)": "unsupported-dtype",
@@ -81,6 +85,10 @@ REFUSED_IN_BACKWARD = [
 ]
 ALLOWED = [
     "F.max_pool2d(image.cpu().long(), 2)",
+    "nn.LayerNorm(4)(g.cpu().bfloat16()), nn.LayerNorm(4).cuda().half()(g.half()), torch.linalg.lstsq(g, g)",
+    "torch.autocast('cuda')(nn.LayerNorm(4).cuda())(g.half()).sum().backward()",
+    "y = g[:, :3] * 0; torch.addmm(y, g.half(), g.half().T, out_dtype=y.dtype, out=y)\n"
+    "assert y.allclose(g @ g.T, 0.01)",
     "g.long()[:0] @ g.long().T",
     "assert ids(1, 2, 2).histc(2).tolist() == [1, 2]",
     "assert torch.fft.rfft(g.half()).dtype == torch.complex32",
@@ -116,6 +124,10 @@ EXPOSED = {
     "F.avg_pool2d(image.to(memory_format=torch.channels_last), 3, padding=1)": 188344,
     ATTENTION.format(rows=65) + "F.scaled_dot_product_attention(query, key, key, mask)": 191937,
     CUDNN_ATTENTION + "mask[0] = -1e4\nF.scaled_dot_product_attention(query, query, query, mask)": 196678,
+    "q = torch.ones(1, 1, 128, 64).cuda().half().requires_grad_()\n"
+    "k = torch.full((1, 1, 192, 64), -16.0).cuda().half()\n"
+    "F.scaled_dot_product_attention(q, k, k, torch.ones(128, 192).bool().cuda())": 196678,
+    ATTENTION.format(rows=65) + "F.scaled_dot_product_attention(query, key, key, torch.rand(2, 1, 65).cuda())": 191937,
 }
 
 
@@ -222,7 +234,7 @@ def test_defect_warns_in_the_releases_that_have_it(run, code, issue):
 
 
 @pytest.mark.parametrize(
-    ("release", "issues"), [("2.11.0+cu130", [191937, 162588]), ("2.13.0", [191937]), ("2.14.1", [])]
+    ("release", "issues"), [("2.11.0+cu130", [191937, 162588]), ("2.13.0", [191937]), ("2.14.0", [])]
 )
 def test_fixed_defects_are_dropped(monkeypatch, release, issues):
     monkeypatch.setattr(torch, "__version__", release)
@@ -232,6 +244,19 @@ def test_fixed_defects_are_dropped(monkeypatch, release, issues):
 @pytest.mark.parametrize(("size", "is_met"), [(1 << 16, False), ((1 << 16) + 1, True)])
 def test_defects_of_huge_tensors(size, is_met):
     square = torch.empty(size, size, device="meta")
-    given = {"self": square, "query": square, "key": square, "attn_bias": square, "end": size * size}
+    given = {"self": square, "query": square, "key": square, "attn_bias": square, "end": size * size, "dim": 0}
     huge = [defect for defect in defects.DEFECTS if "2**32" in defect.condition]
-    assert [defect.is_met(given) for defect in huge] == [is_met] * 4
+    assert [defect.is_met(given) for defect in huge] == [is_met] * 7
+
+
+@pytest.mark.parametrize(
+    ("operator", "given", "is_met"),
+    [
+        ("cummax", {"self": torch.empty(3, 2**30, device="meta"), "dim": -1}, True),
+        ("cummax", {"self": torch.empty(3, 2**30, device="meta"), "dim": 0}, False),
+        ("linspace", {"start": 0, "end": 1, "steps": 2**33}, True),
+        ("linspace", {"start": 0, "end": 2**33, "steps": 9}, False),
+    ],
+)
+def test_size_at_which_an_offset_wraps(operator, given, is_met):
+    assert [defect.is_met(given) for defect in defects.defects_of(operator)] == [is_met]

@@ -34,6 +34,7 @@ class GpuModel:
 def _model(name: str, gibibytes: float, major: int, minor: int, processors: int) -> GpuModel:
     """Describe a GPU by the capacity that CUDA reports, which is below the one in its name."""
     backends = ("flash", "mem_efficient", "cudnn") if major >= 8 else ("mem_efficient",)
+    backends = ("cudnn", "flash", "mem_efficient") if major == 9 else backends
     name, size = f"{name} (virtual)", int(gibibytes * GIB)
     return GpuModel(name, size, major, minor, processors, attention_backends=backends, stands_for_any=False)
 

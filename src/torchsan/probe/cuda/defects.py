@@ -75,10 +75,10 @@ def _pads_channels_last(given: Arguments) -> bool:
 
 def _shares_keys_across_heads(given: Arguments) -> bool:
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_bias"))
-    rows, block = query.size(-2), 2 * WARP if value.size(-1) <= 64 else WARP
+    rows, block = query.size(-2), 2 * WARP if value.size(-1) <= BLOCK else WARP
+    mask_differs = mask is not None and any(mask.stride(dim) and mask.size(dim) > 1 for dim in (-2, -3))
     return (
-        mask is not None
-        and mask.stride(-2) != 0
+        (mask_differs or (given.get("is_causal", False) and key.size(-2) > rows))
         and key.size(1) > 1
         and key.stride(1) == value.stride(1) == 0
         and rows > 1
@@ -93,21 +93,33 @@ def _has_huge_mask(given: Arguments) -> bool:
 
 def _has_half_a_tile(given: Arguments) -> bool:
     query, key, value = given["query"], given["key"], given["value"]
-    if given["attn_bias"] is None or query.size(-2) % BLOCK != BLOCK // 2 or not _needs_gradient(query, key, value):
+    if given["attn_bias"] is None or key.size(-2) % BLOCK != BLOCK // 2 or not _needs_gradient(query, key, value):
         return False
     gpu = torch.cuda.get_device_properties(query.device)
     return bool(gpu.major == HOPPER or getattr(gpu, "stands_for_any", False))  # A virtual GPU may.
 
 
 def _has_vanishing_row(given: Arguments) -> bool:
-    """Look for a row that the mask puts out of range. Scores are small beside what it subtracts."""
-    largest = given["attn_bias"].amax(-1)
-    return bool(((largest < LEAST_EXPONENT) & largest.isfinite()).any())
+    """Look for a row whose masked scores are all out of range. They are made a tile at a time, to spare memory."""
+    query, key, mask = (given[name].detach() for name in ("query", "key", "attn_bias"))
+    keys = key.repeat_interleave(query.size(1) // key.size(1), 1).mT * (given.get("scale") or query.size(-1) ** -0.5)
+    tiles = zip(query.split(BLOCK, -2), mask.expand(*query.shape[:-1], -1).split(BLOCK, -2), strict=True)
+    scores = ((part @ keys).float() + (bias.log() if bias.dtype == torch.bool else bias) for part, bias in tiles)
+    sums = torch.cat([tile.logsumexp(-1) for tile in scores], -1)
+    return bool(((sums < LEAST_EXPONENT) & sums.isfinite()).any())
 
 
 def _is_huge_range(given: Arguments) -> bool:
     step = given.get("step", 1)
-    return bool(step and (given["end"] - given.get("start", 0)) / step > UINT32)
+    return bool(
+        (given["steps"] if "steps" in given else step and (given["end"] - given.get("start", 0)) / step) > UINT32
+    )
+
+
+def _is_huge_scan(given: Arguments) -> bool:
+    """Along the last dimension the offset is a signed integer."""
+    values = given["self"]
+    return bool(values.numel() > (UINT32 // 2 if given["dim"] in (-1, values.dim() - 1) else UINT32))
 
 
 DEFECTS = [
@@ -129,18 +141,19 @@ DEFECTS = [
         is_met=_pads_channels_last,
         issue=188344,
         workaround="pass `x.contiguous()`",
-        fixed_in="2.14.1",
+        fixed_in="2.14.0",
     ),
     Defect(
         "scaled_dot_product_attention",
         EFFICIENT_ATTENTION,
         effect="the memory-efficient kernel gives the last query the wrong row of the mask",
-        condition="key and value are expanded over the heads, the mask differs by row, no gradient is needed, and the "
-        "number of queries is one above a multiple of the kernel's block",
+        condition="key and value are expanded over the heads, the mask differs by row or head, or is causal with "
+        "more keys than queries, no gradient is needed, and the number of queries is one "
+        "above a multiple of the kernel's block",
         is_met=_shares_keys_across_heads,
         issue=191937,
         workaround="make key and value contiguous",
-        fixed_in="2.14.1",
+        fixed_in="2.14.0",
     ),
     Defect(
         "scaled_dot_product_attention",
@@ -156,28 +169,31 @@ DEFECTS = [
         "scaled_dot_product_attention",
         CUDNN_ATTENTION,
         effect="on H100 and H200, cuDNN's backward kernel gives the query a NaN gradient",
-        condition="the number of queries is 64 above a multiple of 128, and the mask puts a whole row below -88.7",
+        condition="there is a mask, the keys are 64 above a multiple of 128, and a row's scores are below -88.7",
         is_met=_has_half_a_tile,
         is_met_by_values=_has_vanishing_row,
         issue=196678,
         workaround="call `torch.backends.cuda.enable_cudnn_sdp(False)`",
     ),
-    Defect(
-        "arange",
-        "arange",
-        effect="the elements past 2**32 are left zero",
-        condition="the range has more than 2**32 elements",
-        is_met=_is_huge_range,
-        issue=197673,
-        workaround="build it in pieces",
+    *(
+        Defect(
+            factory,
+            factory,
+            effect="the elements past 2**32 are left unwritten",
+            condition="the range has more than 2**32 elements",
+            is_met=_is_huge_range,
+            issue=197673,
+            workaround="build it in pieces",
+        )
+        for factory in ("arange", "range", "linspace", "logspace")
     ),
     *(
         Defect(
             scan,
             scan,
             effect="its offsets wrap around",
-            condition="the input has more than 2**32 elements",
-            is_met=lambda given: given["self"].numel() > UINT32,
+            condition="the input has more than 2**32 elements, or 2**31 for a scan along the last dimension",
+            is_met=_is_huge_scan,
             issue=167086,
             workaround="split the input along another dimension",
         )

@@ -19,8 +19,8 @@ from torchsan.probe.guard import contained
 from torchsan.probe.patches import Patches
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
-OVERLOADS = {"arange": "arange.start_out"}
-"""The overload to watch. The others of `arange` use our key to choose their backend, and all end in this one."""
+OVERLOADS = {"arange": "arange.start_out"} | {name: f"{name}.out" for name in ("range", "linspace", "logspace")}
+"""The overload to watch. A factory's others use our key to choose their backend, and all end in this one."""
 MIXED = (
     "Expected all tensors to be on the same device",
     "and weight type (torch.",

@@ -112,6 +112,9 @@ def install(patches: Patches) -> None:
     )
     patches.set(torch.version, cuda=torch.version.cuda or CUDA_VERSION)
     patches.set(torch.backends.cuda, is_built=lambda: True)
+    if torch.backends.mps.is_built():  # Frameworks ask for Apple's GPU first.
+        for module in torch.backends.mps, torch.mps:
+            patches.set(module, is_available=lambda: False)
     # RNNs must not hand their weights to a cuDNN that is not there.
     patches.set(
         vars(torch.backends.cudnn)["m"],

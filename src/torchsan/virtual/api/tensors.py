@@ -50,6 +50,12 @@ def _pin_memory(self: Tensor, device: Any = None) -> Tensor:
     return self if origin.is_pinned else placed(origin.but(is_pinned=True), self.clone)
 
 
+def _apply(self: Tensor, function: Callable[[Any], Any]) -> Any:
+    if origin_of(self).place >= 0:
+        refuse(NeedsCpu(TypeError("apply_ is only implemented on CPU tensors"), "the operand of `apply_`", self))
+    return TensorBase.apply_(self, function)
+
+
 def _make_wrapper_subclass(original: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     """Build a wrapper on the CPU and stamp it. Given a CUDA device, autograd would ask the driver for streams."""
     index = resolve(next((value for value in args if isinstance(value, Device)), kwargs.get("device")))
@@ -72,6 +78,7 @@ def install(patches: Patches) -> None:
     patches.replace(
         Tensor,
         get_device=lambda self: index_of(self),
+        apply_=_apply,
         numpy=_numpy,
         pin_memory=_pin_memory,
         is_pinned=lambda self, device=None: origin_of(self).is_pinned,

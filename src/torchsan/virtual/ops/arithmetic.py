@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchsan.compat.internals import no_torch_function
 from torchsan.probe.core import of_probe
+from torchsan.probe.events.faults import MissingKernel, refuse
 from torchsan.probe.tensors.origins import Origin
 from torchsan.virtual.operands import OperatorCall, map_tensors
 from torchsan.virtual.ops.computing import Computing
@@ -47,7 +48,7 @@ def in_fp32(call: OperatorCall, origin: Origin) -> Any:
         dtypes = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
     if origin.device < 0 or len(dtypes) != 1 or (half := dtypes.pop()) not in HALF:
         return call.run()  # Mixed dtypes are the CPU kernel's to refuse.
-    return call.run() if call.operator.overload == "dtype" else through({half: torch.float32}, call)
+    return call.run() if call.operator.overload.startswith("dtype") else through({half: torch.float32}, call)
 
 
 def batch_norm(call: OperatorCall, origin: Origin) -> Any:
@@ -57,7 +58,17 @@ def batch_norm(call: OperatorCall, origin: Origin) -> Any:
     return call.with_tensors(lambda t: t.float() if t.dtype in HALF and t.dim() == 1 else t).run()
 
 
+def unmixed_norm(call: OperatorCall, origin: Origin) -> Any:
+    """Refuse half-precision input beside fp32 weights. The CPU takes that mix, and CUDA does not."""
+    given, operation = call.args[0].dtype, call.operator.packet.removeprefix("native_")
+    if origin.device >= 0 and given in HALF and any(tensor.dtype == torch.float32 for tensor in call.tensors()):
+        error = RuntimeError(f"expected scalar type {'Half' if given == torch.float16 else 'BFloat16'} but found Float")
+        refuse(MissingKernel(error, operation, given, "beside float32 weights"))
+    return call.run()
+
+
 RUNNERS: dict[str, Callable[[OperatorCall, Origin], Any]] = {
     **dict.fromkeys([*PRODUCTS, *CONVOLUTIONS], in_fp32),
     **dict.fromkeys(["native_batch_norm", "native_batch_norm_backward"], batch_norm),
+    **dict.fromkeys(["native_layer_norm", "native_group_norm"], unmixed_norm),
 }

@@ -39,7 +39,7 @@ def as_on_cuda(run: Callable[[OperatorCall], Any], call: OperatorCall) -> Any:
     if bus.is_heard(defects.DefectExposed):
         _look_for_defects(given)
     if not fused.is_math_enabled():
-        _refuse_if_no_backend(given["query"], given["attn_mask"])
+        _refuse_if_no_backend(given["query"], given["value"], given["attn_mask"])
     if backend := _backend_for(call, given):
         return fused.attention(backend, given)
     with fused.any_cpu_backend(), memory.exempt():
@@ -61,21 +61,23 @@ def _backend_for(call: OperatorCall, given: dict[str, Any]) -> str | None:
         is_grouped = given["enable_gqa"] and query.size(1) % key.size(1) == 0
         is_square = query.size(2) == key.size(2) or not given["is_causal"]
         for backend, takes_shapes in {
-            "flash": (has_all_heads or is_grouped) and is_square and key.size(3) == value.size(3),
-            "mem_efficient": has_all_heads and query.size(3) * query.element_size() % ALIGNMENT == 0,
+            "flash": (has_all_heads or is_grouped) and is_square,
+            "mem_efficient": has_all_heads,
         }.items():
-            if takes_shapes and _is_enabled(backend) and not _obstacle(backend, query, mask):
+            if takes_shapes and _is_enabled(backend) and not _obstacle(backend, query, value, mask):
                 return backend
     if not fused.is_math_enabled():
         return "flash" if is_alike and mask is None and _is_enabled("cudnn") else None  # They keep the same.
     # Where the CPU has a fused kernel for the call, a rehearsal with values keeps its rounding.
-    cpu_fuses = query.dtype == torch.float64 or any(_is_enabled(b) and not _obstacle(b, query, mask) for b in FUSED)
+    cpu_fuses = query.dtype == torch.float64 or any(
+        _is_enabled(b) and not _obstacle(b, query, value, mask) for b in FUSED
+    )
     return None if cpu_fuses and of_probe(Computing).has_values else "math"
 
 
-def _obstacle(backend: str, query: Tensor, mask: Tensor | None) -> str | None:
+def _obstacle(backend: str, query: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
     """Say why a fused backend cannot take the call."""
-    if query.dim() != 4:
+    if query.dim() != 4 and (query.dim() != 3 or torch.__version__ < "2.14"):
         return f"needs 4 dimensions, and the query has {query.dim()}"
     if query.dtype not in HALF and (backend != "mem_efficient" or query.dtype != torch.float32):
         return f"has no kernel for {query.dtype}"
@@ -85,6 +87,10 @@ def _obstacle(backend: str, query: Tensor, mask: Tensor | None) -> str | None:
         return "takes no `attn_mask`"
     if backend == "flash" and query.size(-1) > WIDEST_HEAD:
         return f"takes heads of at most {WIDEST_HEAD} features"
+    if backend == "flash" and query.size(-1) != value.size(-1):
+        return "needs heads of one size for queries and values"
+    if backend == "mem_efficient" and any(each.size(-1) * each.element_size() % ALIGNMENT for each in (query, value)):
+        return f"needs heads of a multiple of {ALIGNMENT // query.element_size()} features"
     return None
 
 
@@ -92,8 +98,10 @@ def _is_enabled(backend: str) -> bool:
     return backend in of_probe(Machine).model.attention_backends and getattr(switches, f"{backend}_sdp_enabled")()
 
 
-def _refuse_if_no_backend(query: Tensor, mask: Tensor | None) -> None:
-    obstacles = {name: _obstacle(backend, query, mask) for backend, name in FUSED.items() if _is_enabled(backend)}
+def _refuse_if_no_backend(query: Tensor, value: Tensor, mask: Tensor | None) -> None:
+    obstacles = {
+        name: _obstacle(backend, query, value, mask) for backend, name in FUSED.items() if _is_enabled(backend)
+    }
     if all(obstacles.values()):
         model = of_probe(Machine).model
         lacking = (backend for backend in FUSED if backend not in model.attention_backends)
@@ -106,25 +114,30 @@ def _can_use(backend: str, params: Any, debug: bool = False) -> bool:
     asker = next(frame for frame in outward(caller()) if frame.f_globals.get("__name__") != switches.__name__)
     if owner_of(asker.f_code.co_filename) is Owner.PLATFORM:
         return False  # torch's own Python would go on to call the CUDA kernel by its name.
-    return params.query.is_cuda and _is_enabled(backend) and not _obstacle(backend, params.query, params.attn_mask)
+    return (
+        params.query.is_cuda
+        and _is_enabled(backend)
+        and not _obstacle(backend, params.query, params.value, params.attn_mask)
+    )
 
 
 def _look_for_defects(given: dict[str, Any]) -> None:
-    """Look for the defects of the backend that would run. All need a mask, which rules out the flash backend."""
-    query, key, mask = given["query"], given["key"], given["attn_mask"]
-    if mask is None or query.dim() != 4 or query.is_nested:
+    """Look for the defects of the backend that would run. Calls that the flash backend takes are exposed to none."""
+    query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
+    if query.dim() != 4 or query.is_nested or (mask is None and not given["is_causal"]):
         return
-    takes_call = {
-        "mem_efficient": query.dtype in (*HALF, torch.float32),
-        "cudnn": query.dtype in HALF and mask.is_floating_point(),
-    }
-    backends = of_probe(Machine).model.attention_backends
-    if (backend := next((each for each in backends if takes_call.get(each) and _is_enabled(each)), None)) is None:
-        return
-    if mask.dim() >= 2 and mask.size(-2) in (1, query.size(-2)) and mask.size(-1) == key.size(-2):
-        bias = mask.detach().expand(*mask.shape[:-2], query.size(-2), -1)
-        known = [defect for defect in DEFECTS[backend] if of_probe(Computing).has_values or not defect.reads_values]
-        defects.look_for(known, {**given, "attn_bias": bias})
+    model, full = of_probe(Machine).model, (*query.shape[:-1], key.size(-2))
+    able = [each for each in model.attention_backends if _is_enabled(each) and not _obstacle(each, query, value, mask)]
+    chosen = [each for each in able if each in DEFECTS][: len(DEFECTS) if model.stands_for_any else 1]
+    known = [defect for each in chosen for defect in DEFECTS[each]]
+    if mask is not None:
+        if mask.dim() > 4 or any(
+            size not in (1, whole) for size, whole in zip(mask.shape[::-1], full[::-1], strict=False)
+        ):
+            return  # The CPU's kernel has the words for that.
+        mask = mask.detach().expand(full)
+    has_values = of_probe(Computing).has_values
+    defects.look_for([each for each in known if has_values or not each.reads_values], {**given, "attn_bias": mask})
 
 
 def install(patches: Patches) -> None:

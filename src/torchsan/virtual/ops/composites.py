@@ -8,7 +8,7 @@ import torch
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import OUTER, KeySet, Operator, Registrations
-from torchsan.probe.events.faults import NeedsCpu, refuse
+from torchsan.probe.events.faults import MissingKernel, NeedsCpu, refuse
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, origin_of, set_origin
 from torchsan.probe.values import tensors_among
@@ -99,6 +99,13 @@ def _without_driver(call: OperatorCall) -> Any:
     return call._replace(kwargs=kept).run()
 
 
+def _least_squares(call: OperatorCall) -> Any:
+    if call.args[0].is_cuda and (driver := call.kwargs.get("driver")) not in (None, "gels"):
+        error = RuntimeError("torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA")
+        refuse(MissingKernel(error, f"lstsq(driver={driver!r})", None))
+    return call.run()
+
+
 def _with_nondeterministic_backward(call: OperatorCall) -> Any:
     return determinism.check_backward_later(call, call.run())
 
@@ -111,6 +118,7 @@ RULES: dict[str, Callable[[OperatorCall], Any]] = {
     **dict.fromkeys(["ctc_loss.Tensor", "ctc_loss.IntList"], _ctc_loss),
     "scaled_dot_product_attention": functools.partial(attention.as_on_cuda, _in_fp32),
     **dict.fromkeys(["linalg_svd", "linalg_svdvals"], _without_driver),
+    "linalg_lstsq": _least_squares,
     "trace": _trace,
     "dropout": fused.dropout,
     "one_hot": asserts.one_hot,

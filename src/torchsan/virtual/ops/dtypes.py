@@ -42,6 +42,7 @@ WIDER = {**dict.fromkeys(HALF, torch.float32), torch.complex32: torch.complex64}
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 ONLY_ON_CUDA = {"histc": dict.fromkeys(INTEGERS, torch.float64), "abs": {torch.bool: torch.uint8}}
 """Other dtypes that only CUDA has, each with a dtype of the CPU's that holds all its values."""
+NO_HALF_EITHER = re.compile("linalg|cdist|pdist|geqrf|ormqr|cholesky|triangular_solve")
 NO_HALF_FFT = "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision"
 
 
@@ -53,7 +54,9 @@ def kernel_name(packet: str, args: Sequence[Any]) -> str:
 @functools.cache
 def _missing() -> dict[str, set[torch.dtype]]:
     table = json.loads(Path(__file__).with_name("missing_kernels.json").read_text(encoding="utf-8"))
-    return {name: {getattr(torch, dtype) for dtype in dtypes.split()} for name, dtypes in table["kernels"].items()}
+    missing = {name: {getattr(torch, dtype) for dtype in dtypes.split()} for name, dtypes in table["kernels"].items()}
+    missing["convolution"].update(INTEGERS)  # OpInfo tries only int64 on the CPU.
+    return missing | ({"angle": set()} if torch.__version__ >= "2.14" else {})
 
 
 def missing_for(packet: str) -> set[torch.dtype]:
@@ -81,7 +84,7 @@ def refuse_if_cuda_lacks(call: OperatorCall) -> None:
 def wider_dtypes(call: OperatorCall, error: Exception) -> dict[torch.dtype, torch.dtype]:
     """Find the dtypes in which the CPU can do what it has refused. CUDA has nearly all in half precision."""
     packet, refused = call.operator.packet.rstrip("_"), NO_KERNEL.search(str(error))
-    if refused is None or "linalg" in packet:
+    if refused is None or NO_HALF_EITHER.search(packet):
         return {}
     wider = WIDER | ONLY_ON_CUDA.get(packet, {})
     return wider if any(TYPE_NAMES[dtype] == refused[1] for dtype in wider) else {}

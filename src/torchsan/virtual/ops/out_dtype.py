@@ -19,6 +19,12 @@ def _product(function: Callable[..., Tensor], keys: KeySet, /, *args: Any, **kwa
     return function(*(operand.to(wide) for operand in operands), **kwargs).to(out_dtype)
 
 
+def _product_into(function: Callable[..., Tensor], keys: KeySet, /, *args: Any, out: Tensor, **kwargs: Any) -> Tensor:
+    result = _product(function, keys, *args, **kwargs)
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+
+
 def install(patches: Patches, registrations: Registrations) -> None:
     for function in torch.mm, torch.bmm, torch.addmm, torch.baddbmm:
-        registrations.override(f"aten::{function.__name__}.dtype", CPU, functools.partial(_product, function))
+        for overload, kernel in ("dtype", _product), ("dtype_out", _product_into):
+            registrations.override(f"aten::{function.__name__}.{overload}", CPU, functools.partial(kernel, function))
