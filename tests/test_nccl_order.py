@@ -147,8 +147,11 @@ def test_what_nccl_allows_is_clean(tmp_path):
             stages = [pipelining.PipelineStage(each, at, 3 * count, device, group=group) for at, each in layers.items()]
             pipeline = schedule(stages if count > 1 else stages[0], 6, loss_fn=F.mse_loss)
             rows = torch.randn(12, 4, device=device)
+            optimizer = torch.optim.SGD(nn.ModuleList(layers.values()).parameters(), lr=0.01)
             for _ in range(2):
+                optimizer.zero_grad()
                 pipeline.step(*[rows] * (rank == 0), target=rows if rank == 2 else None)
+                optimizer.step()
         dist.barrier()
     """
     result = torchsan(tmp_path, "run", "--gpus", 3, write_job(tmp_path, body, world=3))
