@@ -23,6 +23,33 @@ FRAMEWORK = """
         dist.barrier()
 """
 FAULTS = {
+    "frozen teacher": (
+        "replica/frozen-weights-differ",
+        """
+        torch.manual_seed(0 if FIXED else rank)
+        teacher = nn.Linear(4, 1)  # cause
+        teacher.to(device)
+        model, optimizer = wrap()
+        torch.manual_seed(rank)
+        for _ in range(2):
+            F.mse_loss(model(x := batch()), teacher(x).detach()).backward()
+            optimizer.step()
+        """,
+    ),
+    "moving average copied before the wrapping": (
+        "replica/frozen-weights-differ",
+        """
+        import copy
+        early = copy.deepcopy(net).requires_grad_(False)  # cause
+        model, optimizer = wrap()
+        teacher = copy.deepcopy(net).requires_grad_(False) if FIXED else early
+        for _ in range(2):
+            F.mse_loss(model(x := batch()), teacher(x + 1)).backward()
+            optimizer.step()
+            for average, weight in zip(teacher.parameters(), net.parameters()):
+                average.lerp_(weight.detach(), 0.1)
+        """,
+    ),
     "trip to the cpu": (
         "replica/parameter-unknown-to-ddp",
         """
@@ -42,6 +69,39 @@ FAULTS = {
         weight.data = weight.data.to(device)
         for _ in range(2):
             train(model, optimizer)
+        """,
+    ),
+    "shards clipped alone": (
+        "replica/shards-scaled-differently",
+        """
+        from torch.distributed.fsdp import FullyShardedDataParallel
+        model = FullyShardedDataParallel(net)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        model(batch()).sum().backward()
+        model.clip_grad_norm_(0.5) if FIXED else nn.utils.clip_grad_norm_(model.parameters(), 0.5)  # cause
+        optimizer.step()
+        """,
+    ),
+    "shards divided by the rank's own count": (
+        "replica/shards-scaled-differently",
+        """
+        from torch.distributed.fsdp import fully_shard
+        optimizer = torch.optim.SGD(fully_shard(net).parameters(), lr=0.01)
+        net(batch()).sum().backward()
+        for weight in net.parameters():
+            weight.grad.div_(7 if FIXED else 3 + rank)  # cause
+        optimizer.step()
+        """,
+    ),
+    "split drawn by each rank": (
+        "replica/split-differs",
+        """
+        generator = torch.Generator().manual_seed(0 if FIXED else rank)
+        data, held_out = torch.utils.data.random_split(torch.arange(64.0).view(16, 4), [12, 4], generator)  # cause
+        model, optimizer = wrap()
+        for x in DataLoader(data, batch_size=2, sampler=DistributedSampler(data)):
+            model(x.to(device)).mean().backward()
+            optimizer.step()
         """,
     ),
     "wrapped twice": (
@@ -96,12 +156,35 @@ FAULTS = {
     ),
 }
 LOOK_ALIKES = """
+    from torch.distributed.fsdp import fully_shard
+    class Queue(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("rows", torch.randn(3, 4, device=device))
+        def forward(self, x):
+            self.rows.copy_(x)
+    head = nn.Linear(4, 1)
+    torch.manual_seed(0)
+    backbone = nn.Sequential(nn.Linear(4, 16), nn.Linear(16, 4), head).to(device).requires_grad_(False)
+    torch.manual_seed(rank)
+    queue, probe, late = Queue(), nn.Linear(4, 1).to(device), nn.Linear(4, 1).to(device).requires_grad_(False)
+    probe_optimizer = torch.optim.SGD(probe.parameters(), lr=0.01)
     model, optimizer = wrap()
     model.to(device).float()
-    train(model, optimizer)
-    model.cpu().to(device)
-    with torch.no_grad():
-        model(batch())
+    late(batch())
+    late.load_state_dict({name: torch.ones_like(value) for name, value in late.state_dict().items()})
+    own_share = torch.utils.data.Subset(torch.arange(64.0).view(16, 4) / 64, range(rank, 16, 2))
+    for x in DataLoader(own_share, batch_size=3, drop_last=True):
+        queue(x := x.to(device)), backbone(x), late(x)
+        (model(x) + probe(x)).sum().backward()
+        optimizer.step(), probe_optimizer.step()
+    sharded = fully_shard(nn.Linear(4, 8).to(device))
+    optimizer = torch.optim.SGD(sharded.parameters(), lr=0.01)
+    for clip in nn.utils.clip_grad_norm_, lambda weights, limit: [w.grad.clamp_(-limit, limit) for w in weights]:
+        optimizer.zero_grad()
+        sharded(batch()).square().sum().backward()
+        clip(sharded.parameters(), 0.5)
+        optimizer.step()
 """
 
 

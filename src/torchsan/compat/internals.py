@@ -162,6 +162,11 @@ def shapes_of(values: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple([each.shape for each in values if type(each) is torch.Tensor and not each.is_nested])
 
 
+def is_flat_shard(parameter: torch.Tensor) -> bool:
+    """Whether FSDP1 has flattened it, so that each rank holds another part."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
 def is_replica(module: torch.nn.Module) -> bool:
     return REPLICA_KEY in vars(module)
 

@@ -124,6 +124,19 @@ class Fed(NamedTuple):
     stack: int
 
 
+class Shared(NamedTuple):
+    """Values that a group's ranks should agree on."""
+
+    group: int
+    topic: str
+    """One of "frozen", "scaling" or "split": see docs/formats.md."""
+    name: str
+    """Equal in the records that are to be compared."""
+    values: dict[str, Any]
+    cause: int
+    symptom: int
+
+
 class ChoseToDiffer(NamedTuple):
     """The script averages weights itself, or decides how gradients are shared, as in local SGD."""
 
@@ -145,7 +158,7 @@ class Recap(NamedTuple):
 
 
 Definition = Joined | StackDefined | GroupDefined | ModelDefined
-Record = Definition | Issued | Waited | Left | Stepped | Fed | ChoseToDiffer | Rewrote | Recap
+Record = Definition | Issued | Waited | Left | Stepped | Fed | Shared | ChoseToDiffer | Rewrote | Recap
 RECORDS: dict[str, Any] = {
     "joined": Joined,
     "stack": StackDefined,
@@ -156,6 +169,7 @@ RECORDS: dict[str, Any] = {
     "stepped": Stepped,
     "model": ModelDefined,
     "fed": Fed,
+    "shared": Shared,
     "chose-to-differ": ChoseToDiffer,
     "rewrote": Rewrote,
     "recap": Recap,
@@ -195,6 +209,8 @@ class RankWriter:
             key = record.group, record.model
         elif isinstance(record, ModelDefined):
             key = record.model
+        elif isinstance(record, Shared):
+            key = Shared, record.topic
         self._lasting[key] = row
 
     def _begin_segment(self) -> None:

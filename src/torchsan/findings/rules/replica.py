@@ -73,6 +73,34 @@ STALE_OPTIMIZER = Rule(
     wrong="optimizer = AdamW(model.parameters())\nfully_shard(model)",
     right="fully_shard(model)\noptimizer = AdamW(model.parameters())",
 )
+FROZEN_WEIGHTS_DIFFER = Rule(
+    "replica/frozen-weights-differ",
+    Severity.WARNING,
+    "A module that is not trained differs between ranks",
+    "Only DDP's constructor copies weights from rank 0. A teacher, a target network or a random projection outside "
+    "it keeps each rank's own draw, so the ranks give one input different targets. It is reported if most of the "
+    "module's untrained weights differ. Buffers that change as it runs, such as a queue, are each rank's own.",
+    wrong="torch.manual_seed(rank)\nteacher = Teacher()",
+    right="teacher = Teacher()\nfor tensor in teacher.state_dict().values():\n    dist.broadcast(tensor, 0)",
+)
+SHARDS_SCALED_DIFFERENTLY = Rule(
+    "replica/shards-scaled-differently",
+    Severity.WARNING,
+    "The shards of one gradient are scaled by different factors",
+    "Under FSDP a rank holds only its shard of each gradient. A norm or a count that it works out alone differs "
+    "from the other ranks', so scaling by it turns the gradient, and a clipped one stays longer than the limit.",
+    wrong="nn.utils.clip_grad_norm_(fsdp_model.parameters(), 1.0)",
+    right="fsdp_model.clip_grad_norm_(1.0)",
+)
+SPLIT_DIFFERS = Rule(
+    "replica/split-differs",
+    Severity.WARNING,
+    "Each rank splits the data in its own way",
+    "A distributed sampler divides one dataset, which must be the same on all ranks. If each draws its own "
+    "`Subset`, ranks train on each other's validation samples, and the score is too good.",
+    wrong="train, held_out = random_split(data, [0.9, 0.1])",
+    right="train, held_out = random_split(data, [0.9, 0.1], torch.Generator().manual_seed(0))",
+)
 WRAPPED_TWICE = Rule(
     "replica/wrapped-twice",
     Severity.WARNING,

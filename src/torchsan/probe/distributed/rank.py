@@ -18,7 +18,7 @@ from torchsan.probe.code import source
 from torchsan.probe.code.frames import LIBRARY, USER, Site, Stack, outward, owner_of, user_stack
 from torchsan.probe.loop.constructions import built_at
 from torchsan.runlog.marks import outline
-from torchsan.runlog.ranks import GroupDefined, Issued, Left, RankWriter, Record, StackDefined
+from torchsan.runlog.ranks import GroupDefined, Issued, Left, RankWriter, Record, Shared, StackDefined
 from torchsan.runlog.secrets import KnownValues, known_values
 
 MOST_LANDMARKS = 48
@@ -112,6 +112,9 @@ class Rank:
             self.write(Issued(group, operation, terms, stack, is_blocking and self.is_alone(), **details))
             self._issued += 1
             return self._issued - 1
+
+    def share(self, group: int, topic: str, name: str, values: dict[str, Any], cause: Stack, symptom: Stack) -> None:
+        self.write(Shared(group, topic, name, values, self.stack_id(cause), self.stack_id(symptom)))
 
     def leave(self, stack: Stack, *, has_failed: bool, is_exit: bool) -> None:
         self.write(Left(has_failed, self.stack_id(stack), self._take_path(), is_exit))

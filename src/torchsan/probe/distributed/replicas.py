@@ -50,6 +50,8 @@ class Tracked:
 
 class Replicas:
     def __init__(self) -> None:
+        self.group: int | None = None
+        """The group that kept the latest step's weights equal."""
         self._averaging = Averaging()
         self._tracked: weakref.WeakKeyDictionary[Optimizer, Tracked] = weakref.WeakKeyDictionary()
         self._rate_set: weakref.WeakKeyDictionary[Optimizer, Stack] = weakref.WeakKeyDictionary()
@@ -135,6 +137,7 @@ class Replicas:
         )
         if group is None:
             return
+        self.group = group
         members = [len(model.moved) if model else 0, *(id(p) * 2 + (p.grad is not None) for p in parameters)]
         if tracked.members != members:
             tracked.members = members

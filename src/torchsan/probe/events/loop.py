@@ -12,6 +12,13 @@ from torchsan.probe.events.faults import Failure
 
 
 @dataclass(slots=True)
+class PassBegins:
+    """The script begins to iterate over a DataLoader."""
+
+    loader: Any
+
+
+@dataclass(slots=True)
 class BatchRequested:
     """A DataLoader is about to fetch a batch, or to wait for one."""
 

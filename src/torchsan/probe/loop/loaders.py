@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torchsan.compat.internals import LoaderIterator, batches_yielded
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
-from torchsan.probe.events.loop import Batch, BatchRequested, NoBatch
+from torchsan.probe.events.loop import Batch, BatchRequested, NoBatch, PassBegins
 from torchsan.probe.loop.progress import thread
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, How, Origin, origin_of, set_origin
@@ -65,6 +65,7 @@ def _start(
     original: Callable[..., None], iterator: Any, loader: "DataLoader[Any]", /, *args: Any, **kwargs: Any
 ) -> None:
     iterator._torchsan_pass = TrainingPass(weakref.ref(loader), user_stack())
+    bus.publish(PassBegins(loader))
     original(iterator, loader, *args, **kwargs)
 
 

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from torchsan.findings import Finding, Label, Rule, remedies
 from torchsan.findings.rules import replica as rules
-from torchsan.runlog.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Rewrote, Stepped
+from torchsan.runlog.ranks import ChoseToDiffer, Fed, ModelDefined, Record, Rewrote, Shared, Stepped
 from torchsan.supervisor.ranks.explain import AGREE
 from torchsan.supervisor.ranks.model import Group, Rank, Stack
 from torchsan.supervisor.ranks.parting import branches_to, ranked
+from torchsan.supervisor.ranks.shared import SharedValues
 from torchsan.supervisor.ranks.wording import marked
 
 LEAST_BATCHES = 3
@@ -46,6 +47,7 @@ class Replicas:
     _batches: dict[tuple[Group, str], dict[int, list[str]]] = field(default_factory=dict)
     _loaders: dict[tuple[Group, str], Stack] = field(default_factory=dict)
     _rewritten_from: dict[str, str] = field(default_factory=dict)
+    _shared: SharedValues = field(default_factory=SharedValues)
     _chose_to_differ: bool = False
 
     def take(self, rank: Rank, record: Record) -> None:
@@ -57,6 +59,9 @@ class Replicas:
             key = rank.groups[record.group], record.model
             self._batches.setdefault(key, {}).setdefault(rank.number, []).append(record.digest)
             self._loaders.setdefault(key, rank.stacks[record.stack])
+        elif isinstance(record, Shared):
+            self.has_compared = True
+            self._shared.take(rank, record)
         elif isinstance(record, ChoseToDiffer):
             self._chose_to_differ = True
         elif isinstance(record, Rewrote):  # The script has made weights equal that were not.
@@ -65,7 +70,11 @@ class Replicas:
     def findings(self, ranks: dict[int, Rank]) -> list[Finding]:
         """Report the drifts. Call this only at the end: a later record may show that the ranks differ on purpose."""
         drifts = [*self._drift.values(), *filter(None, (self._never_stepped(key, ranks) for key in self._latest))]
-        return [*([] if self._chose_to_differ else drifts), *filter(None, map(self._same_samples, self._batches))]
+        shared = dict(self._shared.found)
+        if drifts or self._chose_to_differ:  # A moving average of weights that differ must differ too.
+            shared.pop("frozen", None)
+        same_samples = filter(None, map(self._same_samples, self._batches))
+        return [*([] if self._chose_to_differ else drifts), *shared.values(), *same_samples]
 
     def _compare(self, rank: Rank, record: Stepped) -> None:
         key = rank.groups[record.group], record.model
