@@ -26,6 +26,7 @@ from torchsan import cli
 from torchsan.activation.activate import activate
 from torchsan.activation.uncaught import UncaughtErrors
 from torchsan.config import ProbeOptions
+from torchsan.findings.rules import CHECKED_BY_RUN
 from torchsan.probe import bus
 from torchsan.probe.events.program import Exit
 from torchsan.report.terminal import verdict_lines
@@ -55,6 +56,7 @@ def watched(folder, gpus, **options):
             command=["python", "train.py"],
             virtual_gpus=gpus,
             real_gpus=0,
+            families=CHECKED_BY_RUN,
             full_size=options.get("full_size"),
         )
         log.write(Kind.TORCH_IMPORTED)

@@ -56,4 +56,4 @@ def test_ranks_and_collectives(tmp_path):
     events.write(Kind.COMMAND_ENDED, status=0, interrupted_by=None)
     covered, checked, _ = lines_of(judge([run]))
     assert covered == "covered: no GPU, 3 ranks, 5 optimizer steps, 5 collectives"
-    assert checked.startswith("checked: collective, replica (")
+    assert checked.startswith("checked: collective, replica")

@@ -84,7 +84,7 @@ def test_the_command_says_what_is_switched_off(tmp_path, how):
     write_script(tmp_path, NAN)
     (tmp_path / "pyproject.toml").write_text('[tool.torchsan]\ndisable = ["numeric"]' * (how == "setting"))
     result = torchsan(tmp_path, "run", "--gpus", 0, *["--disable", "numeric"] * (how == "flag"), "train.py")
-    assert (result.status, result.rules, "switched off: numeric" in result.stderr) == (0, [], True)
+    assert (result.status, result.rules, "not checked: numeric" in result.stderr) == (0, [], True)
 
 
 @pytest.mark.parametrize(("disable", "count"), [([], 1), (["numeric"], 0)])
@@ -92,7 +92,7 @@ def test_a_block_can_switch_a_family_off(tmp_path, monkeypatch, capsys, disable,
     monkeypatch.chdir(tmp_path)
     with watch(0, disable=disable) as findings:
         exec(compile(write_script(tmp_path, NAN).read_text(), tmp_path / "train.py", "exec"), {})
-    assert (len(findings), "switched off: numeric" in capsys.readouterr().err) == (count, bool(disable))
+    assert (len(findings), "not checked: numeric" in capsys.readouterr().err) == (count, bool(disable))
 
 
 def test_an_unknown_family_is_refused(tmp_path):

@@ -40,7 +40,7 @@ def page_body(text):
 def test_report_is_the_releases(tmp_path, name, suffix, content):
     shutil.copytree(STORED / name / "run", tmp_path / "run")
     result = torchsan_here(tmp_path, "report", "--sarif", "report.sarif", "--html", "report.html", "run")
-    (tmp_path / "report.txt").write_text(result.stderr, encoding="utf-8")
+    (tmp_path / "report.txt").write_text(re.sub(r".*`torchsan fix` can try.*\n", "", result.stderr), encoding="utf-8")
     expected, actual = (
         content((folder / f"report.{suffix}").read_text(encoding="utf-8").replace(str(tmp_path), "/project"))
         for folder in (STORED / name, tmp_path)

@@ -12,7 +12,9 @@ class Coverage:
     """The most that one rank made, sends and recvs included."""
     families: list[str] = field(default_factory=list)
     """Those whose checks had something to look at."""
+    idle: list[str] = field(default_factory=list)
+    """Those whose checks had nothing to look at."""
     disabled: list[str] = field(default_factory=list)
-    """The families that were switched off."""
+    """Those that were switched off, or that this kind of run cannot check."""
     world: int = 0
     """All the job's ranks, if only some were played."""

@@ -15,6 +15,7 @@ from torchsan.config import ProbeOptions
 from torchsan.config.user_options import Options
 from torchsan.findings import Finding, Outcome, Problem, Verdict
 from torchsan.findings.records import read_finding
+from torchsan.findings.rules import CHECKED_BY_RUN
 from torchsan.integrations import child_processes
 from torchsan.integrations.files import BlockGuard
 from torchsan.integrations.hangs import HangWatch
@@ -112,6 +113,7 @@ class Watcher:
             command=[],
             virtual_gpus=self._gpus.virtual,
             real_gpus=self._gpus.real,
+            families=CHECKED_BY_RUN,
             disabled=self._disabled,
         )
         self._log.write(Kind.TORCH_IMPORTED, version=str(torch.__version__))

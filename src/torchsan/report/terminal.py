@@ -60,7 +60,7 @@ def verdict_lines(verdict: Verdict) -> Iterator[Text]:
     if verdict.coverage and verdict.outcome == Outcome.CLEAN:
         yield from _coverage(verdict.coverage, verdict)
     if verdict.coverage and verdict.coverage.disabled:
-        yield styled(("switched off: ", "bold"), ", ".join(verdict.coverage.disabled))
+        yield styled(("not checked: ", "bold"), ", ".join(verdict.coverage.disabled))
     yield styled(("torchsan: ", "bold"), (wording.summary(verdict), "yellow" if wording.is_untrained(verdict) else ""))
 
 
@@ -124,7 +124,7 @@ def _suppressed(findings: list[Finding]) -> Iterator[Text]:
 
 
 def _coverage(coverage: Coverage, verdict: Verdict) -> Iterator[Text]:
-    idle = ", ".join(wording.idle_families(coverage))
+    idle = ", ".join(coverage.idle)
     yield styled(("covered: ", "bold"), ", ".join(wording.extent(coverage, verdict)))
     checked = ", ".join(coverage.families) or "nothing"
     yield styled(("checked: ", "bold"), checked, f" (nothing to check for {idle})" if idle else "")

@@ -5,7 +5,7 @@ from collections import Counter
 
 from torchsan.findings import Coverage, Finding, Label, Outcome, Severity, Verdict, ranges
 from torchsan.findings.edit import hunks
-from torchsan.findings.rules import CHECKED_BY_RUN, FAMILIES
+from torchsan.findings.rules import FAMILIES
 from torchsan.report.text import counted
 
 NOT_YOUR_FAULT = "this is a limit of torchsan, not a fault in your program"
@@ -72,17 +72,13 @@ def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
     gpus = coverage.virtual_gpus or coverage.real_gpus
     machine = counted(gpus, f"{'virtual' if coverage.virtual_gpus else 'real'} GPU") if gpus else "no GPU"
     return [
-        f"{machine} (unused)" if gpus and "device" in idle_families(coverage) else machine,
+        f"{machine} (unused)" if gpus and "device" in coverage.idle else machine,
         counted(coverage.ranks, "rank") + f" of {coverage.world}" * bool(coverage.world)
         if coverage.ranks
         else "no ranks",
         _steps(verdict),
         counted(coverage.collectives, "collective"),
     ]
-
-
-def idle_families(coverage: Coverage) -> list[str]:
-    return [family for family in CHECKED_BY_RUN if family not in (*coverage.families, *coverage.disabled)]
 
 
 def circumstances(finding: Finding) -> str:

@@ -19,6 +19,7 @@ from typing import BinaryIO
 from torchsan.config.errors import UsageError
 from torchsan.config.settings import project_root
 from torchsan.findings import Finding, Outcome, Problem, Verdict
+from torchsan.findings.rules import CHECKED_BY_RUN
 from torchsan.rehearsal.guard import FileGuard
 from torchsan.rehearsal.listing import log_changes
 from torchsan.rehearsal.scope import Scope
@@ -67,6 +68,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
                     command=command_without_secrets(command),
                     virtual_gpus=gpus.virtual,
                     real_gpus=gpus.real,
+                    families=CHECKED_BY_RUN,
                     disabled=options.disable,
                     full_size=options.full_size,
                     host=this_host(),

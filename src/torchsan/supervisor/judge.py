@@ -26,6 +26,8 @@ T = TypeVar("T")
 TORCH_MISSING = "No module named 'torch'"
 DAMAGE = (OSError, ArithmeticError, AssertionError, AttributeError, LookupError, StopIteration, TypeError, ValueError)
 """The errors raised on a record whose fields are not what its kind promises."""
+FAMILIES_OF_FIRST_RELEASE = ("device", "dataparallel", "collective", "replica", "numeric", "portability")
+"""Its runs do not list the families that they knew."""
 MAKE_ROOM = "choose a --run-dir that can be written to, on a disk with room"
 ONLY_PYTHON = "this system shows torchsan only the changes to files that Python and common libraries make"
 OTHER_THREADS = "several threads trained at once, and the gradients and steps of only one at a time were checked"
@@ -190,15 +192,17 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
         *(name for event in of_kind(events, Kind.COVERED) for name in event.data["families"]),
     }
     covered.update(finding.rule.family for finding in findings)
-    disabled = _disabled(events)
-    if any(start.data.get("full_size") for start in starts) and "numeric" not in {*covered, *disabled}:
-        disabled.append("numeric")
+    virtual, real = (sum(parse(int, start.data[kind]) for start in starts) for kind in ("virtual_gpus", "real_gpus"))
+    known = {name for start in starts for name in start.data.get("families", FAMILIES_OF_FIRST_RELEASE)}
+    off = {*_disabled(events), *["race"] * (real > 0)}
+    off.update(["numeric"] * (any(start.data.get("full_size") for start in starts) and "numeric" not in covered))
     return replace(
         of_ranks,
-        virtual_gpus=sum(parse(int, event.data["virtual_gpus"]) for event in starts),
-        real_gpus=sum(parse(int, event.data["real_gpus"]) for event in starts),
-        families=[family for family in CHECKED_BY_RUN if family in covered and family not in disabled],
-        disabled=disabled,
+        virtual_gpus=virtual,
+        real_gpus=real,
+        families=[family for family in CHECKED_BY_RUN if family in covered - off],
+        idle=[family for family in CHECKED_BY_RUN if family in known - covered - off],
+        disabled=[family for family in CHECKED_BY_RUN if family in off],
     )
 
 
