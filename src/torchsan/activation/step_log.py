@@ -42,5 +42,5 @@ class StepLog:
 
     @bus.on(Exit)
     def on_exit(self, _: Exit) -> None:
-        if self._has_stepped:  # Each epoch's DataLoader workers inherit the count.
+        if self._has_stepped:  # A forked worker inherits the count, and makes no step.
             self._log.write(Kind.STEP, count=core.steps_done(), at_exit=True)
