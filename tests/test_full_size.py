@@ -197,9 +197,9 @@ def test_no_checkpoint_is_left_replaced_or_large(tmp_path):
     assert sum(map(os.path.getsize, kept)) < MIB
 
 
-def ranks(tmp_path, source, *options, processes=4):
+def ranks(tmp_path, source, *options, processes=4, launch=()):
     script = write_script(tmp_path, RANKS + source)
-    return torchsan(tmp_path, "run", "--full-size", "--gpus", processes, *options, *torchrun(processes), script)
+    return torchsan(tmp_path, "run", "--full-size", "--gpus", processes, *options, *torchrun(processes), *launch, script)
 
 
 def test_three_ranks_of_many_agree_on_what_they_tell_each_other(tmp_path):
@@ -239,9 +239,8 @@ def test_played_ranks_prove_a_mismatch(tmp_path):
         dist.broadcast(values, 0)
     dist.all_reduce(values)
     """,
-        "--nodes",
-        512,
         processes=1,
+        launch=["--nnodes=512"],
     )
     assert result.rules == ["collective/mismatch"]
     assert result.report["findings"][0]["cause"]["line"] in marked_lines(tmp_path / "train.py")

@@ -35,8 +35,8 @@ def _headline(verdict: Verdict) -> str:
         case Outcome.CLEAN if is_untrained(verdict):
             return "training was not checked, because no optimizer step ran; no fault in what did run"
         case Outcome.CLEAN:
-            stop = ", stopped by --steps" * verdict.reached_step_limit
-            return verdict.headline or f"clean after {steps}" + (" at full size" if verdict.forecast else stop)
+            size, stop = (" at full size", "there") if verdict.forecast else ("", "by --steps")
+            return verdict.headline or f"clean after {steps}{size}" + f", stopped {stop}" * verdict.reached_step_limit
         case Outcome.SCRIPT_FAILED if any(finding.severity == Severity.ERROR for finding in verdict.suppressed):
             return f"the command {_ending(verdict.command_status)}{so_far}, with an error that is suppressed"
         case Outcome.SCRIPT_FAILED:

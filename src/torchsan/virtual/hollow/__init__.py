@@ -11,7 +11,7 @@ from torchsan.probe.patches import Patches
 from torchsan.virtual.hollow import escapes, rms_norm, shards, skipping, storage
 from torchsan.virtual.ops.computing import Computing
 
-WITHOUT_VALUES = Computing(lambda operator: functools.partial(skipping.run, operator), has_values=False)
+WITHOUT_VALUES = Computing(skipping.kernel_of, has_values=False)
 
 
 def install(patches: Patches) -> None:

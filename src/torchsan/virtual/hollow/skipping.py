@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchsan.compat.dispatcher import KeySet, Operator
+from torchsan.compat.dispatcher import Kernel, KeySet, Operator
 from torchsan.compat.hollow import stock
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import bus
@@ -42,11 +42,15 @@ MOST_BYTES_COMPUTED, MOST_HEALTHY, FEW = 256 << 20, 100, 64
 _noise = RealGenerator()
 
 
+def kernel_of(operator: Operator) -> Kernel:
+    return operator.redispatch if TOUCH_NO_VALUES.fullmatch(operator.packet) else functools.partial(run, operator)
+
+
 def run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
     call = OperatorCall(operator, keys, args, kwargs)
     with no_torch_function():
         operands = call.tensors()
-        if TOUCH_NO_VALUES.fullmatch(operator.packet) or not _is_dense_on_host(call, operands):
+        if not _is_dense_on_host(call, operands):
             return operator.redispatch(keys, *args, **kwargs)
         if operator.packet in ASSERTIONS and is_made_up(args[0]):
             return None
@@ -68,7 +72,8 @@ def run(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
             indices = [each for each in operands if not each.is_floating_point()]
             if indices and not any(map(is_made_up, indices)):
                 asserts.refuse_violations(call)
-        written = [each.tensor for each in call.operands() if each.is_written]
+        may_write = bool(kwargs) or operator.packet.endswith("_")
+        written = [each.tensor for each in call.operands() if each.is_written] if may_write else []
         if not (is_big or any(map(is_hollow, written)) or any(is_large(torch.float32, t.numel()) for t in operands)):
             return _compute(call.with_tensors(lambda t: _with_values(t) if is_hollow(t) else t), operands)
         result = layouts.fill(plan.results, functools.partial(_result, call, operands))
