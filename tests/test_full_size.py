@@ -24,14 +24,16 @@ FULL_SIZE = {"full_size": True}
 TRAIN = """
     torch.manual_seed(0)
     model = {model}.cuda()
-    optimizer = torch.optim.AdamW(model.parameters())
+    optimizer, scaler = torch.optim.AdamW(model.parameters()), torch.amp.GradScaler(init_scale=1, enabled={autocast})
     for _ in range(2):
-        with torch.autocast("cuda", torch.bfloat16, enabled={autocast}):
+        with torch.autocast("cuda", enabled={autocast}):
             scores = model(torch.randn{shape}.cuda()).flatten(1)
             loss = F.cross_entropy(scores, torch.zeros(len(scores), dtype=torch.int64).cuda())
-        loss.backward()
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
     print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
     """
@@ -199,7 +201,9 @@ def test_no_checkpoint_is_left_replaced_or_large(tmp_path):
 
 def ranks(tmp_path, source, *options, processes=4, launch=()):
     script = write_script(tmp_path, RANKS + source)
-    return torchsan(tmp_path, "run", "--full-size", "--gpus", processes, *options, *torchrun(processes), *launch, script)
+    return torchsan(
+        tmp_path, "run", "--full-size", "--gpus", processes, *options, *torchrun(processes), *launch, script
+    )
 
 
 def test_three_ranks_of_many_agree_on_what_they_tell_each_other(tmp_path):
@@ -356,3 +360,13 @@ def test_small_layers_on_made_up_values_stay_finite(full_size):
     for _ in range(20):
         hidden = hidden @ weight
     assert hidden.isfinite().all() and torch.linalg.cholesky(-weight).shape == weight.shape
+
+
+@pytest.mark.parametrize("width", [6, 8])
+def test_attention_in_fp32_keeps_the_cpus_bits(two_gpus, width):
+    def results(query):
+        total = F.scaled_dot_product_attention(query, query.sin(), query.cos()).square().sum()
+        return total.cpu(), torch.autograd.grad(total, query)[0].cpu()
+
+    query = torch.randn(2, 2, 40, width, requires_grad=True)
+    assert all(map(torch.equal, results(query), results(query.cuda())))

@@ -15,6 +15,7 @@ from torchsan.probe.code.frames import Site
 from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import Origin, storage_of
 from torchsan.probe.tensors.watchlist import EVERYTHING, Watchlist
+from torchsan.virtual.machine import memory
 
 MOST_KEPT_BYTES = 32 << 20
 SEQUENCES = (tuple, list)
@@ -176,12 +177,14 @@ class Tapes:
 
 def _to_keep(tensor: Tensor) -> Tensor | None:
     """Return the tensor without its graph, or a copy if it is a view that would keep a large storage alive."""
-    most = 0 if EVERYTHING in core.of_probe(Watchlist) else MOST_KEPT_BYTES  # With streams, a late free hides races.
+    # A late free would add to a virtual GPU's peak, and with streams it hides races.
+    is_counted = core.current.on_stamp is not None and tensor.is_cuda
+    most = 0 if is_counted or EVERYTHING in core.of_probe(Watchlist) else MOST_KEPT_BYTES
     if (storage := storage_of(tensor)) is None or storage.nbytes() <= most:
         return tensor.detach() if tensor.requires_grad else tensor
     if dispatch_mode_count() or torch.jit.is_tracing():  # They would take the copy for the script's.
         return None
-    with bus.muted(), no_torch_function():
+    with bus.muted(), no_torch_function(), memory.exempt():
         copy = tensor.detach().clone()
         facts_of(storage_of(copy)).entry = facts_of(storage).entry
     return copy
@@ -198,5 +201,5 @@ def values_in(named: Any) -> Iterator[Value]:
 def copy_of_memory(tensor: Tensor) -> Tensor:
     """Copy the tensor's whole storage, which views may share."""
     count = storage_of(tensor).nbytes() // tensor.itemsize
-    with bus.muted():
+    with bus.muted(), memory.exempt():
         return tensor.detach().as_strided((count,), (1,), 0).clone()

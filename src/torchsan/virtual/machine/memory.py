@@ -206,7 +206,7 @@ def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
 
 @contextmanager
 def exempt() -> Iterator[None]:
-    """Count nothing inside: these are the intermediates of what is one fused kernel on CUDA."""
+    """Count nothing inside: these are torchsan's own copies, or the intermediates of what CUDA fuses."""
     previous, _thread.is_exempt = _thread.is_exempt, True
     try:
         yield

@@ -68,11 +68,9 @@ def _backend_for(call: OperatorCall, given: dict[str, Any]) -> str | None:
                 return backend
     if not fused.is_math_enabled():
         return "flash" if is_alike and mask is None and _is_enabled("cudnn") else None  # They keep the same.
-    # Where the CPU has a fused kernel for the call, a rehearsal with values keeps its rounding.
-    cpu_fuses = query.dtype == torch.float64 or any(
-        _is_enabled(b) and not _obstacle(b, query, value, mask) for b in FUSED
-    )
-    return None if cpu_fuses and of_probe(Computing).has_values else "math"
+    # Where the CPU may have a fused kernel for the call, a rehearsal with values keeps its rounding, bit for bit.
+    may_fuse = query.dtype not in HALF and (query.dim() == 4 or torch.__version__ >= "2.14")
+    return None if may_fuse and of_probe(Computing).has_values else "math"
 
 
 def _obstacle(backend: str, query: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
