@@ -370,3 +370,25 @@ def test_attention_in_fp32_keeps_the_cpus_bits(two_gpus, width):
 
     query = torch.randn(2, 2, 40, width, requires_grad=True)
     assert all(map(torch.equal, results(query), results(query.cuda())))
+
+
+def test_export_that_would_fill_the_disk_is_unsupported(check):
+    (problem,) = check("torch.zeros(2 << 30).numpy().tofile('weights.bin')", **FULL_SIZE).problems
+    assert (problem.outcome, problem.where.line) == (Outcome.UNSUPPORTED, 2)
+
+
+def test_loop_without_an_optimizer_stops_too(check):
+    verdict = check("weight = torch.ones(9, requires_grad=True)\nwhile True: weight.sum().backward()", **FULL_SIZE)
+    assert verdict.reached_step_limit
+
+
+def test_optimizer_goes_on_from_its_checkpoint(full_size):
+    layer = torch.nn.Linear(1024, 1024, device="cuda")
+    optimizer = torch.optim.Adam(layer.parameters())
+    layer.weight.sum().backward()
+    optimizer.step()
+    before = torch.cuda.memory_allocated()
+    torch.save(optimizer.state_dict(), "state.pt")
+    optimizer.load_state_dict(torch.load("state.pt"))
+    optimizer.step()
+    assert torch.cuda.memory_allocated() == before

@@ -8,9 +8,10 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import OtherThreadStepped, Step
+from torchsan.probe.events.loop import Backward, OtherThreadStepped, Step
 from torchsan.probe.events.program import Crash, Enough
 from torchsan.probe.loop.optimizers import all_optimizers
+from torchsan.probe.loop.progress import Progress
 from torchsan.probe.patches import Patches
 from torchsan.runlog import Kind
 from torchsan.stored.files import raise_flag
@@ -27,6 +28,8 @@ class StepLimit:
 
     def install(self, patches: Patches) -> None:
         bus.subscribe(Step, self._on_step)
+        if self._limit is None:
+            bus.subscribe(Backward, self._on_backward)
         bus.subscribe(OtherThreadStepped, self._on_other_thread)
         bus.subscribe(Enough, self._lower_limit)
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
@@ -38,6 +41,12 @@ class StepLimit:
         if self._limit is None:
             self._steps[id(step.optimizer)] += 1
         self._stop_if_reached(step.count + self._in_other_threads)
+
+    def _on_backward(self, _: Backward) -> None:
+        """Stop a loop that updates its weights by hand."""
+        if core.of_episode(Progress).backward_passes > MOST_STEPS and not all_optimizers():
+            self._limit = core.steps_done()
+            self._stop_if_reached(self._limit)
 
     def _on_other_thread(self, _: OtherThreadStepped) -> None:
         self._in_other_threads += 1

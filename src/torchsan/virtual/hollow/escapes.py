@@ -14,6 +14,7 @@ from torch import Tensor
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, INNER, KeySet, Operator
 from torchsan.compat.hollow import is_included, safetensors_dtypes
+from torchsan.compat.internals import pickling_helpers
 from torchsan.imports import AfterImport
 from torchsan.probe import bus
 from torchsan.probe.core import of_probe
@@ -22,11 +23,17 @@ from torchsan.probe.operators import Operators
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
+from torchsan.stored.sizes import in_units
 from torchsan.virtual.hollow.storage import is_large
+from torchsan.virtual.unsupported import needs_real_gpu
 
 ITEM = "aten::_local_scalar_dense"
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
-MAPPED_FROM_BYTES = 64 << 20
+MAPPED_FROM_BYTES, MOST_EXPORTED_BYTES = 64 << 20, 4 << 30
+
+
+class _Exported:
+    size = 0
 
 
 def _is_made_up(tensor: Tensor) -> bool:
@@ -47,6 +54,10 @@ def _item(operator: Operator, keys: KeySet, tensor: Tensor) -> Any:
 def _read(original: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     if _is_made_up(tensor):
         bus.publish(MadeUpRead())
+        exported = of_probe(_Exported)
+        exported.size += tensor.nbytes
+        if exported.size > MOST_EXPORTED_BYTES:  # Nothing out there is hollow: it would fill the memory or the disk.
+            needs_real_gpu(f"{in_units(exported.size)} of made-up values would leave torch", "skip this part")
     return original(tensor, *args, **kwargs)
 
 
@@ -57,6 +68,12 @@ def _pickle(original: Callable[..., Any], tensor: Tensor, protocol: int) -> Any:
     if is_left_out and type(tensor) is Tensor:
         tensor = tensor.new_zeros(()).expand(tensor.shape).requires_grad_(tensor.requires_grad)
     return original(tensor, protocol)
+
+
+def _rebuild(original: Callable[..., Tensor], /, *args: Any) -> Tensor:
+    """Give such a tensor its size again, so that it counts and can be written."""
+    tensor = original(*args)
+    return tensor if any(tensor.stride()) else tensor.contiguous()
 
 
 def _load(original: Callable[..., Any], f: Any, *args: Any, **kwargs: Any) -> Any:
@@ -91,6 +108,7 @@ def install(patches: Patches) -> None:
     for name in "tolist", "numpy":
         patches.wrap(Tensor, name, _read)
     patches.wrap(Tensor, "__reduce_ex__", _pickle)
+    patches.wrap(pickling_helpers, "_rebuild_tensor", _rebuild)
     patches.wrap(torch, "load", _load)
     finder = AfterImport(
         {
