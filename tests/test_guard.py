@@ -3,12 +3,14 @@
 import contextlib
 import gc
 import inspect
+import itertools
 import random
 import runpy
 import signal
 import sys
 import threading
 import weakref
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,7 +19,10 @@ import torch
 from harness import torchrun, torchsan, watched, write_script
 from torch import nn
 
+from torchsan.activation import check_runner
+from torchsan.activation.finding_log import FindingLog
 from torchsan.probe import bus, core, guard
+from torchsan.probe.code.frames import outward
 from torchsan.probe.events.loop import BeforeUpdate
 from torchsan.probe.loop.function_mode import FunctionMode
 from torchsan.probe.patches import Patches
@@ -133,7 +138,7 @@ def on_each_call(action, only=None):
             only_tidies_up = code.co_name == "__exit__" or code.co_flags & inspect.CO_GENERATOR
             is_original = frame.f_back.f_code is guard.Original.__call__.__code__
             if not (only_tidies_up or is_original or code.co_name.endswith("comp>")):
-                action(code)
+                action(frame)
 
     sys.settrace(trace)
     threading.settrace(trace)
@@ -144,26 +149,40 @@ def on_each_call(action, only=None):
         threading.settrace(None)
 
 
-def test_every_function_that_watches_raises_in_turn_and_the_training_stays_bit_identical(tmp_path, failures):
-    """The functions are found by running the training, so a new listener, wrapper, check or hook is covered."""
+def is_within_listener(frame):
+    """Whether a listener or a check has called this function. Its errors then meet the same guard as theirs."""
+    callers = [each.f_code for each in outward(frame.f_back)]
+    return bus.publish.__code__ in callers and callers[0] not in (bus.publish.__code__, check_runner._run.__code__)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_every_listener_and_wrapper_raises_in_turn_and_the_training_stays_bit_identical(tmp_path, monkeypatch):
+    """They are found by running the trainings, so a new one is covered. So is a sample of what listeners call."""
     script = runpy.run_path(str(write_script(tmp_path, TRAINING)))
-    seeded, done, harmful, reported = random.Random(0), set(), {}, 0
+    seeded, seen, victims, harmful, failures = random.Random(0), set(), [], {}, []
+    monkeypatch.setattr(FindingLog, "add_internal_error", lambda _, where, error: failures.append(type(error)))
 
     def train_afresh(train, device, *planted):
         core.current.begin_episode()
         with on_each_call(*planted):
             return train(device)
 
+    def note(frame):
+        calls[frame.f_code] += 1
+        is_sampled = calls[frame.f_code] == 1 and seeded.random() < 0.02
+        if frame.f_code not in seen and (is_sampled or not is_within_listener(frame)):
+            seen.add(frame.f_code)
+            victims.append(frame.f_code)
+
     for name, gpus in ("train", 0), ("train_as_rank", 0), ("train_replicas", 2), ("train", 1):
         train, device, folder = script[name], "cuda" if gpus else "cpu", tmp_path / f"{name}-{gpus}"
         folder.mkdir()
         with watched(folder, gpus):
-            expected, calls = train(device), []
-            assert train_afresh(train, device, lambda code, calls=calls: calls.append(code)) == expected
-            assert failures == []
-            listeners = {getattr(each.function, "__code__", None) for each in core.current.subscriptions}
-            for victim in dict.fromkeys(code for code in calls if code not in done):
-                turns = iter(range(seeded.randrange(calls.count(victim)), -len(calls), -1))
+            expected, calls, failed = train(device), Counter(), len(failures)
+            assert (train_afresh(train, device, note), len(failures)) == (expected, failed)
+            while victims:
+                victim = victims.pop()
+                turns = itertools.count(seeded.randrange(calls[victim]), -1)
 
                 def plant(_, turns=turns):
                     if next(turns) == 0:
@@ -174,11 +193,9 @@ def test_every_function_that_watches_raises_in_turn_and_the_training_stays_bit_i
                         harmful[victim.co_qualname] = "changes the results"
                 except Exception as error:
                     harmful[victim.co_qualname] = f"raises {error!r}"
-            done.update(calls)
-            reported, failures[:] = reported + len(failures), []
+    print(f"{len(seen)} functions, and {failures.count(Planted)} errors reported")
     assert harmful == {}
-    print(f"{len(done)} functions, {len(done & listeners)} of them listeners; the guard reported {reported}")
-    assert len(done & listeners) > 10 and reported > len(done) / 2
+    assert failures.count(Planted) > 0.8 * len(seen) > 100
 
 
 @pytest.fixture
