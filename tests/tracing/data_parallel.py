@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 warnings.simplefilter("ignore", FutureWarning)
 WORDS, BATCH, LAYERS = set(sys.argv[1:]), 12, 3
 world = torch.cuda.device_count()
-store = os.path.abspath("store")
+store = os.path.abspath(f"store-{os.getpid()}")
 rank = next((rank for rank in range(1, world) if not os.fork()), 0)  # Far quicker than a launcher.
 torch.cuda.set_device(rank)
 dist.init_process_group("nccl", init_method=f"file://{store}", rank=rank, world_size=world)

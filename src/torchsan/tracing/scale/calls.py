@@ -142,7 +142,7 @@ def _measured(call: Call, args: tuple[Any, ...], results: list[Tensor]) -> Call:
     with Unobserved():
         results = [tensor for tensor in results if is_plain_tensor(tensor) and not tensor.is_complex()]
         if name.startswith("nll_loss") and name.endswith("forward") and len(results) == 2:
-            count = results.pop().item() if args[3] == 1 else None
+            results, count = results[:1], results[1].item() if args[3] == 1 else None
         elif name == "div" and sum(map(Tensor.numel, results)) == 1 and float(args[1]).is_integer():
             count = float(args[1])
         values = [torch.nan_to_num(tensor.double(), 0, 0, 0) for tensor in results]

@@ -166,6 +166,8 @@ class Causes:
 
     def _part_names(self, parts: list[Call]) -> list[str]:
         each = max(1, len(parts) // self._ranks)
+        if len(parts) == 1:
+            return [f"{self._gpus} GPUs"]
         if each == 1 or self._ranks == 1:
             return [f"{'rank' if self._ranks > 1 else 'GPU'} {number}" for number in range(len(parts))]
         return [f"rank {number // each}" for number in range(len(parts))]
