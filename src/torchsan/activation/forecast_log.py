@@ -83,6 +83,7 @@ class ForecastLog:
         self._latest: Block | None = None
         self._logits: set[int] = set()
         self._guesses: set[tuple[str, int]] = set()
+        self._has_one_sample = False
         self._is_in_forward = self._is_sharded = self._has_autocast = self._has_fp32_weights = False
 
     @bus.on(Allocated)
@@ -135,7 +136,9 @@ class ForecastLog:
                 path = self._paths.setdefault(id(module), WRAPPERS.sub("", path).strip(".") or type(module).__name__)
                 self._name_blocks(module.parameters(recurse=False), WEIGHTS, path)
                 self._name_blocks(module.buffers(recurse=False), BUFFERS, path)
-        self._name_blocks(tensors_in((call.args, call.kwargs)) if call.is_outermost else (), ACTIVATIONS)
+        if call.is_outermost and (inputs := tensors_in((call.args, call.kwargs))):
+            self._name_blocks(inputs, ACTIVATIONS)
+            self._has_one_sample = not inputs[0].is_nested and inputs[0].shape[:1] == (1,)
 
     @bus.on(LossCalled)
     def on_loss(self, call: LossCalled) -> None:
@@ -159,9 +162,7 @@ class ForecastLog:
             self._name_company(weight, tensors_in(step.optimizer.state.get(weight)), STATE)
         for gpu, history in self._histories.items():
             account = core.of_probe(Ledger).accounts[gpu]
-            if (
-                history.times_exhausted != account.times_exhausted
-            ):  # The script has caught the error, and needs less now.
+            if history.times_exhausted != account.times_exhausted:  # The script has caught that, and needs less now.
                 history.times_exhausted, history.forecast = account.times_exhausted, None
                 account.empty_cache()
                 history.peak_reserved = account.reserved.current
@@ -191,12 +192,14 @@ class ForecastLog:
             core.current.log.write(Kind.MADE_UP, **asdict(label(site)))  # type: ignore[arg-type]
 
     @bus.on(Exit, Crash)
-    def write(self, _: object) -> None:
+    def write(self, event: object) -> None:
         """Log each forecast that has changed, and begin anew from the live blocks."""
         for gpu, history in list(self._histories.items()):
             changes, before, reserved = history.changes, history.forecast, history.peak_reserved
             history.changes = [(block, block.size, changes[-1][2]) for block in list(history.live.values())]
-            if changes and (before is None or _peak(changes, lambda block: 1)[0] >= before.peak_allocated):
+            # Of steps with equal peaks the latest is shown, since it is free of the set-up.
+            to_beat = before.peak_allocated - isinstance(event, Step) if before else 0
+            if changes and _peak(changes, lambda block: 1)[0] > to_beat:
                 history.forecast = self._forecast(gpu, changes, reserved)
             elif before:
                 history.forecast = replace(before, peak_reserved=reserved)
@@ -240,7 +243,8 @@ class ForecastLog:
 
     def _alternatives(self, held: Counter[Block]) -> Iterator[tuple[str, Share]]:
         """Yield changes to the job, each with the share of every block that it would leave."""
-        yield "halve the batch", lambda block: 0.5 if block.part == ACTIVATIONS else 1
+        halved = "the sample's length" if self._has_one_sample else "the batch"
+        yield f"halve {halved}", lambda block: 0.5 if block.part == ACTIVATIONS else 1
         if (layers := len({_layer_of(block) for block in held if block.is_saved} - {None})) > 1:
             yield (
                 "checkpoint each layer",
