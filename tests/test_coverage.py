@@ -13,6 +13,7 @@ TRAIN = """
     for _ in range(3):
         model(torch.ones(4, 2, device=next(model.parameters()).device)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 """
 
 
@@ -24,12 +25,13 @@ def test_dataparallel_training(check):
     assert lines_of(check(TRAIN.format("nn.DataParallel(nn.Linear(2, 1).cuda())"))) == [
         "covered: 2 virtual GPUs, no ranks, 3 optimizer steps, 0 collectives",
         "checked: device, dataparallel, numeric, portability (nothing to check for collective, replica)",
+        "learned: 2 parameter tensors",
         "torchsan: clean after 3 optimizer steps",
     ]
 
 
 def test_gpus_that_the_script_never_uses_are_not_covered(check):
-    covered, checked, _ = lines_of(check(TRAIN.format("nn.Linear(2, 1); torch.cuda.is_available()")))
+    covered, checked, *_ = lines_of(check(TRAIN.format("nn.Linear(2, 1); torch.cuda.is_available()")))
     assert covered.startswith("covered: 2 virtual GPUs (unused),")
     assert checked.startswith("checked: numeric (nothing to check for device,")
 

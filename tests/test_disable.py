@@ -26,6 +26,7 @@ MACHINERY = {
     "device": ("torchsan.probe.tensors.device_names",),
 }
 """Modules and functions outside a family's folder that only it needs."""
+SHARED = "torchsan.numeric.measure"
 
 
 class Net(nn.Module):
@@ -70,7 +71,7 @@ def run_by_default(tmp_path_factory):
 def test_nothing_of_a_disabled_family_runs(tmp_path, run_by_default, family):
     machinery = MACHINERY.get(family, ())
     assert all(any(name.startswith(part) for name in run_by_default) for part in machinery)
-    names = functions_run_by_a_training(tmp_path, [family])
+    names = {name for name in functions_run_by_a_training(tmp_path, [family]) if not name.startswith(SHARED)}
     assert {name for name in names if name.startswith((f"torchsan.checks.{family}.", *machinery))} == set()
 
 

@@ -30,7 +30,8 @@ def watched_clean(folder, cuda):
     with watched(folder, 0) as (run, _):
         yield
     verdict = judge([run])
-    assert (verdict.findings, verdict.problems, cuda.misuses) == ([], [], [])
+    found = [each for each in verdict.findings if each.rule.id != "training/no-loss-scale"]  # True of plain float16.
+    assert (found, verdict.problems, cuda.misuses) == ([], [], [])
 
 
 def trainer(*layers, dtype=torch.float32):

@@ -31,6 +31,7 @@ from torchsan.probe.events.program import Crash, Exit, LoadedOntoGpu, TensorAssi
 from torchsan.probe.guard import contained
 from torchsan.probe.loop import backward, function_mode, loaders, module_calls, modules, optimizers, progress
 from torchsan.probe.loop.births import Births
+from torchsan.probe.loop.by_hand import UpdatesByHand
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors import origins
 from torchsan.runlog import EventWriter
@@ -44,6 +45,7 @@ SHARED_OBSERVERS = (
 )
 ACCESSES = Observer(virtual.publish_accesses, (OperatorRan,))
 FUNCTION_MODE = Observer(function_mode.install, (NonFinite, LossCalled, Called))
+BY_HAND = Observer(lambda _: bus.attach(UpdatesByHand), FUNCTION_MODE.kinds)
 
 
 def activate(
@@ -95,7 +97,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         from torchsan.tracing import start
 
         start.install(patches, options.tracing)
-    for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), ACCESSES, FUNCTION_MODE:
+    for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), ACCESSES, FUNCTION_MODE, BY_HAND:
         if bus.is_wanted(*observer.kinds):
             observer.install(patches)
     for part_of_loop in progress, loaders, module_calls, backward, optimizers:

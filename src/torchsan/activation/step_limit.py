@@ -8,7 +8,7 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import Backward, OtherThreadStepped, Step
+from torchsan.probe.events.loop import Backward, GradientsReturned, OtherThreadStepped, Step, StepByHand
 from torchsan.probe.events.program import Crash, Enough
 from torchsan.probe.loop.optimizers import all_optimizers
 from torchsan.probe.loop.progress import Progress
@@ -30,6 +30,7 @@ class StepLimit:
         bus.subscribe(Step, self._on_step)
         if self._limit is None:
             bus.subscribe(Backward, self._on_backward)
+        bus.subscribe(StepByHand, self._on_step_by_hand)
         bus.subscribe(OtherThreadStepped, self._on_other_thread)
         bus.subscribe(Enough, self._lower_limit)
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
@@ -47,6 +48,11 @@ class StepLimit:
         if core.of_episode(Progress).backward_passes > MOST_STEPS and not all_optimizers():
             self._limit = core.steps_done()
             self._stop_if_reached(self._limit)
+
+    def _on_step_by_hand(self, step: StepByHand) -> None:
+        """Stop at the next gradient, since only then is the update known to be complete."""
+        for kind in (Backward, GradientsReturned) if step.count == self._limit else ():
+            bus.subscribe(kind, lambda _: self._stop_if_reached(step.count))
 
     def _on_other_thread(self, _: OtherThreadStepped) -> None:
         self._in_other_threads += 1

@@ -4,7 +4,7 @@ import time
 
 from torchsan.activation.finding_log import FindingLog
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import OptimizerCreated, OtherThreadStepped, Step
+from torchsan.probe.events.loop import OptimizerCreated, OtherThreadStepped, Step, StepByHand
 from torchsan.probe.events.program import Exit
 from torchsan.runlog import Kind
 
@@ -24,8 +24,8 @@ class StepLog:
             self._has_optimizer = True
             self._log.write(Kind.OPTIMIZER_CREATED)
 
-    @bus.on(Step)
-    def on_step(self, step: Step) -> None:
+    @bus.on(Step, StepByHand)
+    def on_step(self, step: Step | StepByHand) -> None:
         self._findings.unlogged_raise = None
         self._has_stepped, now = True, time.monotonic()
         has_survived_error = self._raises_logged != self._findings.raises_logged

@@ -150,6 +150,12 @@ def loss_scale_of(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
+def is_still_scaled(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the scaler has yet to unscale this optimizer's gradients."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is None or state["stage"].name == "READY"
+
+
 def has_parts(module: torch.nn.Module) -> bool:
     """Whether the module has parameters or submodules of its own. This is quicker than listing them."""
     state = vars(module)

@@ -18,3 +18,7 @@ class Coverage:
     """Those that were switched off, or that this kind of run cannot check."""
     world: int = 0
     """All the job's ranks, if only some were played."""
+    learned: int = 0
+    """How many parameters an update moved along a gradient that was not zero."""
+    not_learned: list[str] = field(default_factory=list)
+    """The names of the other trainable parameters."""

@@ -7,6 +7,11 @@ from torchsan.findings.finding import Finding
 from torchsan.findings.rule import Severity
 
 UNEXPLAINED_NAN, UNINITIALISED = "numeric/unexplained", "numeric/uninitialised"
+EXPLAINED_BY = {
+    "training/no-loss-scale": {"numeric"},
+    "training/not-optimized": {"device", "dataparallel", "replica"},
+}
+"""A rule's findings are left out where one of these families or rules has a warning or an error."""
 
 
 def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -21,7 +26,17 @@ def merge_and_order(findings: Iterable[Finding]) -> list[Finding]:
     numeric = {f.rule.id for f in merged if f.rule.family == "numeric" and f.severity == Severity.ERROR}
     if numeric - {UNEXPLAINED_NAN}:
         merged = [finding for finding in merged if finding.rule.id != UNEXPLAINED_NAN]
-    return sorted(merged, key=lambda finding: -finding.severity.weight)
+    # What training lacks is often the effect of another family's fault. Of it and a runaway scale, the earlier leads.
+    causes = {_place(finding) for finding in merged if finding.rule.family not in ("training", "numeric")}
+    merged = [finding for finding in merged if finding.rule.family != "training" or _place(finding) not in causes]
+    rules = {name for f in merged if f.severity != Severity.NOTE for name in (f.rule.id, f.rule.family)}
+    merged = [finding for finding in merged if rules.isdisjoint(EXPLAINED_BY.get(finding.rule.id, ()))]
+    last = ("training", "numeric") if any(finding.rule.family == "training" for finding in merged) else ()
+    return sorted(merged, key=lambda f: (-f.severity.weight, f.severity != Severity.ERROR and f.rule.family in last))
+
+
+def _place(finding: Finding) -> object:
+    return (finding.cause.file, finding.cause.line) if finding.cause else id(finding)
 
 
 def _merge(repeats: list[Finding]) -> Finding:

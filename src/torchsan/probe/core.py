@@ -54,6 +54,8 @@ class Episode:
         """The faults that `--keep-going` has gone past."""
         self.pace = When.FIRST
         """Whether the present step is one of the first, a sampled one, or neither. `Progress` sets it."""
+        self.calls_to_tell = 0
+        """How many more calls are published as `Traced`."""
         self.listeners: dict[type, list[tuple[Subscription, Callable[[Any], object]]]] = {}
         """A cache of who listens to each kind of event at the present pace."""
         self.failed: list[Subscription] = []

@@ -27,15 +27,39 @@ def tensors_among(arguments: Iterable[Any]) -> list[torch.Tensor]:
     return found
 
 
-def leaves_of(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """Return the tensors that a backward pass from these outputs gives gradients to."""
-    waiting: list[Any] = [output.grad_fn for output in outputs]
+def tensors_given(arguments: Iterable[Any]) -> list[torch.Tensor]:
+    """Like `tensors_among`, for the script's own values: it leaves out lists of numbers, and subclasses of list."""
+    found = []
+    for value in arguments:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif (type(value) is list or isinstance(value, tuple)) and value and type(value[-1]) not in NUMBERS:
+            found += tensors_given(value)
+    return found
+
+
+def node_of(value: object) -> Any:
+    """Return a tensor's `grad_fn`, or None. torch refuses to tell for some views whose base has been changed."""
+    try:
+        return getattr(value, "grad_fn", None)
+    except RuntimeError:
+        return None
+
+
+def nodes_of(outputs: Iterable[torch.Tensor]) -> list[Any]:
+    """Return the nodes that a backward pass from these outputs runs."""
+    waiting: list[Any] = list(map(node_of, outputs))
     seen: dict[Any, None] = {}
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen[node] = None
             waiting += [following for following, _ in node.next_functions]
-    return [node.variable for node in seen if node.name().endswith("AccumulateGrad")]
+    return list(seen)
+
+
+def leaves_of(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the tensors that a backward pass from these outputs gives gradients to."""
+    return [node.variable for node in nodes_of(outputs) if node.name().endswith("AccumulateGrad")]
 
 
 def same_values(one: Any, other: Any) -> bool:

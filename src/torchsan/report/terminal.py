@@ -128,3 +128,5 @@ def _coverage(coverage: Coverage, verdict: Verdict) -> Iterator[Text]:
     yield styled(("covered: ", "bold"), ", ".join(wording.extent(coverage, verdict)))
     checked = ", ".join(coverage.families) or "nothing"
     yield styled(("checked: ", "bold"), checked, f" (nothing to check for {idle})" if idle else "")
+    if learned := wording.learned(coverage):
+        yield styled(("learned: ", "bold"), learned)

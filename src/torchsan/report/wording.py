@@ -81,6 +81,14 @@ def extent(coverage: Coverage, verdict: Verdict) -> list[str]:
     ]
 
 
+def learned(coverage: Coverage) -> str:
+    others = coverage.not_learned
+    if not others:
+        return counted(coverage.learned, "parameter tensor") if coverage.learned else ""
+    names = ", ".join(others[:4]) + (f" and {len(others) - 4} more" if len(others) > 4 else "")
+    return f"{coverage.learned} of {counted(coverage.learned + len(others), 'parameter tensor')}; not {names}"
+
+
 def circumstances(finding: Finding) -> str:
     parts = [f"in {finding.module}" if finding.module else "", "" if finding.step is None else f"step {finding.step}"]
     if len(finding.ranks) > 1:

@@ -19,6 +19,7 @@ class Kind(StrEnum):
     NO_GPU = "no-gpu"
     RANK_DIED = "rank-died"
     COVERED = "covered"
+    LEARNED = "learned"
     UPLOAD_HELD = "upload-held"
     FORECAST = "forecast"
     MADE_UP = "made-up"

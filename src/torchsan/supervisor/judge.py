@@ -196,8 +196,12 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
     known = {name for start in starts for name in start.data.get("families", FAMILIES_OF_FIRST_RELEASE)}
     off = {*_disabled(events), *["race"] * (real > 0)}
     off.update(["numeric"] * (any(start.data.get("full_size") for start in starts) and "numeric" not in covered))
+    tallies = {event.process: event.data for event in of_kind(events, Kind.LEARNED)}
+    tally = max(tallies.values(), key=lambda data: parse(int, data["count"]), default={"count": 0, "others": []})
     return replace(
         of_ranks,
+        learned=parse(int, tally["count"]),
+        not_learned=parse(list[str], tally["others"]),
         virtual_gpus=virtual,
         real_gpus=real,
         families=[family for family in CHECKED_BY_RUN if family in covered - off],

@@ -12,7 +12,7 @@ torch.manual_seed(0)
 np.random.seed(0)
 Tensor = torch.cuda.FloatTensor if torch.cuda.is_available() else torch.FloatTensor
 G = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2)).type(Tensor)
-critic = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1), nn.Sigmoid()).cuda()
+critic = nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1), nn.Sigmoid()).cuda().requires_grad_(False)
 opt = torch.optim.Adam(G.parameters(), lr=2e-4)
 
 for i in range(3):

@@ -24,7 +24,8 @@ class CheckpointKeys:
     @on(StateLoaded)
     def loaded(self, load: StateLoaded) -> None:
         """Hold the finding back until the next step, as the script may notice and load again."""
-        if found := _mismatch(load.module, load.keys, load.scene, "with `strict=False` they are skipped in silence"):
+        skipped = "with `strict=False` they are skipped in silence"
+        if found := _mismatch(load.module, list(load.state), load.scene, skipped):
             self._unloaded[_identity(load.module)] = found
         else:
             self._unloaded.pop(_identity(load.module), None)

@@ -5,14 +5,16 @@ import weakref
 import torch
 
 from torchsan.checks.check import on
-from torchsan.checks.labels import label
+from torchsan.checks.labels import label, label_at, labels
+from torchsan.checks.training.layers import Layers
+from torchsan.checks.training.unoptimized import strays_among
 from torchsan.findings import Finding
 from torchsan.findings.rules.replica import STALE_OPTIMIZER
 from torchsan.probe import core
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import BeforeUpdate
-from torchsan.probe.loop.optimizers import all_optimizers, history_of, parameters_of
+from torchsan.probe.loop.optimizers import history_of, parameters_of
 from torchsan.probe.loop.progress import Progress
 
 
@@ -28,10 +30,10 @@ class StaleOptimizer:
         if any(map(_has_gradient, parameters_of(optimizer))):
             self._has_worked.add(optimizer)
             return None
-        held = set(map(id, parameters_of(*all_optimizers())))
-        trained = list(filter(_has_gradient, model.parameters()))
-        if not trained or any(id(parameter) in held for parameter in trained):
+        strays, are_others_held = strays_among(list(model.parameters()))
+        if not strays or are_others_held:
             return None
+        birth = core.of_episode(Layers).birth_of(strays[0])
         return Finding(
             STALE_OPTIMIZER,
             (
@@ -41,6 +43,7 @@ class StaleOptimizer:
             cause=label(
                 next(iter(history_of(optimizer).created), None), "takes parameters that the model no longer uses"
             ),
+            trail=labels(label_at(birth.stack, "makes new ones") if birth.is_late else None),
             symptom=label(next(iter(user_stack()), None), "changes nothing"),
             fix="build the optimizer after the model has been copied, replaced, sharded or wrapped",
         )

@@ -78,6 +78,15 @@ class Scene:
     def name_of(self, value: object) -> str | None:
         return next((name for name, held in self.named_values() if held is value), None)
 
+    def name_in_scope(self, value: object) -> str | None:
+        """Return a name, or an attribute of `self`, by which the user's innermost line could read the value."""
+        if not self.site or not (frame := self.frame_running(self.site.code)):
+            return None
+        own = {f"self.{name}": held for name, held in getattr(frame.f_locals.get("self"), "__dict__", {}).items()}
+        hidden = (*self.site.code.co_varnames, *self.site.code.co_cellvars)
+        shared = {name: held for name, held in frame.f_globals.items() if name not in hidden}
+        return next((name for name, held in {**frame.f_locals, **own, **shared}.items() if held is value), None)
+
     def tensors(self) -> list[torch.Tensor]:
         """The tensors at hand where an error was raised: the library's locals, or what the user's line reads."""
         values: list[Any] = []

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from torchsan.probe.code.frames import Stack
 from torchsan.probe.events.faults import Failure
@@ -30,6 +31,7 @@ class Batch:
     batch: Any
     position: int
     """The batch's number in its epoch, from 1."""
+    loader: "DataLoader[Any] | None" = None
 
 
 @dataclass(slots=True)
@@ -77,6 +79,20 @@ class Wrote:
 
     target: Any
     module: nn.Module | None = None
+
+
+@dataclass(slots=True)
+class Traced:
+    """Like `Called`, with the operands, in any step, and only for as many calls as `tell_calls` has asked for."""
+
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    """For a call that writes into its first argument, that argument."""
+    operands: list[Tensor]
+    writes: bool
+    module: nn.Module | None
 
 
 @dataclass(slots=True)
@@ -141,6 +157,15 @@ class ZeroGrad:
 
 
 @dataclass(slots=True)
+class Clipped:
+    """Gradients have been clipped to a norm or a value."""
+
+    given: Any
+    parameters: list[Tensor]
+    limit: Any
+
+
+@dataclass(slots=True)
 class OptimizerCreated:
     optimizer: Optimizer
 
@@ -164,6 +189,13 @@ class Step:
     """An optimizer has changed the weights."""
 
     optimizer: Optimizer
+    count: int
+
+
+@dataclass(slots=True)
+class StepByHand:
+    """A script that has no optimizer has begun to update its weights from their gradients."""
+
     count: int
 
 

@@ -1,5 +1,6 @@
 """Events about the program that are neither errors nor part of the training loop."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,7 +80,9 @@ class ModuleReturn:
 @dataclass
 class StateLoaded:
     module: nn.Module
-    keys: list[str]
+    state: Mapping[str, Any]
+    result: Any
+    """The missing and the unexpected keys."""
     scene: Scene = field(default_factory=Scene.here)
 
 

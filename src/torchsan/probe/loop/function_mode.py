@@ -1,8 +1,10 @@
 """The one function mode, which sees the script's calls into torch. It is always on, so every line here costs."""
 
 import functools
+import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -12,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 from torchsan.compat import modes
 from torchsan.compat.modes import MODE_DISPATCH_CODE, mode_at, mode_count, pop_mode, push_mode
 from torchsan.probe import bus, core, guard
-from torchsan.probe.events.loop import Called, CaptureStarting, LossCalled, ModeEnded, Wrote
+from torchsan.probe.events.loop import Called, CaptureStarting, Clipped, LossCalled, ModeEnded, Wrote
 from torchsan.probe.events.program import Exit
+from torchsan.probe.loop.calls import tell
 from torchsan.probe.loop.function_traits import Traits, traits_of
+from torchsan.probe.loop.progress import is_hidden
 from torchsan.probe.patches import Patches
 
 T = TypeVar("T")
@@ -69,6 +73,8 @@ class FunctionMode(TorchFunctionMode):
                 bus.publish(Called(traits.name, args, result))
             if (traits.writes or "out" in kwargs or kwargs.get("inplace")) and traits.name not in ("data", "grad"):
                 bus.publish(Wrote(kwargs.get("out", args[:1])))
+            if core.current.episode.calls_to_tell and (traits.is_taped or traits.name == "grad"):
+                tell(traits.name, args, kwargs, result, writes=traits.writes)
             if traits.is_loss and bus.is_heard(LossCalled):
                 bus.publish(LossCalled(traits.name, args, kwargs, result))
         except Exception as ours:
@@ -140,10 +146,22 @@ def install(patches: Patches) -> None:
     for name in "unscale_", "update":
         patches.wrap(torch.amp.GradScaler, name, unwatched)
     for name in "clip_grad_norm_", "clip_grad_value_":
-        patches.wrap(torch.nn.utils, name, unwatched)
+        patches.wrap(torch.nn.utils, name, _clip)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
     prepare = functools.cache(lambda: _end_when_compiled_code_runs(patches))
     patches.wrap(torch, "compile", functools.partial(_compile, prepare))
+
+
+def _clip(original: Callable[..., T], /, parameters: Any, *args: Any, **kwargs: Any) -> T:
+    if is_hidden() or not bus.is_heard(Clipped):
+        return unwatched(original, parameters, *args, **kwargs)
+    used, spare = itertools.tee(parameters) if isinstance(parameters, Iterator) else (parameters, parameters)
+    if isinstance(parameters, GeneratorType):  # torch warns of an empty one.
+        used = (each for each in used)
+    result = unwatched(original, used, *args, **kwargs)
+    listed = [spare] if isinstance(spare, torch.Tensor) else list(spare)
+    bus.publish(Clipped(parameters, listed, args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))))
+    return result
 
 
 def _compile(prepare: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

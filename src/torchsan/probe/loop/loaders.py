@@ -99,5 +99,5 @@ def _next_batch(original: Callable[..., Any], iterator: Any) -> Any:
             this_pass.is_published = True
             bus.publish(this_pass)
     if bus.is_heard(Batch):
-        bus.publish(Batch(batch, batches_yielded(iterator)))
+        bus.publish(Batch(batch, batches_yielded(iterator), this_pass and this_pass.loader()))
     return batch

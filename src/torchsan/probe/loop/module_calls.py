@@ -15,6 +15,7 @@ from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_sta
 from torchsan.probe.events.loop import Called, ModelCall, ModelFailed, ModelReturned, Wrote
 from torchsan.probe.events.program import ModuleReturn
 from torchsan.probe.guard import Original
+from torchsan.probe.loop.calls import tell
 from torchsan.probe.loop.progress import Phase, Progress, is_hidden, thread
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import Write, origin_of, set_origin
@@ -42,6 +43,8 @@ def install(patches: Patches) -> None:
                 bus.publish(Called(type(self).__name__, args, output, self))
             if args and output is args[0] and vars(self).get("inplace"):
                 bus.publish(Wrote(output, self))
+            if probe.episode.calls_to_tell:
+                tell(type(self).__name__, args, kwargs, output, module=self)
             if writes != probe.writes_from_gpu:
                 returned = ModuleReturn(self, tensors_in((args, kwargs)), output)
                 returned.scene.modules.insert(0, self)  # Its own frames have ended.

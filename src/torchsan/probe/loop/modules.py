@@ -78,5 +78,5 @@ def _load_state_dict(
         own_keys = {without_wrappers(key): key for key in module.state_dict()}
         renamed = OrderedDict((own_keys.get(without_wrappers(key), key), value) for key, value in state_dict.items())
         return original(module, renamed, *args, **kwargs)
-    bus.publish(StateLoaded(module, list(state_dict)))
+    bus.publish(StateLoaded(module, state_dict, result))
     return result

@@ -30,6 +30,9 @@ class Readings:
         if not self._has_stopped:
             self._pending.append((vectors, receiver))
 
+    def __len__(self) -> int:
+        return len(self._pending)
+
     def can_read(self) -> bool:
         """Whether the device may be used now: not in a capture, once it is lost, or in a dispatch mode's sight."""
         return not (self._has_stopped or dispatch_mode_count() or is_hidden())

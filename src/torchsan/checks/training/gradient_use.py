@@ -1,0 +1,90 @@
+"""Each gradient is used, and only once."""
+
+from collections import Counter
+
+from torchsan.checks.check import on
+from torchsan.checks.labels import label_at, labels
+from torchsan.checks.training import statements
+from torchsan.checks.training.books import Book, Books, Pass
+from torchsan.checks.training.layers import listed
+from torchsan.checks.training.opening import Review
+from torchsan.findings import Finding
+from torchsan.findings.rules.training import GRADIENTS_DROPPED, GRADIENTS_NOT_CLEARED, NEVER_STEPS
+from torchsan.probe import core
+
+PASSES_WITHOUT_STEP = 8
+"""A shorter run may have ended before its first step was due."""
+
+
+@on(Review)
+def not_cleared(_: Review) -> Finding | None:
+    for book in core.of_episode(Books).all:
+        if stale := [weight for weight in book.weights.values() if weight.reuses >= 2]:
+            clear = f"{book.name or 'optimizer'}.zero_grad()"
+            return Finding(
+                GRADIENTS_NOT_CLEARED,
+                f"the gradients of {listed([each.name for each in stale])} are never cleared, so update "
+                f"{stale[0].reuses + 1} also applies those of the {stale[0].reuses} before it",
+                cause=label_at(book.updates[-1].passes[0].stack, "adds to gradients that have been used"),
+                symptom=label_at(book.stepped, "uses them again"),
+                fix=f"call `{clear}` after each step" if book.created else "set each `.grad` to None after the update",
+                edits=statements.add_after(book.stepped, clear) if book.name else [],
+            )
+    return None
+
+
+@on(Review)
+def dropped(review: Review) -> Finding | None:
+    """Look for updates that lose the same share of their passes. Another optimizer may yet use the latest ones."""
+    shares = Counter(
+        (sum(map(_is_lost, update.passes)), len(update.passes), update.cleared, book)
+        for book in core.of_episode(Books).all
+        for update in book.updates[: None if review.is_last and not review.is_cut_short else -1]
+        if update.cleared
+    )
+    repeated = [share for share, count in shares.items() if share[0] and count >= 2]
+    if not repeated:
+        return None
+    lost, total, cleared, book = max(repeated, key=lambda share: share[0] / share[1])
+    removal = statements.remove(cleared)
+    addition = statements.add_after(book.stepped, f"{book.name}.zero_grad()") if book.name else []
+    return Finding(
+        GRADIENTS_DROPPED,
+        f"the gradients are cleared before {book.kind} can use them, so no step learns anything"
+        if lost == total
+        else f"{lost} of {total} micro-batches' gradients are cleared before the step that should use them",
+        cause=label_at(cleared, "clears gradients that no step has used"),
+        symptom=label_at(book.stepped, "finds no gradient" if lost == total else f"gets only {total - lost}"),
+        fix="clear the gradients once for each update, right after the step",
+        edits=[*removal, *addition] if removal and addition else [],
+    )
+
+
+@on(Review)
+def never_steps(review: Review) -> Finding | None:
+    books = core.of_episode(Books).all[1:]
+    stepping = [book for book in books if book.steps]
+    for book in books:
+        passes = [each for each in book.passes if not each.is_excused]
+        is_cleared = bool(book.cleared) and all(len(weight.waiting) < len(passes) for weight in book.weights.values())
+        has_ended = review.is_last and not review.is_cut_short
+        if book.steps or _is_taken_over(book, stepping) or not (has_ended or (is_cleared and not stepping)):
+            continue
+        if len(passes) >= (3 if is_cleared else PASSES_WITHOUT_STEP):
+            backward = label_at(passes[0].stack, "computes gradients that this optimizer never uses")
+            return Finding(
+                NEVER_STEPS,
+                f"{book.kind} never steps, though {len(passes)} backward passes gave its parameters gradients",
+                cause=backward,
+                trail=labels(label_at(book.created, "the optimizer")),
+                fix="call its `step()` after `backward()`",
+            )
+    return None
+
+
+def _is_lost(each: Pass) -> bool:
+    return not (each.is_used or each.is_excused)
+
+
+def _is_taken_over(book: Book, stepping: list[Book]) -> bool:
+    return any(not book.weights.keys().isdisjoint(other.weights) for other in stepping)
