@@ -161,7 +161,7 @@ def test_made_up_values_are_healthy_and_their_readers_are_listed(check, tmp_path
         """,
         **FULL_SIZE,
     )
-    assert (verdict.has_failed, verdict.coverage.disabled) == (False, ["numeric"])
+    assert (verdict.has_failed, verdict.coverage.disabled) == (False, ["numeric", "training"])
     assert {guess.line for guess in verdict.forecast.guesses} == marked_lines(tmp_path / "train.py")
 
 

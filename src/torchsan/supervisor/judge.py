@@ -195,7 +195,8 @@ def _coverage(events: Sequence[Event], of_ranks: Coverage, findings: list[Findin
     virtual, real = (sum(parse(int, start.data[kind]) for start in starts) for kind in ("virtual_gpus", "real_gpus"))
     known = {name for start in starts for name in start.data.get("families", FAMILIES_OF_FIRST_RELEASE)}
     off = {*_disabled(events), *["race"] * (real > 0)}
-    off.update(["numeric"] * (any(start.data.get("full_size") for start in starts) and "numeric" not in covered))
+    if any(start.data.get("full_size") for start in starts):
+        off |= {"numeric", "training"} - covered
     tallies = {event.process: event.data for event in of_kind(events, Kind.LEARNED)}
     tally = max(tallies.values(), key=lambda data: parse(int, data["count"]), default={"count": 0, "others": []})
     return replace(
