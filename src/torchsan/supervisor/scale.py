@@ -5,7 +5,7 @@ import os
 import shlex
 from dataclasses import replace
 
-from torchsan.findings import Severity, Verdict
+from torchsan.findings import Finding, Severity, Verdict
 from torchsan.findings.records import read_finding
 from torchsan.findings.rules import CHECKED_BY_RUN
 from torchsan.runlog import EventReader, Kind, RunDirectory, of_kind
@@ -31,12 +31,11 @@ class Scale:
         many = self._on_many()
         if many.has_failed and self._lacks_launcher(many):
             return not_compared(replace(many, has_failed=False), "the script expects a launcher", self._with_launcher())
-        has_drifted = any(each.rule.family == "replica" and each.severity != Severity.NOTE for each in many.findings)
-        if is_cut_short(many) or has_drifted:
+        if is_cut_short(many):
             return many
-        if not many.steps:
+        if not self._has("step-0-0000"):
             return not_compared(
-                many, "no optimizer step ran, so there is nothing to compare", "give a command that trains"
+                many, "no optimizer step ran, so there is nothing to compare", "train with a `torch.optim.Optimizer`"
             )
         if not (many.coverage and many.coverage.ranks > 1) and not self._has(SEVERAL_GPUS):
             return not_compared(many, f"the command used one GPU of the {self._gpus}", self._with_launcher())
@@ -90,7 +89,7 @@ class Scale:
             return not_compared(many, message, "change the weights only in the optimizer's step, for this comparison")
         return replace(
             many,
-            findings=[*many.findings, *map(read_finding, found.findings)],
+            findings=_merged(many.findings, list(map(read_finding, found.findings))),
             problems=[*many.problems, *filter(None, [found.problem])],
             charts=[found.chart] if found.chart and not found.problem else [],
             remarks=found.remarks,
@@ -129,3 +128,13 @@ class Scale:
         return (
             f"if it is made for torchrun, use `torchsan scale -- torchrun --nproc-per-node={GPUS} {shlex.join(script)}`"
         )
+
+
+def _merged(of_run: list[Finding], of_scale: list[Finding]) -> list[Finding]:
+    """Keep one finding for ranks that drift. On the same line it is the comparison's, which says how much is off."""
+    drifts = [each for each in of_run if each.rule.family == "replica" and each.severity != Severity.NOTE]
+    if not drifts:
+        return [*of_run, *of_scale]
+    by_line = {each.identity[1:]: each for each in of_scale if each.severity != Severity.NOTE}
+    lines = [(each.cause.file, each.cause.line) if each.cause and each in drifts else () for each in of_run]
+    return [by_line.get(line, each) for line, each in zip(lines, of_run, strict=True)]

@@ -41,7 +41,8 @@ class Order:
 
 
 # Files in the order's folder.
-COMPARISON, STEADIED, WIDENED, SEVERAL_GPUS = "comparison.json", "steadied", "widened", "several-gpus"
+COMPARISON, SEVERAL_GPUS = "comparison.json", "several-gpus"
+STEADIED, WIDENED, UNCLIPPED = "steadied", "widened", "unclipped"
 
 
 @dataclass

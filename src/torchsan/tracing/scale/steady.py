@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import random
 import sys
 import threading
@@ -22,7 +23,7 @@ from torchsan.probe.loop import optimizers, progress
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 from torchsan.stored.files import raise_flag
-from torchsan.tracing.order import STEADIED, WIDENED, Order
+from torchsan.tracing.order import STEADIED, UNCLIPPED, WIDENED, Order, Role
 
 HALF = (torch.float16, torch.bfloat16)
 GOLDEN = (math.sqrt(5) - 1) / 2
@@ -78,8 +79,13 @@ def install(patches: Patches) -> None:
 
 def _clip(original: Callable[..., Tensor], /, parameters: Any, max_norm: float, *args: Any, **kwargs: Any) -> Tensor:
     """Lift the limit in the last step. It would hide a wrong factor until the gradients have shrunk below it."""
-    is_last = 0 < core.steps_done() == core.of_probe(Order).steps - 1
-    return original(parameters, math.inf if is_last else max_norm, *args, **kwargs)
+    order = core.of_probe(Order)
+    if 0 < core.steps_done() == order.steps - 1 and max_norm != math.inf:
+        if order.role == Role.MANY:
+            raise_flag(order.path(UNCLIPPED))
+        if os.path.exists(order.path(UNCLIPPED)):  # Ranks with shards may clip by other means.
+            max_norm = math.inf
+    return original(parameters, max_norm, *args, **kwargs)
 
 
 def _batch_norm(original: Callable[..., Tensor], /, x: Tensor, *rest: Any) -> Tensor:
