@@ -168,6 +168,15 @@ MISTAKES = {
 }
 
 LOOK_ALIKES = {
+    "a second run without the scaler": """
+        scaler = torch.amp.GradScaler(device)
+        for x, y in batches():
+            optimizer.zero_grad()
+            scaler.scale(F.cross_entropy(model(x), y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        fit(net())
+    """,
     "GAN": """
         critic, generator = net(nn.Dropout(), out=1), net(nn.BatchNorm1d(12), out=6)
         for_critic, for_generator = (torch.optim.Adam(each.parameters()) for each in (critic, generator))

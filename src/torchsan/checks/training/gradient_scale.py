@@ -21,7 +21,15 @@ from torchsan.findings.rules.training import CLIP_WITHOUT_EFFECT, GRADIENTS_UNDE
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.scene import Scene
-from torchsan.probe.events.loop import BackwardEnded, BeforeUpdate, Clipped, LossScaled, ScalerStepped, Traced
+from torchsan.probe.events.loop import (
+    BackwardEnded,
+    BeforeUpdate,
+    Clipped,
+    LossScaled,
+    OptimizerCreated,
+    ScalerStepped,
+    Traced,
+)
 from torchsan.probe.guard import contained
 from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
 from torchsan.probe.values import node_of
@@ -90,6 +98,11 @@ class LossScale:
         self._passes: Counter[Stack] = Counter()
         self._lost: defaultdict[Stack, list[float]] = defaultdict(list)
         """For each line's float16 result, and each pass, the share of its gradient that underflowed."""
+
+    @on(OptimizerCreated)
+    def forget_scaler(self, _: OptimizerCreated) -> None:
+        """An opening ends within a scaler's step, so the next one would take its scale for still there."""
+        self._scaler = self._clip = None
 
     @on(LossScaled)
     @early
