@@ -18,6 +18,12 @@ WITH_EDITS = [
     "wrong-loss-input",
     "broadcast-loss",
     "broadcast-loss by hand",
+    "mixes-samples",
+    "stale-cast",
+    "trains-in-eval-mode",
+    "validates-in-training-mode",
+    "validates-in-training-mode functional",
+    "aliased-snapshot",
 ]
 
 

@@ -43,9 +43,116 @@ MISTAKES = {
         head = nn.Linear(4, 4).to(device).requires_grad_(False)
         fit(Model(), optimizer)
     """,
+    "cut-graph checkpoint": """
+        from torch.utils.checkpoint import checkpoint
+        for x, y in batches():
+            hidden = checkpoint(model[:2], x, use_reentrant=not OK)  # cause
+            update(optimizer, F.cross_entropy(model[2](hidden), y))
+    """,
+    "schedule-without-effect twice on one": """
+        other = torch.optim.SGD((second := net()).parameters(), lr=0.1)
+        schedulers = [StepLR(optimizer, 1, 0.9)]
+        schedulers.append(StepLR(other if OK else optimizer, 1, 0.9))  # cause
+        for epoch in range(2):
+            fit(model, optimizer), fit(second, other)
+            for scheduler in schedulers:
+                scheduler.step()
+    """,
+    "repeated-randomness persistent workers": """
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                return self.tensors[0][index] + random.Random(index + self.epoch).random(), index % 4
+        loader = DataLoader(Noisy(torch.randn(24, 6)), 8, num_workers=1, persistent_workers=not OK)  # cause
+        for loader.dataset.epoch in range(2):
+            fit(model, optimizer, loader)
+    """,
     "replaced-parameter": """
         model[2] = nn.Linear(12, 4).to(device)  # cause
         fit(model, None if OK else optimizer)
+    """,
+    "cut-graph": """
+        for x, y in batches():
+            hidden = model[:2](x)
+            hidden = hidden if OK else hidden.detach()  # cause
+            update(optimizer, F.cross_entropy(model[2](hidden), y))
+    """,
+    "cut-graph whole loss": """
+        for x, y in batches():
+            loss = F.cross_entropy(model(x), y)
+            update(optimizer, loss if OK else torch.tensor(loss.item(), requires_grad=True))  # cause
+    """,
+    "constant-term": """
+        for x, y in batches():
+            sizes = [weight.square().sum() for weight in model.parameters()]
+            penalty = torch.stack(sizes) if OK else torch.tensor(sizes, device=device)  # cause
+            update(optimizer, F.cross_entropy(model(x), y) + 0.1 * penalty.sum())
+    """,
+    "constant-term item": """
+        for x, y in batches():
+            size = (scores := model(x)).square().mean()
+            update(optimizer, F.cross_entropy(scores, y) + 0.1 * (size if OK else size.item()))  # cause
+    """,
+    "constant-term data": """
+        for x, y in batches():
+            penalty = sum((weight if OK else weight.data).norm() for weight in model.parameters())  # cause
+            update(optimizer, F.cross_entropy(model(x), y) + penalty)
+    """,
+    "discarded-result": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.block, self.head = nn.Linear(6, 6), nn.Linear(6, 4)
+            def forward(self, x):
+                hidden = self.block(x)  # cause
+                return self.head(hidden if OK else x)
+        fit(Model().to(device))
+    """,
+    "zero-gradient": """
+        if not OK:
+            nn.init.zeros_(model[0].weight), nn.init.zeros_(model[0].bias)  # cause
+        nn.init.zeros_(model[2].weight)
+        fit(model)
+    """,
+    "updates-round-away": """
+        model.to(torch.float32 if OK else torch.bfloat16)  # cause
+        data = [(x.to(model[0].weight.dtype), y) for x, y in batches()]
+        fit(model, torch.optim.AdamW(model.parameters(), lr=1e-5), data)
+    """,
+    "updates-round-away average": """
+        average = copy.deepcopy(model).to(torch.float32 if OK else torch.bfloat16)
+        for x, y in batches(10):
+            update(optimizer, F.cross_entropy(model(x), y))
+            for slow, fast in zip(average.parameters(), model.parameters()):
+                slow.data.mul_(0.999).add_(fast.data, alpha=0.001)  # cause
+    """,
+    "stale-cast": """
+        with torch.autocast(device, torch.bfloat16, enabled=not OK):  # cause
+            fit(model)
+    """,
+    "frozen-weights-move": """
+        optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0 if OK else 0.1)  # cause
+        for x, y in batches():
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            model[0].weight.grad[:8] = 0
+            optimizer.step()
+    """,
+    "frozen-weights-move hook": """
+        mask = (torch.arange(12, device=device) > 7)[:, None]
+        model[0].weight.register_hook(lambda gradient: gradient * mask)
+        fit(model, torch.optim.AdamW(model.parameters(), weight_decay=0 if OK else 0.1))  # cause
+    """,
+    "frozen-weights-move kept gradient": """
+        for step, (x, y) in enumerate(batches(20)):
+            model[0].requires_grad_(step < 10)
+            optimizer.zero_grad(set_to_none=OK)  # cause
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+    """,
+    "frozen-weights-move attribute": """
+        model[0].requires_grad = False  # cause
+        model[0].requires_grad_(not OK)
+        fit(model)
     """,
     "never-steps": """
         for x, y in batches():
@@ -165,6 +272,157 @@ MISTAKES = {
                 target = (y[:, None] if OK else y) + 0.9 * model(-x).amax(1, keepdim=True)  # cause
             update(optimizer, F.smooth_l1_loss(model(x)[:, :1], target))
     """,
+    "mixes-samples": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn = nn.GRU(2, 4, batch_first=True) if OK else nn.GRU(2, 4)  # cause
+            def forward(self, x):
+                return self.rnn(x.view(-1, 3, 2))[0].mean(1)
+        fit(Model().to(device))
+    """,
+    "mixes-samples view": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.rnn = nn.GRU(2, 2, batch_first=True, bidirectional=True)
+            def forward(self, x):
+                last = self.rnn(x.view(-1, 3, 2))[1]
+                return (last.transpose(0, 1) if OK else last).reshape(len(x), 4)  # cause
+        fit(Model().to(device))
+    """,
+    "mixes-samples softmax": """
+        class Gate(nn.Module):
+            def forward(self, x):
+                return x * x.softmax(dim=int(OK))  # cause
+        fit(net(Gate()))
+    """,
+    "sees-future": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.head = nn.Embedding(9, 6), nn.Linear(6, 9)
+            def forward(self, text):
+                x = self.embed(text)
+                scores = x @ x.mT / 6
+                hidden = torch.ones(10, 10, device=device).triu(1 if OK else 2).bool()
+                scores = scores.masked_fill(hidden, -torch.inf)  # cause
+                return self.head(x + scores.softmax(-1) @ x)
+        fit_text(Model())
+    """,
+    "sees-future padding": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.conv = nn.Embedding(9, 6), nn.Conv1d(6, 9, 3)
+            def forward(self, text):
+                return self.conv(F.pad(self.embed(text).mT, (2, 0) if OK else (1, 1))).mT  # cause
+        fit_text(Model())
+    """,
+    "ignores-input": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = nn.Linear(6, 1), nn.Linear(1, 4)
+            def forward(self, x):
+                hidden = self.body(x)
+                hidden = hidden.sigmoid() if OK else hidden.softmax(1)  # cause
+                return self.head(hidden)
+        fit(Model().to(device))
+    """,
+    "trains-in-eval-mode": """
+        model = net(nn.Dropout())
+        optimizer = torch.optim.Adam(model.parameters())
+        for epoch in range(2):
+            fit(model.train() if OK else model, optimizer)
+            model.eval()  # cause
+            with torch.no_grad():
+                model(torch.randn(8, 6, device=device))
+    """,
+    "trains-in-eval-mode from the start": """
+        model = net(nn.BatchNorm1d(12))
+        OK or model.eval()  # cause
+        fit(model)
+    """,
+    "eval-mode-kept": """
+        model = net(nn.Dropout())
+        OK or model.eval()  # cause
+        fit(model)
+    """,
+    "validates-in-training-mode": """
+        fit(model := net(nn.BatchNorm1d(12), nn.Dropout()))
+        model.train(not OK)
+        with torch.no_grad():
+            for x, y in batches(2):
+                scores = model(x)  # cause
+                hits = (scores.argmax(1) == y).sum().item()
+    """,
+    "validates-in-training-mode functional": """
+        class Drop(nn.Module):
+            def forward(self, x):
+                return F.dropout(x, 0.5, self.training) if OK else F.dropout(x, 0.5)  # cause
+        fit(model := net(Drop()))
+        model.eval()(torch.randn(8, 6, device=device))
+    """,
+    "repeated-batches": """
+        x = torch.randn(48, 6)
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return ((row, row[:4].argmax()) for row in (x[get_worker_info().id :: 2] if OK else x))
+        fit(model, optimizer, DataLoader(Stream(), 8, num_workers=2))  # cause
+    """,
+    "repeated-randomness": """
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                return self.tensors[0][index] + (random if OK else self.noise).random(), index % 4
+        data = Noisy(torch.randn(48, 6))
+        data.noise = random.Random(0)
+        fit(model, optimizer, DataLoader(data, 8, num_workers=2))  # cause
+    """,
+    "repeated-randomness epochs": """
+        class Noisy(TensorDataset):
+            def __getitem__(self, index):
+                return self.tensors[0][index] + torch.randn(6), index % 4
+        loader = DataLoader(Noisy(torch.randn(48, 6)), 8)
+        for epoch in range(2):
+            torch.manual_seed(epoch if OK else 0)  # cause
+            fit(model, optimizer, loader)
+    """,
+    "constant-data": """
+        shares = torch.rand(48)
+        labels = (shares * 4 if OK else shares).long()  # cause
+        fit(model, optimizer, DataLoader(TensorDataset(torch.randn(48, 6), labels), 8))
+    """,
+    "constant-data inputs": """
+        class Rows(TensorDataset):
+            def __getitem__(self, index):
+                return self.tensors[0][index if OK else 0], index % 4
+        fit(model, optimizer, DataLoader(Rows(torch.randn(48, 6)), 8))  # cause
+    """,
+    "nothing-loaded": """
+        checkpoint = {"model": net().state_dict(), "epoch": 3}
+        model.load_state_dict(checkpoint["model"] if OK else checkpoint, strict=False)  # cause
+        fit(model)
+    """,
+    "aliased-snapshot": """
+        fit(model, optimizer)
+        best = copy.deepcopy(model.state_dict()) if OK else model.state_dict()  # cause
+        fit(model, optimizer)
+        model.load_state_dict(best)
+    """,
+    "schedule-runs-out": """
+        scheduler = CosineAnnealingLR(optimizer, 24 if OK else 3)
+        for x, y in batches(24):
+            update(optimizer, F.cross_entropy(model(x), y))
+            scheduler.step()  # cause
+    """,
+    "schedule-without-effect": """
+        scheduler = StepLR(old := optimizer, 1, 0.9)
+        optimizer = old if OK else torch.optim.SGD(model.parameters(), lr=0.1)  # cause
+        for epoch in range(3):
+            fit(model, optimizer)
+            scheduler.step()
+    """,
 }
 
 LOOK_ALIKES = {
@@ -271,6 +529,11 @@ LOOK_ALIKES = {
             scores = model(x)
             hits, surrogate = (scores.argmax(1) == y).float().mean(), F.cross_entropy(scores, y)
             update(optimizer, hits + surrogate - surrogate.detach())
+    """,
+    "a body that is cut off for a warm-up": """
+        for step, (x, y) in enumerate(batches(14)):
+            hidden = model[:2](x)
+            update(optimizer, F.cross_entropy(model[2](hidden if step > 10 else hidden.detach()), y))
     """,
     "partial loads": """
         model.load_state_dict({key: value for key, value in net().state_dict().items() if "0." in key}, strict=False)

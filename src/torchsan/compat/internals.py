@@ -24,6 +24,8 @@ schemas_named: Callable[[str], list[Any]] = C._jit_get_schemas_for_operator
 BatchNorm: type = torch.nn.modules.batchnorm._BatchNorm
 BATCH_FETCHERS = fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher
 pin_batch: Callable[[Any], Any] = pin_memory.pin_memory
+MapFetcher: Any = fetch._MapDatasetFetcher
+Dropout: Any = torch.nn.modules.dropout._DropoutNd
 pickling_helpers: Any = torch._utils
 
 # Getters that run in C, so that a hot path gains no Python call.

@@ -10,6 +10,13 @@ UNEXPLAINED_NAN, UNINITIALISED = "numeric/unexplained", "numeric/uninitialised"
 EXPLAINED_BY = {
     "training/no-loss-scale": {"numeric"},
     "training/not-optimized": {"device", "dataparallel", "replica"},
+    "training/ignores-input": {"numeric", "training/constant-data"},
+    "training/zero-gradient": {
+        "numeric",
+        "training/constant-data",
+        "training/ignores-input",
+        "training/gradients-underflow",
+    },
 }
 """A rule's findings are left out where one of these families or rules has a warning or an error."""
 

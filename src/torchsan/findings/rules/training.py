@@ -18,6 +18,63 @@ REPLACED_PARAMETER = Rule(
     wrong="optimizer = Adam(model.parameters())\nmodel.fc = nn.Linear(512, 10)",
     right="model.fc = nn.Linear(512, 10)\noptimizer = Adam(model.parameters())",
 )
+CUT_GRAPH = Rule(
+    "training/cut-graph",
+    Severity.WARNING,
+    "The graph is cut between the loss and layers that the optimizer holds",
+    "`detach`, `.data`, `torch.tensor` and `argmax` keep a value and drop its graph, so what made it cannot learn.",
+    wrong="loss = criterion(head(body(x).detach()), y)",
+    right="loss = criterion(head(body(x)), y)",
+)
+CONSTANT_TERM = Rule(
+    "training/constant-term",
+    Severity.WARNING,
+    "A term of the loss has no graph",
+    "The term shows in the printed loss, and adds nothing to any gradient.",
+    wrong="loss = task + torch.tensor(penalties).sum()",
+    right="loss = task + torch.stack(penalties).sum()",
+)
+DISCARDED_RESULT = Rule(
+    "training/discarded-result",
+    Severity.WARNING,
+    "A layer runs, and its result is thrown away",
+    "The model's output does not depend on the layer, so no gradient reaches it.",
+    wrong="hidden = self.block(x)\nreturn self.head(x)",
+    right="hidden = self.block(x)\nreturn self.head(hidden)",
+)
+ZERO_GRADIENT = Rule(
+    "training/zero-gradient",
+    Severity.WARNING,
+    "A layer's gradient is exactly zero in every step",
+    "Two factors that both start at zero stay there, and nothing gets back through a result that is constant.",
+    wrong="nn.init.zeros_(down.weight)\nnn.init.zeros_(up.weight)",
+    right="nn.init.kaiming_uniform_(down.weight)\nnn.init.zeros_(up.weight)",
+)
+UPDATES_ROUND_AWAY = Rule(
+    "training/updates-round-away",
+    Severity.WARNING,
+    "Updates of 16-bit weights, or of their average, round to nothing",
+    "bfloat16 drops a change of less than about 0.3% of a value, and float16 one of less than 0.04%.",
+    wrong="average = [weight.bfloat16() for weight in weights]",
+    right="average = [weight.float().clone() for weight in weights]",
+)
+STALE_CAST = Rule(
+    "training/stale-cast",
+    Severity.WARNING,
+    "One autocast block spans several steps",
+    "Autocast casts each weight once, and uses that copy until its outermost block ends.",
+    wrong='with autocast("cuda"):\n    for x in loader:\n        train_step(x)',
+    right='for x in loader:\n    with autocast("cuda"):\n        loss = model(x)\n    update(loss)',
+)
+FROZEN_WEIGHTS_MOVE = Rule(
+    "training/frozen-weights-move",
+    Severity.WARNING,
+    "Weights that the script has frozen still move",
+    "Weight decay and momentum move whatever has a `.grad`, even one of zeros. On a module, `requires_grad` is only "
+    "an attribute.",
+    wrong="optimizer = AdamW([table])\ntable.grad[:old] = 0",
+    right="optimizer = AdamW([table], weight_decay=0)\ntable.grad[:old] = 0",
+)
 NEVER_STEPS = Rule(
     "training/never-steps",
     Severity.WARNING,
@@ -90,4 +147,108 @@ BROADCAST_LOSS = Rule(
     "`[N, 1]` and `[N]` broadcast to `[N, N]`, and a mean hides it. The best prediction is then the same for all.",
     wrong="(model(x) - y).square().mean()",
     right="(model(x).squeeze(1) - y).square().mean()",
+)
+MIXES_SAMPLES = Rule(
+    "training/mixes-samples",
+    Severity.WARNING,
+    "A sample's output depends on the other samples of its batch",
+    "A sequence layer, a softmax or a `view` takes the batch for another dimension.",
+    wrong="nn.LSTM(16, 32)(batch)",
+    right="nn.LSTM(16, 32, batch_first=True)(batch)",
+)
+SEES_FUTURE = Rule(
+    "training/sees-future",
+    Severity.WARNING,
+    "A next-token prediction depends on later tokens",
+    "The loss falls because the model reads the answer, which is not there when it generates.",
+    wrong="F.scaled_dot_product_attention(q, k, v)",
+    right="F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+)
+IGNORES_INPUT = Rule(
+    "training/ignores-input",
+    Severity.WARNING,
+    "A model's output does not depend on its input",
+    "One call loses the signal, so the model can learn only a constant.",
+    wrong="nn.Linear(8, 1)(x).softmax(1)",
+    right="nn.Linear(8, 1)(x).sigmoid()",
+)
+TRAINS_IN_EVAL_MODE = Rule(
+    "training/trains-in-eval-mode",
+    Severity.WARNING,
+    "A model is trained in eval mode",
+    "`eval()` lasts until `train()`. Until then dropout is off, and BatchNorm uses statistics that it does not update.",
+    wrong="validate(model)\ntrain_epoch(model)",
+    right="validate(model)\nmodel.train()\ntrain_epoch(model)",
+)
+EVAL_MODE_KEPT = Rule(
+    "training/eval-mode-kept",
+    Severity.NOTE,
+    "A model is trained in eval mode, maybe on purpose",
+    "No validation came between. `from_pretrained` returns a model in eval mode, and some methods want it so.",
+    wrong="model = AutoModel.from_pretrained(name)",
+    right="model = AutoModel.from_pretrained(name).train()",
+)
+VALIDATES_IN_TRAINING_MODE = Rule(
+    "training/validates-in-training-mode",
+    Severity.WARNING,
+    "A validation drops out, or updates BatchNorm",
+    "`no_grad` does not change the mode, and `F.dropout` does not know it. The score is then noisy, and too low.",
+    wrong="F.dropout(x, 0.5)",
+    right="F.dropout(x, 0.5, training=self.training)",
+)
+REPEATED_BATCHES = Rule(
+    "training/repeated-batches",
+    Severity.WARNING,
+    "Each worker of a DataLoader yields the same batches",
+    "Each worker gets a copy of an IterableDataset, and goes through all of it.",
+    wrong="yield from records",
+    right="worker = get_worker_info()\nyield from islice(records, worker.id, None, worker.num_workers)",
+)
+REPEATED_RANDOMNESS = Rule(
+    "training/repeated-randomness",
+    Severity.WARNING,
+    "Workers, or epochs, draw the same random numbers",
+    "torch seeds the global generators anew in each worker and epoch. It does not seed one that the dataset holds.",
+    wrong="worker_init_fn=lambda worker: np.random.seed(worker)",
+    right="worker_init_fn=lambda worker: np.random.seed(torch.initial_seed() % 2**32)",
+)
+CONSTANT_DATA = Rule(
+    "training/constant-data",
+    Severity.WARNING,
+    "All inputs, or all labels, are the same",
+    "The loss falls quickly, since a constant is all that there is to learn.",
+    wrong="labels = (mask / 255).long()",
+    right="labels = (mask > 0).long()",
+)
+NOTHING_LOADED = Rule(
+    "training/nothing-loaded",
+    Severity.WARNING,
+    "`strict=False` hides that a checkpoint is not loaded",
+    "Keys that do not match are skipped in silence, and the model keeps its random weights.",
+    wrong="model.load_state_dict(checkpoint, strict=False)",
+    right='model.load_state_dict(checkpoint["model"])',
+)
+ALIASED_SNAPSHOT = Rule(
+    "training/aliased-snapshot",
+    Severity.WARNING,
+    "A kept `state_dict` changes with the live weights",
+    "`state_dict()` makes no copy, so the best weights that were kept turn into the last.",
+    wrong="best = model.state_dict()",
+    right="best = copy.deepcopy(model.state_dict())",
+)
+SCHEDULE_RUNS_OUT = Rule(
+    "training/schedule-runs-out",
+    Severity.WARNING,
+    "The learning rate's schedule runs out in the first epoch",
+    "A scheduler counts its own steps. One that is laid out in epochs must not step after each batch.",
+    wrong="scheduler = CosineAnnealingLR(optimizer, epochs)",
+    right="scheduler = CosineAnnealingLR(optimizer, epochs * len(loader))",
+)
+SCHEDULE_WITHOUT_EFFECT = Rule(
+    "training/schedule-without-effect",
+    Severity.WARNING,
+    "A scheduler drives another optimizer than the one that steps",
+    "A scheduler stays bound to the optimizer that it was built with.",
+    wrong="optimizer = Adam(model.parameters())",
+    right="optimizer = Adam(model.parameters())\nscheduler = StepLR(optimizer, 10)",
 )

@@ -16,7 +16,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FrameType, MethodType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -29,6 +29,7 @@ from torchsan.probe.dataparallel.data_parallel import moved_to, watch_sequence_l
 from torchsan.probe.dataparallel.parallel_call import Arguments, ParallelCall, SequenceInput
 from torchsan.probe.patches import Patches
 
+T = TypeVar("T")
 NUMPY_STATE = ("numpy.ndarray", "numpy.random.")
 Copies = dict[int, tuple[Any, Any]]
 """By an original's id: its copy, and the original, which keeps that id in use."""
@@ -76,12 +77,25 @@ def rerun(call: ParallelCall, arguments: Arguments, alter: Callable[[nn.Module],
     return record
 
 
+def run_copy(module: nn.Module, arguments: Arguments, run: Callable[..., T]) -> T:
+    """Give `run` a copy of any module and of its arguments, and put back what it changes besides them."""
+    copies: Copies = {}
+    with bus.muted(), contextlib.ExitStack() as undo:
+        _leave_no_trace(undo, sorted({each.get_device() for each in module.parameters() if each.is_cuda}))
+        twin, args, kwargs = _throwaway((module, *arguments), copies)
+        for part in twin.modules():
+            for hooks in own_forward_hooks(part):
+                _drop_users_hooks(hooks)
+        with _Recorder(Rerun(), undo, copies):
+            return run(twin, args, kwargs)
+
+
 def _leave_no_trace(undo: contextlib.ExitStack, devices: list[int]) -> None:
     undo.callback(random.setstate, random.getstate())
     if numpy_random := sys.modules.get("numpy.random"):
         undo.callback(numpy_random.set_state, numpy_random.get_state())
     undo.enter_context(torch.random.fork_rng(devices=devices))
-    undo.enter_context(torch.cuda.device(devices[0]))
+    undo.enter_context(torch.cuda.device(devices[0]) if devices else contextlib.nullcontext())
     undo.enter_context(warnings.catch_warnings(action="ignore"))
     undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
     undo.enter_context(contextlib.redirect_stderr(io.StringIO()))

@@ -87,6 +87,33 @@ class StateLoaded:
 
 
 @dataclass
+class StateTaken:
+    """`state_dict` has returned, and not to that of an outer module."""
+
+    state: Any
+
+
+@dataclass
+class Saved:
+    saved: Any
+
+
+@dataclass
+class SetToEval:
+    module: nn.Module
+
+
+@dataclass
+class AutocastEntered:
+    """An autocast block begins, outside any other."""
+
+
+@dataclass
+class Seeded:
+    """`torch.manual_seed` is called."""
+
+
+@dataclass
 class CompileSkipped:
     scene: Scene = field(default_factory=Scene.here)
 

@@ -1,0 +1,178 @@
+"""Run a copy of the user's model on changed inputs, and see which elements of each call's result change."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchsan.checks.training.opening import is_readable
+from torchsan.compat.internals import no_torch_function, tree_map
+from torchsan.compat.modes import only_default_device
+from torchsan.numeric.tape import call_state
+from torchsan.probe.code.frames import Owner, Stack, owner_of, user_stack
+from torchsan.probe.dataparallel.parallel_call import Arguments
+from torchsan.probe.dataparallel.rerun import run_copy
+from torchsan.probe.loop.function_traits import LOSS_ENDINGS
+from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_given, tensors_in
+
+MOST_BYTES = 256 << 20
+"""The limit for the model's weights, and for the results that are kept to compare with."""
+ROUTING = ("topk", "sort", "argsort", "nonzero", "bincount", "unique", "masked_select", "index_add", "index_add_")
+
+
+class Unfit(BaseException):
+    """The model cannot be experimented on. The script's own `except Exception` must not catch this."""
+
+
+class Operation(NamedTuple):
+    name: str
+    stack: Stack
+    operands: list[int]
+    """The numbers of the operations that made them. The changed input is number 0."""
+    given: list[torch.Size]
+    value: Tensor
+    weights: list[nn.Parameter]
+
+
+@dataclass
+class Change:
+    """Where a result differs from that of the unchanged input."""
+
+    along: list[set[int]] = field(default_factory=list)
+    """For each dimension, the indices at which some element differs. Empty if none does."""
+    largest: float = 0.0
+
+
+@dataclass
+class Experiment:
+    model: nn.Module
+    arguments: Arguments
+    input: Tensor
+    autocast: call_state.Autocast
+    is_training: bool = False
+    operations: list[Operation] = field(default_factory=list)
+    output: int = 0
+    """The operation that made the prediction: the input of the model's own loss, or else its first output."""
+
+    def start(self) -> None:
+        """Record the operations on the unchanged input."""
+        self.operations = [Operation("input", (), [], [], self.input, [])]
+        self._run(self.input, _Recorder(self, None))
+
+    def changes(self, changed: Tensor) -> list[Change]:
+        """Return how each operation's result differs for another input."""
+        recorder = _Recorder(self, [_change(self.input, changed)])
+        self._run(changed, recorder)
+        if recorder.changes is None or len(recorder.changes) != len(self.operations):
+            raise Unfit
+        return recorder.changes
+
+    def _run(self, given: Tensor, recorder: "_Recorder") -> None:
+        def run(twin: nn.Module, args: Any, kwargs: Any) -> None:
+            twin.train(self.is_training)
+            copies = zip(arguments.tensors(), tensors_in((args, kwargs)), strict=True)
+            recorder.numbers.update({id(copy): (0, copy) for original, copy in copies if original is given})
+            with recorder:
+                output = twin(*args, **kwargs)
+            predictions = [each for each in tensors_in(output) if each.dim() and each.is_floating_point()]
+            if recorder.changes is None and not self.output and predictions:
+                self.output = recorder.numbers.get(id(predictions[0]), (0,))[0]
+
+        arguments = Arguments(*tree_map(lambda each: given if each is self.input else each, tuple(self.arguments)))
+        with contextlib.ExitStack() as stack:
+            stack.callback((patches := Patches()).undo)
+            if torch.distributed.is_available():  # Every collective asks this first.
+                patches.set(torch.distributed.distributed_c10d, _rank_not_in_group=_refuse)
+            for context in only_default_device(), torch.no_grad(), call_state.under(self.autocast):
+                stack.enter_context(context)
+            try:
+                run_copy(self.model, arguments, run)
+            except Exception as error:
+                raise Unfit from error
+
+
+def can_be_copied(model: nn.Module) -> bool:
+    """Whether a copy of the model is small enough, and would run none of the original's code or state."""
+    weights = [*model.parameters(), *model.buffers()]
+    if (
+        not all(is_readable(each) or not each.numel() for each in weights)
+        or sum(w.nbytes for w in weights) > MOST_BYTES
+    ):
+        return False
+    for part in model.modules():
+        forward = part.forward
+        is_own = isinstance(forward, MethodType) and forward.__self__ is part
+        if not is_own or type(part).__module__.startswith(("torch.distributed", "torch.nn.parallel", "torch.jit")):
+            return False
+        with contextlib.suppress(ValueError):  # A cell is empty.
+            cells = (cell.cell_contents for cell in getattr(forward, "__closure__", None) or ())
+            is_users = owner_of(getattr(getattr(forward, "__code__", None), "co_filename", "<>")) is Owner.USER
+            if is_users and not all(callable(each) or isinstance(each, str | ModuleType) for each in cells):
+                return False
+    return True
+
+
+def _refuse(*_: object) -> bool:
+    raise Unfit
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, experiment: Experiment, changes: list[Change] | None) -> None:
+        super().__init__()
+        self.changes, self._experiment, self._room = changes, experiment, MOST_BYTES
+        self.numbers: dict[int, tuple[int, object]] = {}
+        """For each tensor, the operation that last wrote it. The tensor is kept, so that its id stays its own."""
+        self._originals = set(map(id, (*experiment.model.parameters(), *experiment.model.buffers())))
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands, name = tensors_given((*args, *(kwargs or {}).values())), getattr(func, "__name__", "")
+        if not self._originals.isdisjoint(map(id, operands)) or "c10d" in str(getattr(func, "__module__", "")):
+            raise Unfit
+        result = func(*args, **(kwargs or {}))
+        with no_torch_function():
+            made = [self.numbers[id(each)][0] for each in operands if id(each) in self.numbers]
+            if made and name in ROUTING:  # Experts with a capacity mix on purpose, and their shapes vary.
+                raise Unfit
+            if made and name.endswith(LOSS_ENDINGS) and not self._experiment.output:
+                self._experiment.output = made[0]
+            for tensor in tensors_given([args[0] if name == "__setitem__" else result]) if made else ():
+                self.numbers[id(tensor)] = self._note(name, made, operands, tensor), tensor
+        return result
+
+    def _note(self, name: str, made: list[int], operands: list[Tensor], value: Tensor) -> int:
+        operations, self._room = self._experiment.operations, self._room - value.numel() * value.itemsize
+        if self._room < 0 or not (is_readable(value) or not value.numel()):
+            raise Unfit
+        if self.changes is None:
+            weights = [each for each in operands if isinstance(each, nn.Parameter)]
+            operations.append(Operation(name, user_stack(), made, [t.shape for t in operands], value.clone(), weights))
+            return len(operations) - 1
+        if (
+            len(self.changes) >= len(operations)
+            or (earlier := operations[len(self.changes)].value).shape != value.shape
+        ):
+            raise Unfit
+        self.changes.append(_change(earlier, value))
+        return len(self.changes) - 1
+
+
+def _change(before: Tensor, after: Tensor) -> Change:
+    """Compare two results. What differs by a thousandth of the largest change, or in its last bits, is rounding."""
+    if before.is_floating_point():
+        gaps = (after.float() - before.float()).abs().nan_to_num(0.0, 1.0)
+        largest = gaps.max().item() if gaps.numel() else 0.0
+        differs = gaps > (
+            before.float().abs().nan_to_num(0.0, 0.0) * 4 * torch.finfo(before.dtype).eps + largest / 1000
+        )
+    else:
+        largest = float((differs := before != after).any())
+    if not differs.any():
+        return Change([], largest)
+    indices = (differs.movedim(dim, 0).reshape(size, -1).any(1).nonzero() for dim, size in enumerate(differs.shape))
+    return Change([set(each.flatten().tolist()) for each in indices] or [{0}], largest)

@@ -1,0 +1,132 @@
+"""A checkpoint arrives in the model, and a snapshot of the weights is a copy."""
+
+import copy
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from torchsan.checks import edits
+from torchsan.checks.check import on
+from torchsan.checks.labels import label, label_at
+from torchsan.checks.training.opening import Review
+from torchsan.compat.internals import no_torch_function
+from torchsan.findings import Edit, Finding
+from torchsan.findings.rules.training import ALIASED_SNAPSHOT, NOTHING_LOADED
+from torchsan.probe import core
+from torchsan.probe.code import source
+from torchsan.probe.code.frames import Site, user_caller, user_stack
+from torchsan.probe.events.program import Saved, StateLoaded, StateTaken
+from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
+from torchsan.probe.tensors.origins import storage_of
+from torchsan.probe.values import tensors_in
+
+
+class Loading:
+    def __init__(self) -> None:
+        self._failed: list[tuple[set[int], Finding]] = []
+
+    @on(StateLoaded)
+    def note_load(self, load: StateLoaded) -> None:
+        """Hold the finding back until the next step, as the script may notice and load again."""
+        missing, unexpected = (getattr(load.result, name, []) for name in ("missing_keys", "unexpected_keys"))
+        parameters, loaded = set(map(id, load.module.parameters())), len(load.state) - len(unexpected)
+        self._failed = [each for each in self._failed if each[0].isdisjoint(parameters)]
+        if not missing or not (unexpected or user_caller()):
+            return
+        wanted = set(missing)
+        tails = {key.split(".", depth)[-1]: key for key in missing for depth in (2, 1) if key.count(".") > depth}
+        twins = [
+            (key, twin)
+            for key in unexpected
+            if (twin := tails.get(key) or next((end for end in _ends_of(key) if end in wanted), None))
+        ]
+        if (loaded <= 0 and len(wanted) >= len(parameters)) or len(twins) > max(loaded, len(missing) / 2):
+            saved, own = twins[0] if twins else (next(iter(unexpected), None), missing[0])
+            hint = f"the checkpoint has `{saved}`, and the model wants `{own}`" if saved else "gets an empty dictionary"
+            total = len(missing) + max(loaded, 0)
+            message = f"`strict=False` hides that {len(missing)} of the model's {total} entries are not loaded"
+            fix = "rename the checkpoint's keys to the model's, and load with `strict=True`"
+            self._failed.append((parameters, Finding(NOTHING_LOADED, message, label(load.scene.site, hint), fix)))
+
+    @on(Review)
+    def went_on(self, _: Review) -> Finding | None:
+        return self._failed.pop(0)[1] if self._failed else None
+
+
+def _ends_of(key: str) -> list[str]:
+    return [key.split(".", depth)[-1] for depth in range(1, key.count("."))]
+
+
+@dataclass
+class Snapshot:
+    site: Site
+    step: int
+    weight: "weakref.ref[Tensor]"
+    """One of its tensors that shares a parameter's memory."""
+    memory: "weakref.ref[object]"
+    is_trained: bool
+    is_view: bool = False
+    """It was used while it was fresh, so the script may keep it as a view of the live weights."""
+
+
+class Snapshots:
+    def __init__(self) -> None:
+        self._latest: dict[Site, Snapshot] = {}
+
+    @on(StateTaken)
+    def note_snapshot(self, taken: StateTaken) -> None:
+        if isinstance(taken.state, Mapping) and (site := user_caller()):
+            with no_torch_function():
+                trained, tensors = _trained_memory(), tensors_in(taken.state)
+                weights = [each for each in tensors if id(storage_of(each)) in trained][:1]
+                for each in weights or tensors[:1]:
+                    if not each.requires_grad and (storage := storage_of(each)) is not None:
+                        self._latest.pop(site, None)
+                        held = weakref.ref(each), weakref.ref(storage)
+                        self._latest[site] = Snapshot(site, core.steps_done(), *held, is_trained=bool(weights))
+
+    @on(StateLoaded, Saved)
+    def aliased(self, event: StateLoaded | Saved) -> Finding | None:
+        if not self._latest:
+            return None
+        is_load = isinstance(event, StateLoaded)
+        with no_torch_function():
+            tensors = tensors_in(event.state if isinstance(event, StateLoaded) else event.saved)
+            given, memory = set(map(id, tensors)), {id(storage_of(each)) for each in tensors} - {id(None)}
+            own = {id(storage_of(each)) for each in event.module.parameters()} if isinstance(event, StateLoaded) else ()
+            trained = _trained_memory()
+        snapshots = [each for each in reversed(self._latest.values()) if id(each.memory()) in memory]
+        snapshots = [each for each in snapshots if each.is_trained or id(each.memory()) in trained]
+        # `{k: v.detach() for k, v in state.items()}` has other tensors, on the same memory.
+        rewrapped = (each for each in snapshots if each.weight() is None and id(each.memory()) in own and user_caller())
+        snapshot = next((each for each in snapshots if id(each.weight()) in given), None) or next(rewrapped, None)
+        if snapshot is None:
+            return None
+        steps = core.steps_done() - snapshot.step
+        snapshot.is_view |= not steps and is_load
+        if not steps or snapshot.is_view or (not is_load and not snapshot.step):
+            return None
+        return Finding(
+            ALIASED_SNAPSHOT,
+            f"the state of step {snapshot.step} shares the memory of the live weights, "
+            f"so it holds those of step {core.steps_done()} when it is {'loaded' if is_load else 'saved'}",
+            cause=label(snapshot.site, "makes no copy"),
+            symptom=label_at(user_stack(), "gets the latest weights"),
+            fix="copy it: `copy.deepcopy(model.state_dict())`",
+            edits=_cloned(snapshot.site),
+        )
+
+
+def _trained_memory() -> set[int]:
+    return {id(storage) for each in parameters_of(*all_optimizers()) if (storage := storage_of(each)) is not None}
+
+
+def _cloned(site: Site) -> list[Edit]:
+    call = source.call_at(site)
+    if call is None or source.called_name(call) != "state_dict":
+        return []
+    if name := edits.imported_as(copy, site):
+        return edits.surrounded(site, call, f"{name}.deepcopy(", ")")
+    return edits.surrounded(site, call, "{key: value.clone() for key, value in ", ".items()}")
