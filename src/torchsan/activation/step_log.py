@@ -5,7 +5,7 @@ import time
 from torchsan.activation.finding_log import FindingLog
 from torchsan.probe import bus, core
 from torchsan.probe.events.loop import OptimizerCreated, OtherThreadStepped, Step, StepByHand
-from torchsan.probe.events.program import Exit
+from torchsan.probe.events.program import Exit, StateLoaded
 from torchsan.runlog import Kind
 
 STEPS_ALL_LOGGED, LEAST_SECONDS, SHARE_OF_RUN = 100, 5, 0.01
@@ -16,13 +16,19 @@ class StepLog:
         self._log, self._findings = core.current.log, core.of_episode(FindingLog)
         self._began, self._next_time = time.monotonic(), 0.0
         self._raises_logged = 0
-        self._has_stepped = self._has_optimizer = self._has_other_thread = False
+        self._has_stepped = self._has_optimizer = self._has_other_thread = self._has_loaded = False
 
     @bus.on(OptimizerCreated)
     def on_optimizer(self, _: OptimizerCreated) -> None:
         if not core.steps_done() and not self._has_optimizer:
             self._has_optimizer = True
             self._log.write(Kind.OPTIMIZER_CREATED)
+
+    @bus.on(StateLoaded)
+    def on_load(self, _: StateLoaded) -> None:
+        if not core.steps_done() and not self._has_loaded:
+            self._has_loaded = True
+            self._log.write(Kind.STATE_LOADED)
 
     @bus.on(Step, StepByHand)
     def on_step(self, step: Step | StepByHand) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from torchsan.cli import compare, demo, diff, doctor, explain, fix, record, replay, report, restore, run, scale
+from torchsan.cli import compare, demo, diff, doctor, explain, fix, record, replay, report, restore, resume, run, scale
 from torchsan.cli.usage import forgive_stderr, say_error
 from torchsan.config.errors import UsageError
 from torchsan.stored.files import Unreadable
@@ -18,7 +18,7 @@ def parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     commands = program.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in run, fix, scale, diff, record, compare, replay, demo, explain, report, restore, doctor:
+    for module in run, fix, scale, resume, diff, record, compare, replay, demo, explain, report, restore, doctor:
         summary = module.__doc__ or ""
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)

@@ -41,7 +41,7 @@ def install(announce: Announce) -> Callable[[], None]:
     undo, original = contextlib.ExitStack(), os.open
     _add_hook()
     _announce.append(announce)
-    undo.callback(_announce.clear)
+    undo.callback(_announce.remove, announce)
     os.open = functools.wraps(original)(lambda *args, **kwargs: _open_from_folder(original, *args, **kwargs))
     undo.callback(setattr, os, "open", original)
     os.supports_dir_fd.add(os.open)
@@ -140,7 +140,7 @@ def _before(action: Action, path: str, target: str = "", flags: int = 0) -> None
     thread = threading.get_native_id() if sys.platform == "linux" else os.getpid()
     was_exempt, this_thread.is_exempt = this_thread.is_exempt, True
     try:
-        error = next((announce(Change(action, thread, path, target, flags)) for announce in _announce), 0)
+        error = max((announce(Change(action, thread, path, target, flags)) for announce in _announce), default=0)
     finally:
         this_thread.is_exempt = was_exempt
     if error:

@@ -11,6 +11,8 @@ from typing import TypeVar
 import psutil
 
 from torchsan.findings import FileChange, FileState, Outcome, Problem
+from torchsan.rehearsal import audit
+from torchsan.rehearsal.history import Files, History, lay_out
 from torchsan.rehearsal.in_progress import InProgress
 from torchsan.rehearsal.keeper import Keeper
 from torchsan.rehearsal.registry import Registry
@@ -34,11 +36,12 @@ UNREADABLE = Problem(
 class FileGuard:
     """Guards the files that a command changes. A watched block has a `BlockGuard` instead."""
 
-    def __init__(self, scope: Scope, *, keeps_files: bool) -> None:
+    def __init__(self, scope: Scope, *, keeps_files: bool, history: History | None = None) -> None:
         self._scope, self._keeps_files = scope, keeps_files
         self._log = UndoLog.create(scope.run, keeps_files=keeps_files)
         self._in_progress = InProgress(lambda: psutil.Process().children(recursive=True))
         self._keeper = Keeper(self._log, scope, self._in_progress)
+        self._keeper.history = history
         self._service = Service(scope.run.node)
         self._unheard: UnheardChanges | None = None
         self._latest_look = self._next_sign_of_life = 0.0
@@ -54,9 +57,11 @@ class FileGuard:
     def sees_all(self) -> bool:
         return self._keeper.sees_all
 
-    def start(self, start_command: Callable[[], T]) -> T:
+    def start(self, start_command: Callable[[], T], files: Files) -> T:
         self._service.filter(self._scope.run.node)
         self._keeper.sees_all = self._service.listener is not None
+        if files:
+            self._lay_out(files)
         self._unheard = None if self.sees_all else UnheardChanges(self._scope)
         self._service.start(self._keeper.before, self._pause)
         return self._service.run_filtered(start_command)
@@ -64,6 +69,8 @@ class FileGuard:
     def finish(self, *, has_ended_well: bool, keeps_written: bool = True) -> tuple[list[FileChange], list[Problem]]:
         """Undo the changes, unless they are to be kept. The command's processes must have ended."""
         self._service.close()
+        if self._keeper.history:
+            self._keeper.history.note(None, ())
         self._keeper.settle_all()
         self._keeper.end_preparation(is_complete=has_ended_well)
         unheard = list(self._unheard.find(self._log)) if self._unheard else []
@@ -80,6 +87,16 @@ class FileGuard:
         self._watchdog.communicate(b"\n")
         missed = self._service.listener and self._service.listener.has_missed_calls and not self._keeps_files
         return changes, [*self._keeper.problems.values(), *problems, *[UNREADABLE] * bool(missed)]
+
+    def _lay_out(self, files: Files) -> None:
+        """Change the files as if the command had, after its training began, so that none of them stays."""
+        self._keeper.end_preparation()
+        stop_announcing = audit.install(self._keeper.before)
+        try:
+            lay_out(files)
+        finally:
+            stop_announcing()
+            self._keeper.settle_all()
 
     def _pause(self) -> float:
         now = time.monotonic()

@@ -12,6 +12,7 @@ from dataclasses import replace
 from torchsan.findings import Outcome, Problem
 from torchsan.rehearsal import appends, copies
 from torchsan.rehearsal.changes import WRITING, Action, Change
+from torchsan.rehearsal.history import History
 from torchsan.rehearsal.in_progress import InProgress, has_open
 from torchsan.rehearsal.registry import Registry
 from torchsan.rehearsal.scope import Scope
@@ -39,6 +40,7 @@ class Keeper:
         """The first of each kind, by its fix."""
         self.sees_all = False
         """Whether the kernel announces the changes, so that none comes unheard."""
+        self.history: History | None = None
         self._log, self._scope, self._in_progress = log, scope, in_progress
         self.lock = threading.RLock()
         self._registry = Registry()
@@ -106,6 +108,8 @@ class Keeper:
             return errno.EPERM
         if not (self._scope.covers(path) or self._scope.covers(target)):
             return 0
+        if self.history and self._has_trained and change.action != Action.ATTRIBUTES and not change.flags & os.O_APPEND:
+            self.history.note(change, self._in_progress.files.keys() - self._scratch)
         self.settle()
         self._in_progress.calls.begin(change, path, target)
         status = status_of(path)
@@ -240,6 +244,8 @@ class Keeper:
             entry.stamp = None
             self._log.save(entry)
         self._in_progress.add(path, change)
+        if self.history and path not in self._scratch and "__pycache__" not in path:
+            self.history.touched.add(path)
         if keeps_content:
             self._keep_content(path)
         return entry

@@ -10,6 +10,7 @@ class Kind(StrEnum):
     PYTHON_STARTED = "python-started"
     TORCH_IMPORTED = "torch-imported"
     OPTIMIZER_CREATED = "optimizer-created"
+    STATE_LOADED = "state-loaded"
     STEP = "step"
     STEP_LIMIT = "step-limit"
     OTHER_THREAD = "other-thread"

@@ -54,7 +54,11 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
         if options.full_size:
             options = options._replace(stage=scratch.enter_context(tempfile.TemporaryDirectory(prefix="torchsan-")))
             outputs = *outputs, options.stage
-        guard = FileGuard(Scope(run, root, outputs), keeps_files=keep_files) if options.is_rehearsal else None
+        guard = (
+            FileGuard(Scope(run, root, outputs), keeps_files=keep_files, history=spec.history)
+            if options.is_rehearsal
+            else None
+        )
         options = options._replace(keeper=guard.address if guard else None)
         environment = command_environment(options, gpus, spec.environment)
         environment |= handed_on(command_secrets(command), environment)
@@ -62,7 +66,7 @@ def supervise(spec: RunSpec, tell: Callable[[Finding], None] = lambda finding: N
         try:
             with adopting_orphans() as outsiders:
                 start = functools.partial(_start, command, environment, spec.output)
-                process = guard.start(start) if guard else start()
+                process = guard.start(start, spec.files) if guard else start()
                 log.write(
                     Kind.COMMAND_STARTED,
                     command=command_without_secrets(command),

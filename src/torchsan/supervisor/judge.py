@@ -29,6 +29,7 @@ DAMAGE = (OSError, ArithmeticError, AssertionError, AttributeError, LookupError,
 FAMILIES_OF_FIRST_RELEASE = ("device", "dataparallel", "collective", "replica", "numeric", "portability")
 """Its runs do not list the families that they knew."""
 MAKE_ROOM = "choose a --run-dir that can be written to, on a disk with room"
+TRY_RESUME = "it loads weights and writes files; `torchsan resume` checks that a restart goes on as before"
 ONLY_PYTHON = "this system shows torchsan only the changes to files that Python and common libraries make"
 OTHER_THREADS = "several threads trained at once, and the gradients and steps of only one at a time were checked"
 
@@ -66,6 +67,8 @@ def judge(
         verdict.remarks = [*remarks, *[ONLY_PYTHON] * only_python]
         verdict.remarks += [OTHER_THREADS] * bool(of_kind(events, Kind.OTHER_THREAD))
         verdict.files = [change for run, log in logs.items() for change in file_changes(run, log)]
+        if verdict.outcome == Outcome.CLEAN and verdict.steps and verdict.files and of_kind(events, Kind.STATE_LOADED):
+            verdict.remarks.append(TRY_RESUME)
         verdict.coverage = _coverage(events, ranks.coverage(), verdict.findings)
         if command := _command(events):
             verdict.command = shlex.join([os.path.basename(command[0]), *command[1:]])

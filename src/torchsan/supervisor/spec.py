@@ -9,6 +9,7 @@ from typing import BinaryIO
 
 from torchsan.config import ProbeOptions
 from torchsan.config.user_options import Options
+from torchsan.rehearsal.history import Files, History
 from torchsan.runlog import RunDirectory
 from torchsan.supervisor.gpus import DEFAULT_VIRTUAL_GPUS, Gpus, choose_gpus, gpus_as_they_are
 
@@ -24,6 +25,10 @@ class RunSpec:
     """An encoded `Order`, to record the run instead of checking it."""
     tracing: str | None = None
     """An encoded order to trace its steps, beside the checks."""
+    files: Files = field(default_factory=dict)
+    """Put in place before the command starts, and undone with what it writes."""
+    history: History | None = None
+    """Keeps the files as they stand before each change."""
     outputs: tuple[str, ...] = ()
     """Folders in which the processes write for torchsan. A rehearsal leaves them alone."""
     patched: Mapping[str, str] | None = None

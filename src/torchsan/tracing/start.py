@@ -5,9 +5,10 @@ import json
 from torchsan.probe import core
 from torchsan.probe.patches import Patches
 from torchsan.tracing.order import Order, Role
+from torchsan.tracing.resume import steps
 from torchsan.tracing.scale import many, one
 
 
 def install(patches: Patches, encoded: str) -> None:
     order = core.current.state[Order] = Order(**json.loads(encoded))
-    {Role.MANY: many, Role.ONE: one}[Role(order.role)].install(patches)
+    {Role.MANY: many, Role.ONE: one}.get(Role(order.role), steps).install(patches)

@@ -1,0 +1,1 @@
+"""Run a job, restart it from its own `checkpoints`, and compare the `traces`: their `state`, and their `samples`."""
