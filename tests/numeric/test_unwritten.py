@@ -92,6 +92,11 @@ WRITTEN = {
     train(nn.Linear(4, 4).cuda(), buffer[torch.randint(8, (4,))])
     torch.save(buffer, io.BytesIO())
     """,
+    "scores of a cache's empty slots are masked": """
+    keys = x.new_empty(16, 4)
+    keys[:8] = x
+    (x @ keys.T).masked_fill(torch.arange(16, device="cuda") >= 8, -torch.inf).softmax(1).sum().item()
+    """,
     "passes that measure": """
     model = nn.Linear(4, 4).cuda()
     print(model(torch.empty_like(x)).shape)

@@ -88,8 +88,9 @@ class Unwritten:
             for tensor in (each for each in event.reads if id(each) in marks):
                 self._at_sink(event, tensor, marks[id(tensor)])
             return
-        for name in ("self", "other") if event.effect is Effect.PATCHES else ():  # It may be being filled.
-            if (mark := marks.get(key := id(event.arguments.get(name)))) and not mark.is_computed:
+        for name in ("self", "other") if event.effect is Effect.PATCHES else ():
+            mark = marks.get(key := id(event.arguments.get(name)))
+            if mark and (not mark.is_computed or mark.source.is_partial):  # It may be being filled, or masked.
                 del marks[key]
         spoiled = []
         for operand, part, target in _flows(event) if marks else ():
