@@ -224,6 +224,29 @@ CORRECT = {
                     cache[key] = x * 5
                 update(net(random.choice(replay)[0] + cache[key]).square().mean())
         """,
+    "ring buffer with a counter of its own": """
+        ring, count = [], 0
+        for epoch in range(4):
+            for x in loader:
+                if count < 1000:
+                    ring.append(x.to(device))
+                else:
+                    ring[count % 1000] = x.to(device)
+                count += 1
+                update(net(ring[random.randrange(count)]).square().mean())
+        """,
+    "ensembles of folds and of snapshots": """
+        members, snapshots = [], []
+        for fold in range(4):
+            net, optimizer = build()
+            for x in loader:
+                update(net(x.to(device)).square().mean())
+            members.append(net)
+            snapshots.append(copy.deepcopy(net.state_dict()))
+        sum(member(x.to(device)) for member in members)
+        for snapshot in snapshots:
+            net.load_state_dict(snapshot)
+        """,
     "metrics gathered for an epoch": """
         losses, kept_on_cpu, gathered = [], [], []
         for epoch in range(4):

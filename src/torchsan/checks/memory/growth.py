@@ -101,7 +101,8 @@ class Growth:
             growth = (series[2].bytes - series[1].bytes) // (count - history[1][0])
             is_large = growth >= max(LEAST_GROWTH, 0 if unit in (STEP, CALL) else LEAST_SHARE * total)
             if is_large and all(a.items < b.items and a.bytes < b.bytes for a, b in pairwise(series)):
-                self._found = self._found or _finding(holder, growth, unit, scene.stack)
+                is_one_each = series[2].items - series[1].items == count - history[1][0]
+                self._found = self._found or _finding(holder, growth, unit, scene.stack, is_one_each)
         return self._found
 
 
@@ -125,14 +126,16 @@ def _census(scene: Scene) -> tuple[list[Held], dict[str, Size], int]:
     return [holder for holder, _ in holders.values()], sizes, sum(everything.values())
 
 
-def _finding(holder: Held, growth: int, unit: str, stack: Stack) -> Finding | None:
-    """Leave out what the script limits, and within one phase what it reads later, as for an epoch's metric."""
+def _finding(holder: Held, growth: int, unit: str, stack: Stack, is_one_each: bool) -> Finding | None:
+    """Leave out what the script limits or gathers on purpose, such as an epoch's outputs or an ensemble's members."""
     uses = keepers.uses_of(holder, stack)
     adding = [use for use in uses if use.adds]
     if not uses and unit == FOLD:  # A library's own list, as of all the models that it has been given.
         adding = [use for use in keepers.uses_of_name(holder.path[-1], stack) if _is_given_something(use)]
     keeper = min(adding, key=lambda use: use.distance_from(stack), default=None)
-    if keeper is None or any(map(_limits, uses)) or (unit in (STEP, CALL) and any(map(_reads, uses))):
+    is_gathered = any(map(_reads, uses)) if unit in (STEP, CALL) else is_one_each and any(map(_takes_each, uses))
+    is_ring = holder.container is list and not holder.key.startswith("[") and any(map(_overwrites, uses))
+    if keeper is None or is_gathered or is_ring or any(map(_limits, uses)):
         return None
     return Finding(
         GROWTH,
@@ -170,3 +173,14 @@ def _reads(use: keepers.Use) -> bool:
         case ast.Attribute(attr="clear"):
             return False
     return use.stored is None
+
+
+def _takes_each(use: keepers.Use) -> bool:
+    """Whether a mention loops over the items, or hands them all to a function."""
+    return _reads(use) and isinstance(
+        source.nodes_at(use.site.file, use.name)[1], ast.For | ast.comprehension | ast.Call
+    )
+
+
+def _overwrites(use: keepers.Use) -> bool:
+    return use.adds and isinstance(use.statement, ast.Assign) and isinstance(use.statement.targets[0], ast.Subscript)
