@@ -64,12 +64,17 @@ def test_edits_mend_the_mistake(check, tmp_path, name):
 def test_the_family_changes_no_bit_and_no_state(tmp_path, capsys):
     source = """
         random.seed(0)
-        seen = {"calls": 0}
+        import argparse, io, itertools
+        seen, options, log = {"calls": 0}, argparse.Namespace(calls=0), io.StringIO()
+        noise, numbers = torch.Generator(device).manual_seed(0), itertools.count()
         class Counting(nn.Module):
+            calls = 0
             def forward(self, x):
                 seen["calls"] += 1
-                print(random.random())
-                return x + torch.rand_like(x)
+                options.calls += 1
+                type(self).calls += 1
+                print(random.random(), options.calls, self.calls, log.write("x"), log.tell())
+                return x + torch.rand_like(x) + torch.rand(x.shape, generator=noise, device=x.device) * next(numbers, 1)
         fit(model := net(nn.BatchNorm1d(12), Counting(), nn.Dropout()))
         print(seen, [each.tolist() for each in model.state_dict().values()], torch.rand(1, device=device).item())
     """

@@ -1,21 +1,24 @@
 """Run a DataParallel call again with other inputs, without changing the run.
 
 The module runs as a throwaway copy on the first GPU, without the user's hooks and with its output silenced. Random
-state and the globals that it names are put back. What it does to files, closures or a library's objects would last.
+state and the globals and class attributes that it names are put back. What it does to files that it opens, to closures
+or to a library's objects would last.
 """
 
 import contextlib
 import copy
 import dis
+import functools
 import io
 import logging
 import random
 import sys
 import warnings
+from argparse import Namespace
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from types import FrameType, MethodType, SimpleNamespace
+from types import FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -133,10 +136,12 @@ def _throwaway(value: Any, copies: Copies) -> Any:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 if (copied := _throwaway(item, copies)) is not item:
                     twin[key] = copied
-    elif isinstance(value, nn.Module) or kind is SimpleNamespace or _is_users_record(value):
+    elif isinstance(value, nn.Module) or kind in (SimpleNamespace, Namespace) or _is_users_record(value):
         twin = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
         copies[id(value)] = twin, value
         vars(twin).update({name: _throwaway(item, copies) for name, item in vars(value).items()})
+    elif isinstance(value, Iterator):  # It can be neither copied nor put back, so its stand-in is empty.
+        twin = io.StringIO() if isinstance(value, io.IOBase) else iter(())
     if twin is not value:
         copies[id(value)] = twin, value
     return twin
@@ -149,6 +154,11 @@ def _is_users_record(value: Any) -> bool:
     is_plain = kind.__new__ is object.__new__ and not hasattr(kind, "__slots__") and not hasattr(kind, "__del__")
     is_users = hasattr(kind, "__dataclass_fields__") or (code is not None and owner_of(code.co_filename) is Owner.USER)
     return is_plain and is_users
+
+
+def _is_users_class(value: Any) -> bool:
+    methods = vars(value).values() if issubclass(type(value), type) else ()
+    return any(type(each) is FunctionType and owner_of(each.__code__.co_filename) is Owner.USER for each in methods)
 
 
 def _drop_users_hooks(hooks: dict[int, Any]) -> bool:
@@ -181,15 +191,23 @@ class _Recorder(TorchFunctionMode):
         elif event == "call":
             scope = frame.f_globals
             for name in scope.keys() & {i.argval for i in dis.get_instructions(frame.f_code) if "GLOBAL" in i.opname}:
-                if (id(scope), name) not in self._swapped:
-                    self._swapped.add((id(scope), name))
-                    self._undo.callback(scope.__setitem__, name, scope[name])
-                    with no_torch_function():
-                        scope[name] = _throwaway(scope[name], self._copies)
+                self._swap(scope, name, scope[name], scope.__setitem__)
+            first = [type(frame.f_locals.get(name)) for name in frame.f_code.co_varnames[:1]]
+            for kind in filter(_is_users_class, (*first, *map(scope.get, frame.f_code.co_names))):
+                for name in vars(kind).keys() & frame.f_code.co_names:
+                    self._swap(kind, name, vars(kind)[name], functools.partial(type.__setattr__, kind))
+
+    def _swap(self, owner: object, name: str, value: Any, put: Callable[[str, Any], None]) -> None:
+        if (id(owner), name) not in self._swapped and not name.startswith("__"):
+            self._swapped.add((id(owner), name))
+            self._undo.callback(put, name, value)
+            with no_torch_function():
+                put(name, _throwaway(value, self._copies))
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if generator := (kwargs or {}).get("generator"):
-            self._undo.callback(generator.set_state, generator.get_state())
+            # A state that is made within a call for a virtual GPU would be taken for that GPU's.
+            self._undo.callback(lambda before: generator.set_state(before.get_state()), generator.clone_state())
         if stack := user_stack():
             self._record.sizes_given.append((stack[0], [leaf for leaf in tree_leaves(args) if type(leaf) is int]))
         result = func(*args, **(kwargs or {}))
