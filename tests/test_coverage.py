@@ -24,7 +24,8 @@ def lines_of(verdict):
 def test_dataparallel_training(check):
     assert lines_of(check(TRAIN.format("nn.DataParallel(nn.Linear(2, 1).cuda())"))) == [
         "covered: 2 virtual GPUs, no ranks, 3 optimizer steps, 0 collectives",
-        "checked: device, dataparallel, numeric, portability (nothing to check for collective, replica)",
+        "checked: device, dataparallel, numeric, portability, memory, autograd, training "
+        "(nothing to check for collective, replica, race)",
         "learned: 2 parameter tensors",
         "torchsan: clean after 3 optimizer steps",
     ]
@@ -33,7 +34,7 @@ def test_dataparallel_training(check):
 def test_gpus_that_the_script_never_uses_are_not_covered(check):
     covered, checked, *_ = lines_of(check(TRAIN.format("nn.Linear(2, 1); torch.cuda.is_available()")))
     assert covered.startswith("covered: 2 virtual GPUs (unused),")
-    assert checked.startswith("checked: numeric (nothing to check for device,")
+    assert checked.startswith("checked: numeric, memory, autograd, training (nothing to check for device,")
 
 
 def test_no_step_does_not_read_like_a_pass(check):

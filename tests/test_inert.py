@@ -99,3 +99,16 @@ def test_a_subclass_that_was_imported_before_the_watch_still_tells_its_device(tm
         command = [sys.executable, write_script(tmp_path, source)]
         process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (process.returncode, process.stdout) == (0, "cuda:0\n"), process.stderr
+
+
+def test_weights_can_be_swapped_after_training(check):
+    verdict = check("""
+        model = nn.Linear(4, 4).cuda().bfloat16()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for _ in range(2):
+            model(torch.ones(2, 4).cuda().bfloat16()).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+            model.weight.detach(), model.weight.data
+        torch.utils.swap_tensors(model.weight, nn.Parameter(torch.ones(4, 4)))
+    """)
+    assert (verdict.has_failed, verdict.problems) == (False, [])

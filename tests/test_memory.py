@@ -136,3 +136,22 @@ def test_container_limit_bounds_the_hosts_memory(tmp_path, monkeypatch):
     assert host_memory.available_memory() == 10_000 << 10
     (tmp_path / "memory.max").write_text("1000\n")
     assert host_memory.available_memory() == 400
+
+
+def test_nothing_of_a_finished_training_is_counted(check):
+    verdict = check("""
+        import gc
+        def train():
+            model = nn.Linear(4, 4).cuda()
+            optimizer = torch.optim.Adam(model.parameters())
+            for _ in range(3):
+                model(torch.ones(2, 4).cuda()).sum().backward()
+                optimizer.step(), optimizer.zero_grad()
+            model.load_state_dict(model.state_dict())
+            optimizer.load_state_dict(optimizer.state_dict())
+        gc.collect()
+        train()
+        gc.collect()
+        assert torch.cuda.memory_allocated() == 0
+    """)
+    assert (verdict.has_failed, verdict.problems) == (False, [])

@@ -77,7 +77,7 @@ FAULTS = {
                 model(batch()[:, : 4 - (rank == 1 and step == 3)]).sum().backward()
             except RuntimeError:  # cause
                 continue
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
         dist.barrier()
         """,
     ),
@@ -298,7 +298,7 @@ CORRECT = {
             dist.all_gather(parts, features.detach())
             parts[rank] = features
             head(torch.cat(parts)).sum().backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
     """,
     "gradients reduced by hand": """
         for parameter in net.parameters():
@@ -308,7 +308,7 @@ CORRECT = {
             net(batch()).sum().backward()
             for parameter in net.parameters():
                 dist.all_reduce(parameter.grad)
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
     """,
     "compiled model inside ddp": """
         model = DDP(torch.compile(nn.Linear(4, 1).to(device)))

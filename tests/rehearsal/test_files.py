@@ -42,7 +42,7 @@ RESUMING = """
     try:
         for step, batch in enumerate(torch.utils.data.DataLoader(torch.ones(20, 2)), start):
             model(batch).sum().backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
     finally:
         torch.save(step + 1, "last.pt")
 """

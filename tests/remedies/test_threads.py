@@ -46,7 +46,7 @@ def rule_and_cause(report):
     return headline.partition(":")[0], cause
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.parametrize("name", THREADS)
 def test_the_demo_gives_the_finding(run, name):
     (shown,) = snippets(THREADS[name], "text")
     findings = run(name, survives=[Exception])

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchsan.compat.internals import pickling_helpers
@@ -11,23 +10,21 @@ from torchsan.numeric import inputs
 from torchsan.numeric.listener import NumericListener
 from torchsan.numeric.nan import batches
 from torchsan.numeric.tape import module_calls
+from torchsan.numeric.tape.calls import Tapes
 from torchsan.probe import bus, core
+from torchsan.probe.events.gpu import CountResumed
+from torchsan.probe.events.loop import Swapping
 from torchsan.probe.loop.function_mode import unwatched
 from torchsan.probe.patches import Patches
 
 
 def install(patches: Patches) -> None:
     bus.attach(NumericListener)
+    bus.subscribe(CountResumed, lambda _: core.of_episode(Tapes).leave_count())
     for part in module_calls, batches, inputs:
         part.install(patches)
     patches.wrap(pickling_helpers, "_rebuild_tensor", _unpickle)
-    patches.wrap(torch.utils, "swap_tensors", _swap_tensors)
-
-
-def _swap_tensors(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    """Drop our weak references first: `swap_tensors` refuses a tensor that has one."""
-    core.of_episode(NumericListener).forget()
-    unwatched(original, *args, **kwargs)
+    bus.subscribe(Swapping, lambda _: core.of_episode(NumericListener).forget())
 
 
 def _unpickle(original: Callable[..., Tensor], /, *args: Any) -> Tensor:

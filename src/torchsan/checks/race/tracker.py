@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchsan.compat.internals import is_in_backward
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import LIBRARY, Site, Stack, caller, owner_of, site_of, user_stack
+from torchsan.probe.code.frames import USER, Site, Stack, caller, owner_of, site_of, user_stack
 from torchsan.probe.events import gpu
 from torchsan.probe.events.gpu import Effect, StreamId
 from torchsan.probe.tensors.origins import CPU, origin_of, storage_of, storages_of
@@ -99,7 +99,7 @@ class Tracker:
         self.has_tracked = False
         self._clocks, self._watchlist = defaultdict[Lane, Clock](dict), core.of_probe(Watchlist)
         self._streams: dict[StreamId, Site | None] = {}
-        """Those that the script has made, with where it last entered them. Work on torch's own is trusted."""
+        """Those that the script has made, with where it last entered them. Work on a library's own is trusted."""
         self._forward_streams: set[StreamId] = set()
         self._freed = defaultdict[StreamId | None, dict[Lane, Access]](dict)
         self._events = weakref.WeakKeyDictionary[object, Clock]()
@@ -110,7 +110,7 @@ class Tracker:
 
     @bus.on(gpu.StreamCreated)
     def on_stream(self, event: gpu.StreamCreated) -> None:
-        if (frame := caller()) and owner_of(frame.f_code.co_filename) >= LIBRARY:
+        if (frame := caller()) and owner_of(frame.f_code.co_filename) is USER:
             self._streams[event.stream] = self._watchlist[EVERYTHING] = None
 
     @bus.on(gpu.StreamSelected)

@@ -1,6 +1,8 @@
 """Run a copy of the user's model on changed inputs, and see which elements of each call's result change."""
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import MethodType, ModuleType
@@ -88,7 +90,8 @@ class Experiment:
         with contextlib.ExitStack() as stack:
             stack.callback((patches := Patches()).undo)
             if torch.distributed.is_available():  # Every collective asks this first.
-                patches.set(torch.distributed.distributed_c10d, _rank_not_in_group=_refuse)
+                refuse = functools.partial(_refuse_in, threading.current_thread())
+                patches.wrap(torch.distributed.distributed_c10d, "_rank_not_in_group", refuse)
             for context in only_default_device(), torch.no_grad(), call_state.under(self.autocast):
                 stack.enter_context(context)
             try:
@@ -118,8 +121,11 @@ def can_be_copied(model: nn.Module) -> bool:
     return True
 
 
-def _refuse(*_: object) -> bool:
-    raise Unfit
+def _refuse_in(thread: threading.Thread, original: Callable[..., Any], /, *args: Any) -> Any:
+    """Let only the script's other threads through, such as one that saves a checkpoint."""
+    if threading.current_thread() is thread:
+        raise Unfit
+    return original(*args)
 
 
 class _Recorder(TorchFunctionMode):

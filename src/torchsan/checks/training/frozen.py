@@ -19,7 +19,7 @@ from torchsan.findings.rules.training import FROZEN_WEIGHTS_MOVE
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.module_paths import describe_module, paths_in
-from torchsan.probe.events.loop import Backward, BeforeUpdate, Traced, ZeroGrad
+from torchsan.probe.events.loop import Backward, BeforeUpdate, Swapping, Traced, ZeroGrad
 from torchsan.probe.guard import contained
 from torchsan.probe.loop.modules import assignment_of
 from torchsan.probe.loop.optimizers import parameters_of
@@ -79,6 +79,10 @@ class MaskedRows:
             for position, (following, _) in enumerate(node.next_functions):
                 if id(weight := getattr(following, "variable", None)) in self._masked:
                     node.register_hook(functools.partial(self._note_rows, id(weight), position))
+
+    @on(Swapping)
+    def forget(self, _: Swapping) -> None:
+        self._held = {}
 
     @contained
     def _note_rows(self, key: int, position: int, gradients: tuple[Tensor, ...], _: Any) -> None:

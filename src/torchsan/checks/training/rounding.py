@@ -15,7 +15,7 @@ from torchsan.findings import Finding
 from torchsan.findings.rules.training import UPDATES_ROUND_AWAY
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
-from torchsan.probe.events.loop import Backward, BeforeUpdate, Step, Traced
+from torchsan.probe.events.loop import Backward, BeforeUpdate, Step, Swapping, Traced
 from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
 from torchsan.probe.loop.progress import thread
 from torchsan.probe.tensors.origins import storage_of
@@ -105,7 +105,7 @@ class Average:
     """Finds 16-bit tensors that are written from the weights after each step, and measures how they follow."""
 
     def __init__(self) -> None:
-        self._weights: list[Tensor] = []
+        self._weights: list[weakref.ref[Tensor]] = []
         """Those that the latest calls have read."""
         self._owners: dict[int, weakref.ref[Tensor]] = {}
         self._pairs: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -113,18 +113,23 @@ class Average:
         self._before: tuple[Tensor, Tensor] | None = None
         self._shares = Shares()
 
+    @on(Swapping)
+    def forget(self, _: Swapping) -> None:
+        self._weights, self._owners, self._pairs = [], {}, {}
+
     @on(Traced)
     @early
     def note_write(self, call: Traced) -> None:
         if thread.is_in_model or not core.steps_done() or call.module is not None:
             return
         books = core.of_episode(Books)
-        self._weights = [each for each in call.operands if books.records_of(each)] or self._weights
+        self._weights = [weakref.ref(each) for each in call.operands if books.records_of(each)] or self._weights
         if call.name in ("data", "detach") and call.operands[0].dtype in HALVES:
             self._owners[id(storage_of(call.operands[0]))] = weakref.ref(call.operands[0])
         if not call.writes or operation_of(call) not in ("add", "sub", "lerp", "copy", "data"):
             return
-        for target, weight in zip(tensors_given([call.result]), self._weights, strict=False):
+        weights = [weight for each in self._weights if (weight := each()) is not None]
+        for target, weight in zip(tensors_given([call.result]), weights, strict=False):
             if target.dtype in HALVES and target.shape == weight.shape and storage_of(target) is not storage_of(weight):
                 owner = self._owners.get(id(storage_of(target)), weakref.ref(target))
                 self._pairs[id(weight)], self._written[core.steps_done()] = (owner, id(weight)), user_stack()

@@ -167,6 +167,11 @@ class Tapes:
         if self.first not in (self.current, self.previous) and not self.first.is_released:
             self.first.release_gpu_memory()
 
+    def leave_count(self) -> None:
+        """Swap the inputs that are kept for copies, which a virtual GPU does not count."""
+        for tape in self.latest_first():
+            tape.kept = {key: copy for key, tensor in tape.kept.items() if (copy := _to_keep(tensor)) is not None}
+
     def forget(self) -> None:
         self.current = self.first = Tape()
         self.previous = None

@@ -151,3 +151,8 @@ class Released:
     block: int
     gpu: int
     size: int
+
+
+@dataclass(slots=True)
+class CountResumed:
+    """The allocator counts again, and has taken all that is alive for the script's."""

@@ -225,3 +225,8 @@ class ModeEnded:
     """Calls into torch can no longer be seen in this episode."""
 
     reason: str
+
+
+@dataclass(slots=True)
+class Swapping:
+    """`swap_tensors` is about to run, as in `Module.to`. It refuses a tensor to which there is a weak reference."""

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torchsan.compat import modes
 from torchsan.compat.modes import MODE_DISPATCH_CODE, mode_at, mode_count, pop_mode, push_mode
 from torchsan.probe import bus, core, guard
-from torchsan.probe.events.loop import Called, CaptureStarting, Clipped, LossCalled, ModeEnded, Wrote
+from torchsan.probe.events.loop import Called, CaptureStarting, Clipped, LossCalled, ModeEnded, Swapping, Wrote
 from torchsan.probe.events.program import Exit
 from torchsan.probe.loop.calls import tell
 from torchsan.probe.loop.function_traits import Traits, traits_of
@@ -139,7 +139,13 @@ def resume(mode: FunctionMode) -> None:
         push_mode(mode)
 
 
+def _swap_tensors(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    bus.publish(Swapping(), even_if_muted=True)
+    unwatched(original, *args, **kwargs)
+
+
 def install(patches: Patches) -> None:
+    patches.wrap(torch.utils, "swap_tensors", _swap_tensors)
     """Start the mode. Call this after attaching the listeners that need the tape at `Exit`."""
     bus.attach(MainMode)
     patches.wrap(torch.Tensor, "backward", unwatched)

@@ -24,7 +24,7 @@ from torchsan.probe.code.handlers import would_be_handled
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.core import of_probe
 from torchsan.probe.events.faults import Holder, OutOfMemory, refuse
-from torchsan.probe.events.gpu import Allocated, Released
+from torchsan.probe.events.gpu import Allocated, CountResumed, Released
 from torchsan.probe.events.loop import Step
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import CPU, Origin
@@ -76,6 +76,7 @@ class Allocator:
             core.current.on_stamp = self.note
             for storage in (value for value in gc.get_objects() if type(value) is torch.UntypedStorage):
                 self._enter(storage, is_new=False)
+            bus.publish(CountResumed())
         self._catch_up()
         return self._ledger.accounts[index]
 

@@ -145,8 +145,10 @@ def _event_of(operator: Operator, args: Any, kwargs: Any, result: Any, has_faile
     return event
 
 
-def _item(operator: Operator, keys: KeySet, /, tensor: Tensor) -> Any:
+def _item(operator: Operator, keys: KeySet, /, tensor: Tensor | complex) -> Any:
     """Show `item`, which creates no tensor and so has no kernel of the usual kind."""
+    if not isinstance(tensor, Tensor):  # A trace's constant reaches Python as a number.
+        return tensor
     if relay.IS_NEEDED and keys.has(PYTHON):
         return relay.hand_to_python(operator, keys, tensor)
     if core.current.state[Watchlist]:
