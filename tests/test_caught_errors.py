@@ -10,7 +10,7 @@ TRAINER = """
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     def step(x):
         model(x).sum().backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
 """
 PROBE = """
     try:
@@ -100,7 +100,7 @@ MANY_FAULTS = """
             labels.cuda()
             out = model(torch.ones(2, 3, device="cuda:4"))
             F.cross_entropy(out, labels).backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
             out.detach().numpy(), labels.numpy(), (out.argmax(1) == labels).sum()
 """
 ALL_OF_THEM = [

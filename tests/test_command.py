@@ -32,7 +32,7 @@ TRAIN_FOR_EVER = """
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         while True:
             model(torch.ones(2).cuda()).backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
             print(f"rank {rank} stepped\\n", end="", flush=True)
     if __name__ == "__main__":
         if "RANK" in os.environ:

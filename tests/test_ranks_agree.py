@@ -33,7 +33,7 @@ FAULTS = {
         torch.manual_seed(rank)
         for _ in range(2):
             F.mse_loss(model(x := batch()), teacher(x).detach()).backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
         """,
     ),
     "moving average copied before the wrapping": (
@@ -45,7 +45,7 @@ FAULTS = {
         teacher = copy.deepcopy(net).requires_grad_(False) if FIXED else early
         for _ in range(2):
             F.mse_loss(model(x := batch()), teacher(x + 1)).backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
             for average, weight in zip(teacher.parameters(), net.parameters()):
                 average.lerp_(weight.detach(), 0.1)
         """,
@@ -79,7 +79,7 @@ FAULTS = {
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         model(batch()).sum().backward()
         model.clip_grad_norm_(0.5) if FIXED else nn.utils.clip_grad_norm_(model.parameters(), 0.5)  # cause
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         """,
     ),
     "shards divided by the rank's own count": (
@@ -90,7 +90,7 @@ FAULTS = {
         net(batch()).sum().backward()
         for weight in net.parameters():
             weight.grad.div_(7 if FIXED else 3 + rank)  # cause
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         """,
     ),
     "split drawn by each rank": (
@@ -101,7 +101,7 @@ FAULTS = {
         model, optimizer = wrap()
         for x in DataLoader(data, batch_size=2, sampler=DistributedSampler(data)):
             model(x.to(device)).mean().backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
         """,
     ),
     "wrapped twice": (
@@ -121,7 +121,7 @@ FAULTS = {
                 model(batch()).sum().backward()
         if FIXED:
             model(batch()).sum().backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
         """,
     ),
     "one seed draws every rank's samples": (
@@ -133,7 +133,7 @@ FAULTS = {
         for _ in range(4):
             chosen = torch.randint(100, (3,))  # cause
             model(corpus[chosen].to(device)).sum().backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
         """,
     ),
     "a framework reduces metrics in each rank's order": (
@@ -184,7 +184,7 @@ LOOK_ALIKES = """
         optimizer.zero_grad()
         sharded(batch()).square().sum().backward()
         clip(sharded.parameters(), 0.5)
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
 """
 
 
