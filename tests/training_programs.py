@@ -349,6 +349,12 @@ MISTAKES = {
         OK or model.eval()  # cause
         fit(model)
     """,
+    "eval-mode-kept frozen body": """
+        model = net(nn.BatchNorm1d(12)).requires_grad_(False)
+        model[-1].requires_grad_()
+        OK or model.eval()  # cause
+        fit(model)
+    """,
     "validates-in-training-mode": """
         fit(model := net(nn.BatchNorm1d(12), nn.Dropout()))
         model.train(not OK)
@@ -534,6 +540,99 @@ LOOK_ALIKES = {
         for step, (x, y) in enumerate(batches(14)):
             hidden = model[:2](x)
             update(optimizer, F.cross_entropy(model[2](hidden if step > 10 else hidden.detach()), y))
+    """,
+    "a bag of words, a young codebook and a dropped condition": """
+        class Bag(nn.Embedding):
+            def forward(self, text):
+                return super().forward(text).amax(1)
+        class Quantised(nn.Linear):
+            def forward(self, x):
+                code = super().forward(x)
+                return book[torch.cdist(code, book).argmin(1)] + (code - code.detach())
+        class Guided(nn.Linear):
+            def forward(self, condition, x, is_kept):
+                return super().forward(condition) * is_kept + x[:, :4]
+        book = torch.tensor([[0.0] * 4, [99.0] * 4], device=device)
+        fit(Quantised(6, 4).to(device))
+        fit(Bag(9, 4).to(device), None, [(torch.randperm(9)[None, :4], y[:1]) for _, y in batches()])
+        optimizer = torch.optim.Adam((guided := Guided(6, 4).to(device)).parameters())
+        for step, (x, y) in enumerate(batches()):
+            update(optimizer, F.cross_entropy(guided(-x, x, float(step != 2)), y))
+    """,
+    "time-major frames and agents": """
+        class Model(nn.GRU):
+            def forward(self, x):
+                hidden = super().forward(x.flatten(2))[0]
+                return hidden + hidden.mean(1, keepdim=True) if x.dim() == 3 else hidden.flatten(0, 1)
+        for shape in (5, 3, 2, 2, 2), (5, 3, 8):
+            optimizer = torch.optim.Adam((model := Model(8, 4).to(device)).parameters())
+            for _ in range(4):
+                update(optimizer, model(torch.randn(shape, device=device)).square().mean())
+    """,
+    "text that is encoded and then decoded": """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.rnn = nn.Embedding(9, 12), nn.GRU(12, 12, batch_first=True)
+            def forward(self, source, begun=None):
+                x = self.embed(source)
+                return self.rnn(x, self.rnn(x)[1])[0] if begun is None else self.embed(begun) + x.mean(1, True)
+        fit_text(Model())
+        optimizer = torch.optim.Adam((model := Model().to(device)).parameters())
+        for text in torch.randint(9, (4, 4, 11), device=device):
+            update(optimizer, F.cross_entropy(model(text, text[:, :-1]).flatten(0, 1), text[:, 1:].flatten()))
+    """,
+    "a momentum encoder in the optimizer": """
+        slow = copy.deepcopy(model[0])
+        optimizer = torch.optim.Adam([*model.parameters(), *slow.parameters()])
+        for x, y in batches():
+            update(optimizer, F.mse_loss(model(x), slow(-x).detach()[:, :4]))
+            for average, weight in zip(slow.parameters(), model.parameters()):
+                average.data.lerp_(weight.data, 0.01)
+    """,
+    "a pass for a module's hook": """
+        seen = []
+        model[2].register_full_backward_hook(lambda module, passed, given: seen.append(given[0]))
+        for x, y in batches():
+            model(x).sum().backward()
+            update(optimizer, F.cross_entropy(model(x), y) / seen.pop().norm())
+    """,
+    "a pass for a tensor's hook": """
+        for x, y in batches():
+            (hidden := model[:2](x)).register_hook((seen := []).append)
+            model[2](hidden).sum().backward()
+            update(optimizer, F.cross_entropy(model[2](model[:2](x) * (seen[0] < 0)), y))
+    """,
+    "a rare class, with a head of its own": """
+        head, labels = nn.Linear(4, 1).to(device), torch.zeros(112, dtype=torch.long)
+        optimizer.add_param_group({"params": head.parameters()})
+        labels[50] = 1
+        loader = DataLoader(TensorDataset(torch.randn(112, 6), labels), 8)
+        for x, y in loader:
+            scores, y = model(x.to(device)), y.to(device)
+            update(optimizer, F.cross_entropy(scores, y) + (head(scores)[:, 0] * y).mean())
+    """,
+    "a fixed network's input": """
+        del optimizer
+        latent = torch.randn(8, 6, device=device, requires_grad=True)
+        fit(lambda _: model(latent), torch.optim.Adam([latent]))
+    """,
+    "a finished stage's state": """
+        fit(model, optimizer)
+        first = model.state_dict()
+        fit(net())
+        net().load_state_dict(first)
+    """,
+    "hard examples, and dropout's samples side by side": """
+        optimizer = torch.optim.Adam((model := net(nn.Dropout())).parameters())
+        for x, y in DataLoader(TensorDataset(torch.randn(48, 6), torch.arange(48) % 4), 8):
+            with torch.no_grad():
+                losses = F.cross_entropy(model(x.to(device)), y.to(device), reduction="none").tolist()
+            hard = sorted(range(8), key=losses.__getitem__)[4:]
+            update(optimizer, F.cross_entropy(model(x[hard].to(device)), y[hard].to(device)))
+        with torch.no_grad():
+            x = torch.randn(8, 6, device=device)
+            F.mse_loss(torch.cat([model(x)[:, :1] for _ in range(3)], 1).mean(1), x[:, 0])
     """,
     "partial loads": """
         model.load_state_dict({key: value for key, value in net().state_dict().items() if "0." in key}, strict=False)

@@ -24,7 +24,7 @@ from torchsan.probe.code.scene import Scene
 from torchsan.probe.events.loop import Backward, BackwardEnded, BeforeUpdate, Step, StepByHand, Traced, ZeroGrad
 from torchsan.probe.loop.optimizers import all_optimizers, history_of, parameters_of
 from torchsan.probe.loop.readings import Readings
-from torchsan.probe.values import leaves_of
+from torchsan.probe.values import leaves_of, nodes_of
 from torchsan.runlog import Kind
 
 MOST_BOOKS, MOST_NAMES_LOGGED = 64, 1000
@@ -36,6 +36,7 @@ class Pass:
     is_used: bool = False
     is_excused: bool = False
     """The script took or set its gradients, or may have, or they were not finite."""
+    is_hooked: bool = False
 
 
 @dataclass(eq=False)
@@ -53,6 +54,8 @@ class Weight:
     """Those that found a gradient, if only of zeros."""
     has_gradient: bool = False
     has_learned: bool = False
+    is_written: bool = False
+    """The script updates it by hand, as it does a codebook or a momentum encoder."""
 
 
 class Update(NamedTuple):
@@ -134,6 +137,8 @@ class Books:
         self.latest = Pass(())
         self._books: weakref.WeakKeyDictionary[Optimizer, Book] = weakref.WeakKeyDictionary()
         self._tally: object = None
+        self._has_hooks = False
+        """The script hooks the backward pass, and may run one only for what the hooks get."""
 
     def of(self, optimizer: Optimizer) -> Book:
         if optimizer not in self._books:
@@ -152,7 +157,8 @@ class Books:
     @early
     def before_pass(self, backward: Backward) -> None:
         self.latest.is_excused |= not sees_calls()
-        self.latest = Pass(user_stack())
+        self._has_hooks |= any(node.name() == "BackwardHookFunctionBackward" for node in nodes_of(backward.outputs))
+        self.latest = Pass(user_stack(), is_hooked=self._has_hooks)
         for book, tensors in self._holdings(backward):
             book.look(tensors, book.before_pass)
 
@@ -165,6 +171,7 @@ class Books:
 
     @on(Traced)
     def note_access(self, call: Traced) -> None:
+        self._has_hooks |= call.name == "register_hook"
         if call.name == "grad" and not (call.writes and len(call.operands) == 1):
             self.latest.is_excused = True
             for weight in self.records_of(call.operands[0]) if call.writes else ():

@@ -24,6 +24,7 @@ from torchsan.probe.loop.optimizers import parameters_of
 from torchsan.probe.values import leaves_of, node_of, tensors_given
 
 SUMS = ("Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "ToCopy", "View", "Squeeze", "Unsqueeze", "Clone")
+UPDATES = ("add", "sub", "lerp", "copy", "data", "index_add", "setitem")
 MOST_WALKS = 64
 
 
@@ -48,7 +49,18 @@ class Cuts:
         """What this pass has read into Python, with the line that did."""
         self._terms: dict[int, frozenset[Cut]] = {}
         self._constant: Counter[Cut] = Counter()
+        self._aliases = Marks[Weight]()
         self._walks = 0
+
+    @on(Traced)
+    @early
+    def note_write(self, call: Traced) -> None:
+        if call.writes or call.name in ("data", "detach"):
+            targets = tensors_given([call.result]) if call.writes else call.operands
+            weights = self._aliases.of(targets).union(*map(core.of_episode(Books).records_of, targets))
+            self._aliases.put(call.result, weights)
+            for weight in weights if call.writes and operation_of(call) in UPDATES else ():
+                weight.is_written = True
 
     @on(Traced)
     @early
@@ -129,7 +141,7 @@ class Cuts:
             # If nothing learns, the value may also have come back by way of NumPy.
             cuts = [cut for cut in self._cuts.values() if cut.passes >= 2 or (not trained and has_passes)]
             for cut in sorted(cuts, key=lambda cut: (-cut.passes, -len(cut.behind.intersection(unreached)))):
-                lost = [each for each in unreached if each in cut.behind]
+                lost = [each for each in unreached if each in cut.behind and not each.is_written]
                 if lost and not is_twin([each.shape for each in lost], trained):
                     return Finding(
                         CUT_GRAPH,

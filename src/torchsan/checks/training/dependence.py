@@ -29,14 +29,10 @@ from torchsan.probe.events.loop import Backward, Batch, LossCalled, ModelCall
 from torchsan.probe.loop.function_mode import unwatched
 
 STEPS_BEFORE, MOST_MODELS, LEAST_SAMPLES = 2, 8, 3
-SEQUENCE_LAYERS = (
-    "lstm",
-    "gru",
-    "rnn_tanh",
-    "rnn_relu",
-    "multi_head_attention_forward",
-    "scaled_dot_product_attention",
-)
+RECURRENT_LAYERS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+SEQUENCE_LAYERS = (*RECURRENT_LAYERS, "multi_head_attention_forward", "scaled_dot_product_attention")
+QUANTISING = ("argmin", "argmax", "round", "sign", "gt", "ge", "__gt__", "__ge__")
+GATES = ("mul", "where", "masked_fill")
 RESHAPES = ("view", "reshape", "view_as", "reshape_as")
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -95,7 +91,8 @@ class Dependence:
             if not can_be_copied(experiment.model):
                 return None
             texts = (_as_text(each, *target) for target in targets for each in experiment.arguments.tensors())
-            text = next(filter(None, texts), None)
+            # A decoder's input is one token short. The source of a task that copies may be seen whole.
+            text = min(filter(None, texts), key=lambda each: each.tokens.numel(), default=None)
             experiment.input = text.tokens if text else experiment.input
             experiment.start()
             sizes = experiment.input.shape
@@ -170,7 +167,9 @@ def _mixed(experiment: Experiment, batch: int | None) -> Finding | None:
     guilty = experiment.operations[number]
     before, after = list(guilty.given[0]), list(guilty.value.shape)
     is_batched = batch is not None or (min(before[:2]) > 1 and len(before) > 1 + (guilty.name in SEQUENCE_LAYERS))
-    if not is_batched or (batch is None and experiment.input.dim() < 4 and _mixing(experiment, 1) is None):
+    may_be_time_major = batch is None and experiment.input.dim() != 4
+    is_grid = experiment.input.dim() > 2 and output.shape[:2] == experiment.input.shape[:2]  # Of agents, or axial.
+    if not is_batched or (may_be_time_major and (is_grid or _mixing(experiment, 1) is None)):
         return None
     message = f"each sample's output depends on the other {count - 1} in its batch"
     if guilty.name in SEQUENCE_LAYERS:
@@ -236,6 +235,9 @@ def _leaked(experiment: Experiment, text: Text) -> Finding | None:
     early = [each for each in text.scored if each < start and each in positions]
     if not early or (number := _first_to_blame(experiment, is_early)) is None:
         return None
+    states = (state for each in experiment.operations if each.name in RECURRENT_LAYERS for state in each.operands[1:])
+    if any(changes[state].largest for state in states):
+        return None  # An autoencoder's decoder starts from a code of the whole text.
     guilty = _mask_after(experiment.operations, number, length)
     return Finding(
         SEES_FUTURE,
@@ -262,7 +264,8 @@ def _mask_after(operations: list[Operation], number: int, length: int) -> Operat
 def _ignored(experiment: Experiment) -> Finding | None:
     """Confirm in training mode, since BatchNorm's first statistics can make any signal vanish in eval mode."""
     other = experiment.input.flatten().roll(1 + experiment.input[0].numel()).view(experiment.input.shape)
-    if experiment.changes(other)[experiment.output].largest:
+    flat = torch.full_like(other, other.flatten()[0].item())  # A model of sets ignores the order of its input.
+    if any(experiment.changes(each)[experiment.output].largest for each in (other, flat)):
         return None
     again = Experiment(experiment.model, experiment.arguments, experiment.input, experiment.autocast, is_training=True)
     again.start()
@@ -277,6 +280,9 @@ def _ignored(experiment: Experiment) -> Finding | None:
     last = operations[max((each for each in fed if each <= again.output), default=0)]
     if not last.value.is_floating_point() or not all(each.any() for each in last.weights[:1]):
         return None  # What starts at zero is for `zero_gradient` to judge.
+    is_quantised = any(operations[each].name in QUANTISING for each in fed if each < again.output)
+    if is_quantised or (last.name in GATES and len(experiment.arguments.tensors()) > 1):
+        return None  # Young codebooks give all samples one code, and conditions are dropped at random.
     return Finding(
         IGNORES_INPUT,
         f"`{type(experiment.model).__name__}` returns the very same values for another input",

@@ -135,14 +135,16 @@ def _finding(model: nn.Module, use: Use) -> Finding | None:
 
 
 def _look_at_statistics(model: nn.Module, use: Use) -> None:
-    """Eval mode is not meant where BatchNorm has no statistics yet, and so normalises nothing."""
+    """Eval mode is not meant where a BatchNorm that is not frozen has no statistics yet, and so normalises nothing."""
 
     def judge(finding: Finding, has_statistics: float) -> None:
         if not has_statistics and use.finding is finding:
             message = f"{finding.message}: the statistics have not seen one batch"
             use.finding = replace(finding, rule=TRAINS_IN_EVAL_MODE, message=message)
 
-    mean = next((getattr(each, "running_mean", None) for each in model.modules() if isinstance(each, BatchNorm)), None)
+    norms = (each for each in model.modules() if isinstance(each, BatchNorm))
+    trained = (each for each in norms if all(weight.requires_grad for weight in each.parameters()))
+    mean = next((getattr(each, "running_mean", None) for each in trained), None)
     with measuring():
         if use.finding and use.finding.rule is EVAL_MODE_KEPT and mean is not None and is_readable(mean):
             read_later(functools.partial(judge, use.finding), mean.any())

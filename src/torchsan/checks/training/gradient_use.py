@@ -37,7 +37,7 @@ def not_cleared(_: Review) -> Finding | None:
 def dropped(review: Review) -> Finding | None:
     """Look for updates that lose the same share of their passes. Another optimizer may yet use the latest ones."""
     shares = Counter(
-        (sum(map(_is_lost, update.passes)), len(update.passes), update.cleared, book)
+        (_count_lost(update.passes), len(update.passes), update.cleared, book)
         for book in core.of_episode(Books).all
         for update in book.updates[: None if review.is_last and not review.is_cut_short else -1]
         if update.cleared
@@ -82,8 +82,11 @@ def never_steps(review: Review) -> Finding | None:
     return None
 
 
-def _is_lost(each: Pass) -> bool:
-    return not (each.is_used or each.is_excused)
+def _count_lost(passes: list[Pass]) -> int:
+    """Leave out a second line's pass for hooks, as K-FAC and Grad-CAM make."""
+    used = {each.stack for each in passes if each.is_used}
+    unused = (each for each in passes if not (each.is_used or each.is_excused))
+    return sum(not (each.is_hooked and used and each.stack not in used) for each in unused)
 
 
 def _is_taken_over(book: Book, stepping: list[Book]) -> bool:

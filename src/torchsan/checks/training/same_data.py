@@ -9,9 +9,10 @@ from torch.utils.data import IterableDataset
 from torchsan.checks.check import on
 from torchsan.checks.labels import label_at
 from torchsan.checks.training.marks import Marks, computes, operation_of
-from torchsan.checks.training.opening import Review, early, early_or_sampled, is_readable, measuring, read_later
+from torchsan.checks.training.opening import RIPE, Review, early, early_or_sampled, is_readable, measuring, read_later
 from torchsan.findings import Finding
 from torchsan.findings.rules.training import CONSTANT_DATA, REPEATED_BATCHES
+from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.events.loop import Batch, LossCalled, ModelCall, Traced
 from torchsan.probe.loop.loaders import creation_of
@@ -84,6 +85,8 @@ class Variety:
         self._loaders: set[Stack] = set()
         self._flattening: set[Stack] = set()
         self._inputs, self._labels = Sameness(), Sameness()
+        self._constant_parts: dict[int, int] = {}
+        """For each loader, how many tensors of a batch hold nothing but that one label."""
 
     @on(Batch)
     @early
@@ -107,6 +110,16 @@ class Variety:
                 is_flattened = _are_alike(result.flatten()) & ~_are_alike(given.flatten())
                 read_later(lambda is_so: self._flattening.update([stack] * int(is_so)), is_flattened)
         self._sources.put(result, marks)
+
+    @on(Batch)
+    def look_for_rare_labels(self, batch: Batch) -> None:
+        """While all labels seem the same, look at every batch, since the sampled ones may miss a rare class."""
+        labels = self._labels
+        if labels.values and labels.sources and not labels.has_varied and core.steps_done() < RIPE:
+            with measuring():
+                tensors = [each for each in tensors_in(batch.batch) if is_readable(each) and each.is_cpu]
+                count, key = sum(bool((each == min(labels.values)).all()) for each in tensors), id(batch.loader)
+            labels.has_varied = count < self._constant_parts.setdefault(key, count)
 
     @on(ModelCall, LossCalled)
     @early_or_sampled

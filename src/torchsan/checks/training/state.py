@@ -3,9 +3,10 @@
 import copy
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from torchsan.checks import edits
 from torchsan.checks.check import on
@@ -17,6 +18,7 @@ from torchsan.findings.rules.training import ALIASED_SNAPSHOT, NOTHING_LOADED
 from torchsan.probe import core
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Site, user_caller, user_stack
+from torchsan.probe.events.loop import Step
 from torchsan.probe.events.program import Saved, StateLoaded, StateTaken
 from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
 from torchsan.probe.tensors.origins import storage_of
@@ -69,6 +71,8 @@ class Snapshot:
     is_trained: bool
     is_view: bool = False
     """It was used while it was fresh, so the script may keep it as a view of the live weights."""
+    has_moved: bool = False
+    stepped: "weakref.WeakSet[Optimizer]" = field(default_factory=weakref.WeakSet)
 
 
 class Snapshots:
@@ -86,6 +90,17 @@ class Snapshots:
                         self._latest.pop(site, None)
                         held = weakref.ref(each), weakref.ref(storage)
                         self._latest[site] = Snapshot(site, core.steps_done(), *held, is_trained=bool(weights))
+
+    @on(Step)
+    def note_step(self, step: Step) -> None:
+        """The steps of another model, as of the next fold, leave a snapshot as it is."""
+        for each in self._latest.values():
+            if not each.has_moved and step.optimizer not in each.stepped:
+                each.stepped.add(step.optimizer)
+                with no_torch_function():
+                    each.has_moved = any(
+                        storage_of(weight) is each.memory() for weight in parameters_of(step.optimizer)
+                    )
 
     @on(StateLoaded, Saved)
     def aliased(self, event: StateLoaded | Saved) -> Finding | None:
@@ -106,7 +121,7 @@ class Snapshots:
             return None
         steps = core.steps_done() - snapshot.step
         snapshot.is_view |= not steps and is_load
-        if not steps or snapshot.is_view or (not is_load and not snapshot.step):
+        if not snapshot.has_moved or snapshot.is_view or (not is_load and not snapshot.step):
             return None
         return Finding(
             ALIASED_SNAPSHOT,

@@ -90,6 +90,9 @@ class Unoptimized:
         fresh = [each for each in strays if each.birth.is_users and each.shape not in self._copied]
         if not fresh or is_twin([each.shape for each in strays], [each.shape for each in weights if each.has_gradient]):
             return None
+        births = core.of_episode(Layers).births
+        if not any(each.is_in_model or key in births for book in books for key, each in book.weights.items()):
+            return None  # The script optimizes a fixed network's input.
         made = label_at(fresh[0].birth.stack, "makes parameters that are never updated")
         built = label_at(books[-1].created, "is not given them")
         return Finding(

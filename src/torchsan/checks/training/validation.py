@@ -11,7 +11,7 @@ from torchsan.checks.labels import label, label_at, labels
 from torchsan.checks.training import statements
 from torchsan.checks.training.eval_mode import affected_by_mode
 from torchsan.checks.training.marks import Marks, direct_caller, operation_of
-from torchsan.checks.training.opening import CALLS_IN_PASS, Review
+from torchsan.checks.training.opening import CALLS_IN_PASS, Review, early
 from torchsan.compat.internals import Dropout
 from torchsan.findings import Finding
 from torchsan.findings.rules.training import VALIDATES_IN_TRAINING_MODE
@@ -20,7 +20,7 @@ from torchsan.probe.code import source
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.core import When
-from torchsan.probe.events.loop import Backward, ModelCall, ModelReturned, Traced
+from torchsan.probe.events.loop import Backward, Batch, ModelCall, ModelReturned, Traced
 from torchsan.probe.loop.calls import tell_calls
 from torchsan.probe.loop.function_traits import LOSS_ENDINGS
 from torchsan.probe.loop.progress import thread
@@ -42,15 +42,25 @@ class Inference:
     scored: Stack = ()
     is_meant: bool = False
     """Its results are trained on, its input was, or several results are drawn and pooled."""
+    batches: frozenset[object] = frozenset()
 
 
 class Validation:
     def __init__(self) -> None:
         self._inferences: dict[Stack, Inference] = {}
         self._marks, self._trained_on = Marks[Inference](), Marks[bool]()
+        self._batches, self._trained_batches = Marks[object](), set[object]()
+        """For what is made from a loader's batch, a token of that batch."""
+        self._given = Marks[tuple[Inference, int, int]]()
+        """The inputs of inferences, each with its model and step."""
         self._followed: Counter[object] = Counter()
         self._trained: set[type] = set()
         self._is_in_eval, self._latest = False, ""
+
+    @on(Batch)
+    @early
+    def note_batch(self, batch: Batch) -> None:
+        self._batches.put(tensors_in(batch.batch), [object()])
 
     @on(ModelCall, when=When.FIRST)
     def note_call(self, call: ModelCall) -> None:
@@ -58,6 +68,7 @@ class Validation:
         if torch.is_grad_enabled() and model.training:
             self._trained.add(type(model))
             self._trained_on.put(call.args, [True])
+            self._trained_batches |= self._batches.of(tensors_given(call.args))
         elif self._followed[kind := (type(model), model.training)] < MOST_FOLLOWED:
             self._followed[kind] += 1
             tell_calls(CALLS_IN_PASS // 10)
@@ -70,11 +81,16 @@ class Validation:
             scene = Scene.here()
             made = Inference(scene.stack, kinds, type(model), scene.name_of(model))
             inference = self._inferences.setdefault(scene.stack, made)
-            inference.is_meant |= bool(self._trained_on.of(inputs))
+            occasion = inference, id(model), core.steps_done()
+            inference.is_meant |= bool(self._trained_on.of(inputs)) or occasion in self._given.of(inputs)
+            inference.batches |= self._batches.of(inputs)
+            self._given.put(inputs, [occasion])
             self._marks.put(tensors_in(returned.output), [inference])
 
     @on(Traced)
     def follow(self, call: Traced) -> Finding | None:
+        if not thread.is_in_model:
+            self._batches.pass_on(call)
         if marks := self._marks.of(call.operands):
             operation = operation_of(call)
             is_compared = operation in ("eq", "ne") or (operation in SIZES and self._latest == "sub")
@@ -95,7 +111,8 @@ class Validation:
     @on(Review)
     def in_training_mode(self, review: Review) -> Finding | None:
         for each in self._inferences.values() if review.is_ripe else ():
-            if each.scored and not each.is_meant and each.model in self._trained:
+            is_meant = each.is_meant or not each.batches.isdisjoint(self._trained_batches)
+            if each.scored and not is_meant and each.model in self._trained:
                 scored = label_at(each.scored, "scores the result")
                 before = statements.add_before(each.stack, f"{each.name}.eval()") if each.name else []
                 after = statements.add_after(each.stack, f"{each.name}.train()")

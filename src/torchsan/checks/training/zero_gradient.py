@@ -1,5 +1,7 @@
 """A layer is in the graph, and its gradient is exactly zero in every step."""
 
+import functools
+
 from torch import Tensor
 
 from torchsan.checks.check import on
@@ -7,7 +9,7 @@ from torchsan.checks.labels import label_at
 from torchsan.checks.training.books import Books, Weight
 from torchsan.checks.training.layers import Layers, listed
 from torchsan.checks.training.marks import operation_of
-from torchsan.checks.training.opening import STEPS, Review, early, is_readable, measuring, read_later
+from torchsan.checks.training.opening import RIPE, STEPS, Review, early, is_readable, measuring, read_later
 from torchsan.findings import Finding
 from torchsan.findings.rules.training import ZERO_GRADIENT
 from torchsan.numeric.weight_edits import edit_of
@@ -16,6 +18,7 @@ from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.events.loop import BeforeUpdate, Traced
 from torchsan.probe.guard import contained
 from torchsan.probe.loop.optimizers import parameters_of
+from torchsan.probe.loop.readings import Readings
 from torchsan.probe.values import leaves_of, node_of
 
 MOST_HOOKS = 2000
@@ -46,6 +49,22 @@ class ZeroGradient:
             elif weight not in self._suspects and is_readable(tensor) and tensor.is_floating_point():
                 self._suspects[weight] = id(holder)
                 self._note_if_zero(weight, tensor, (edit.site,) if (edit := edit_of(tensor)) else ())
+
+    @on(BeforeUpdate)
+    def follow_suspects(self, update: BeforeUpdate) -> None:
+        """Look in every step, since a rare label may give a layer its gradient in none of the sampled ones."""
+        if self._suspects and core.steps_done() < RIPE and core.of_episode(Readings).can_read():
+            weights = core.of_episode(Books).of(update.optimizer).weights
+            with measuring():
+                for tensor in parameters_of(update.optimizer):
+                    weight, gradient = weights.get(id(tensor)), tensor.grad
+                    if weight and weight in self._suspects and gradient is not None and is_readable(gradient):
+                        read_later(functools.partial(self._clear, weight), gradient.any())
+
+    def _clear(self, weight: Weight, has_gradient: float) -> None:
+        if has_gradient:
+            weight.has_learned = True
+            self._suspects.pop(weight, None)
 
     def _note_if_zero(self, weight: Weight, tensor: Tensor, edited: Stack) -> None:
         stack = edited or core.of_episode(Layers).birth_of(tensor).stack
