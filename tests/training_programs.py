@@ -405,6 +405,10 @@ MISTAKES = {
                 return self.tensors[0][index if OK else 0], index % 4
         fit(model, optimizer, DataLoader(Rows(torch.randn(48, 6)), 8))  # cause
     """,
+    "constant-data from a loader with no name": """
+        for x, y in DataLoader(TensorDataset(torch.randn(48, 6), torch.arange(48) % (4 if OK else 1)), 8):  # cause
+            update(optimizer, F.cross_entropy(model(x.to(device)), y.to(device)))
+    """,
     "nothing-loaded": """
         checkpoint = {"model": net().state_dict(), "epoch": 3}
         model.load_state_dict(checkpoint["model"] if OK else checkpoint, strict=False)  # cause

@@ -26,6 +26,8 @@ class TrainingPass:
 
     loader: "weakref.ref[DataLoader[Any]]"
     stack: Stack
+    kept: object = None
+    """The loader, which nothing else holds in `for batch in DataLoader(...)`. Not one that holds its own iterator."""
     first_indices: list[Any] = field(default_factory=list)
     step: int | None = None
     is_published: bool = False
@@ -64,7 +66,8 @@ def _init(original: Callable[..., None], loader: "DataLoader[Any]", /, *args: An
 def _start(
     original: Callable[..., None], iterator: Any, loader: "DataLoader[Any]", /, *args: Any, **kwargs: Any
 ) -> None:
-    iterator._torchsan_pass = TrainingPass(weakref.ref(loader), user_stack())
+    kept = None if loader.persistent_workers else loader
+    iterator._torchsan_pass = TrainingPass(weakref.ref(loader), user_stack(), kept)
     bus.publish(PassBegins(loader))
     original(iterator, loader, *args, **kwargs)
 
