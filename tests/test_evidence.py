@@ -18,7 +18,7 @@ TRAIN = """
     optimizer = torch.optim.SGD([weight], lr=0.1)
     for _ in range({steps}):
         weight.sum().backward()
-        optimizer.step()
+        optimizer.step(), optimizer.zero_grad()
 """
 
 

@@ -240,6 +240,6 @@ def test_state_that_leaves_the_gpu_late_in_training_is_refused(check, first_shap
             if step == 5:
                 optimizer.state[weights[1]]["{state}"] = torch.zeros(3)
             sum(weight.sum() for weight in weights).backward()
-            optimizer.step()
+            optimizer.step(), optimizer.zero_grad()
     """)
     assert [(finding.rule.family, finding.step) for finding in verdict.findings] == [("device", 5)]
