@@ -20,7 +20,7 @@ from torchsan.tracing.scale import steady
 from torchsan.tracing.values import pack
 
 Epoch = tuple[str, int, int]
-"""One pass over a DataLoader: the line that took its first batch, and how many passes had begun there before."""
+"""One pass over a DataLoader: the line that took its first batch, and how many had begun there to train."""
 
 
 class Fetched(NamedTuple):
@@ -86,8 +86,9 @@ class Samples:
         position = batches_yielded(iterator)
         if not position or iterator not in self._epochs:
             line = next(((site.file, site.line) for site in user_stack()), ("", 0))
-            epoch = *line, self._begun[line]
-            self._begun[line] += 1
+            # A framework may skip a validation after an epoch that we have shortened, so those do not count.
+            epoch = *line, self._begun[line] if torch.is_grad_enabled() else -1
+            self._begun[line] += torch.is_grad_enabled()
             self._epochs[iterator] = epoch, (self._to_feed or {}).get(epoch)
         epoch, shares = self._epochs[iterator]
         try:
