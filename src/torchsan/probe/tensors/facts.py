@@ -30,6 +30,8 @@ class StorageFacts:
     """Under `--full-size`: it has a size, and no memory of its own."""
     is_made_up: bool = False
     """It is hollow, or its values stand in for some that were never computed."""
+    attention: Any = None
+    """For the result of fused attention: the CPU's graph of it, until the backward pass."""
     goes_with_tensor: bool = False
     """It is being sent to another process as part of a GPU tensor."""
 

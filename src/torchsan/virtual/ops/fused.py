@@ -15,6 +15,7 @@ from torchsan.compat.dispatcher import KeySet, Operator, Registrations
 from torchsan.compat.internals import is_transformed, no_torch_function
 from torchsan.probe import core
 from torchsan.probe.patches import Patches
+from torchsan.probe.tensors.facts import facts_of
 from torchsan.virtual.machine.devices import HOST
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops import layouts
@@ -28,7 +29,7 @@ _lock = threading.RLock()
 
 
 class _Thread(threading.local):
-    is_attending = False
+    is_attending = needs_backward = False
 
 
 _thread = _Thread()
@@ -54,6 +55,9 @@ def attention(backend: str, given: dict[str, Any]) -> Any:
     query, key, value, mask = (given[name] for name in ("query", "key", "value", "attn_mask"))
     options, scale = (given["dropout_p"], given["is_causal"]), given["scale"]
     _thread.is_attending = True
+    _thread.needs_backward = torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (query, key, value, mask)
+    )
     try:
         with no_torch_function():
             if mask is not None and mask.dtype == torch.bool:
@@ -64,9 +68,7 @@ def attention(backend: str, given: dict[str, Any]) -> Any:
             if backend == "flash":
                 return hollow.flash_attention(query, key, value, *options, scale=scale)[0]
             bias = None if mask is None else mask.expand(*query.shape[:3], key.size(2))
-            needs_backward = torch.is_grad_enabled() and any(each.requires_grad for each in (query, key, value))
-            needs_backward |= bias is not None and bias.requires_grad
-            return hollow.efficient_attention(query, key, value, bias, needs_backward, *options, scale=scale)[0]
+            return hollow.efficient_attention(query, key, value, bias, _thread.needs_backward, *options, scale=scale)[0]
     finally:
         _thread.is_attending = False
 
@@ -114,21 +116,36 @@ def _forward(operator: Operator, seed_at: int, keys: KeySet, /, *args: Any, **kw
         results = layouts.fill(plan.results, lambda each: empty(each.shape, each.strides, dtype=each.dtype))
         given = call.arguments()
         seed = int(results[seed_at].view(torch.int64).fill_(torch.default_generator.initial_seed() >> 1).max())
-        results[0].copy_(_attend([*args[:3], given.get("attn_bias")], given, seed))
+        inputs = [*args[:3], bias := given.get("attn_bias")]
+        if _thread.needs_backward and not (bias is not None and bias.requires_grad):
+            facts = facts_of(results[0].untyped_storage())
+            facts.attention = _with_graph([*args[:3]], bias, given, seed)
+            results[0].copy_(facts.attention[1].detach())
+        else:
+            results[0].copy_(_attend(inputs, given, seed))
         results[1].zero_()
     return results
 
 
+def _with_graph(
+    inputs: list[Tensor], bias: Tensor | None, given: dict[str, Any], seed: int
+) -> tuple[list[Tensor], Tensor]:
+    """Compute attention from copies, which have no origin, and out of sight of the script's hooks on saved tensors."""
+    with hollow.above_autograd(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        leaves = [each.detach().clone().requires_grad_() for each in inputs]
+        return leaves, _attend([*leaves, bias if bias is None else bias.detach()][:4], given, seed)
+
+
 def _backward(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    """Compute the attention again, with a graph."""
+    """Go through the graph that the forward pass has kept, or else compute the attention again."""
     call = OperatorCall(operator, keys, args, kwargs)
     with no_torch_function():
         given = call.arguments()
         seed, bias = int(given["philox_seed"].view(torch.int64).max()), given.get("attn_bias")
         inputs: list[Any] = [*args[1:4], *[bias] * (bias is not None and given["grad_input_mask"][3])]
-        with hollow.above_autograd():  # Copies, which have no origin, like all that is made in here.
-            leaves = [each.detach().clone().requires_grad_() for each in inputs]
-            output = _attend([*leaves, bias if bias is None else bias.detach()][:4], given, seed)
+        facts = facts_of(given["out"].untyped_storage())
+        (leaves, output), facts.attention = facts.attention or _with_graph(inputs, bias, given, seed), None
+        with hollow.above_autograd():
             gradients = torch.autograd.grad(output, leaves, args[0].detach().to(output.dtype, copy=True))
         results = [gradient.to(each.dtype) for gradient, each in zip(gradients, inputs, strict=True)]
     return (*results, None)[: 4 if "attn_bias" in given else 3]
