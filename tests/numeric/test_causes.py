@@ -592,7 +592,7 @@ FAULTS = {
             def __len__(self):
                 return 12
             def __getitem__(self, index):
-                tile = np.arange(4, dtype=np.float32) * (index != 7)
+                tile = np.arange(index, index + 4, dtype=np.float32) * (index != 7)
                 return tile / tile.max()  # cause
         for rows in DataLoader(Tiles(), 3, num_workers=2):
             train(lambda _: model(rows.to(device)).sum(), 1)
