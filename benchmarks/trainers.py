@@ -42,7 +42,8 @@ class Trainer(NamedTuple):
 @contextlib.contextmanager
 def started(workload, setting):
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        watcher = [sys.executable, "-m", "torchsan", "run", "--gpus", str(setting.gpus), "--run-dir", folder, "--"]
+        options = ["--gpus", str(setting.gpus), "--run-dir", folder, "--fail-on", "error"]  # deep-mlp cannot learn.
+        watcher = [sys.executable, "-m", "torchsan", "run", *options, "--"]
         launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={setting.ranks}"]
         command = [
             *(watcher if setting.gpus is not None else ()),
@@ -54,7 +55,7 @@ def started(workload, setting):
         environment = os.environ | KEEP_FREED_MEMORY | dict(setting.environment)
         with subprocess.Popen(command, env=environment, text=True, **pipes) as process:
             yield Trainer(process, Path(folder))
-        if process.returncode:  # A finding may have switched the watch off.
+        if process.returncode:  # An error may have switched the watch off.
             errors.seek(0)
             sys.exit(f"{workload} under {setting} did not end clean:\n{errors.read()}")
 
