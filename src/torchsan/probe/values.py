@@ -1,10 +1,11 @@
 """Look into what scripts hold: tensors in any nesting of containers, on whatever device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
+from torchsan.compat.graphs import Node
 from torchsan.compat.internals import tree_leaves
 
 NUMBERS = frozenset({int, float, bool})
@@ -46,15 +47,19 @@ def node_of(value: object) -> Any:
         return None
 
 
+def walk(roots: Iterable[Node | None], enters: Callable[[Node], object] = bool) -> Iterator[Node]:
+    """Yield, once each, the nodes that the roots lead to. One that `enters` refuses is left out, with what it hides."""
+    waiting, seen = list(roots), set[Node]()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen and enters(node):
+            seen.add(node)
+            yield node
+            waiting += [following for following, _ in node.next_functions]
+
+
 def nodes_of(outputs: Iterable[torch.Tensor]) -> list[Any]:
     """Return the nodes that a backward pass from these outputs runs."""
-    waiting: list[Any] = list(map(node_of, outputs))
-    seen: dict[Any, None] = {}
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen[node] = None
-            waiting += [following for following, _ in node.next_functions]
-    return list(seen)
+    return list(walk(map(node_of, outputs)))
 
 
 def leaves_of(outputs: Iterable[torch.Tensor]) -> list[torch.Tensor]:

@@ -8,8 +8,8 @@ from torchsan.compat.graphs import ENGINE_OUTPUTS, Node, node_of, saved_by
 from torchsan.compat.internals import ENGINE_CODE, number_of_node
 from torchsan.probe.code.frames import Stack
 from torchsan.probe.events.faults import Failure
-from torchsan.probe.loop.births import birth_of, walk
-from torchsan.probe.values import tensors_among
+from torchsan.probe.loop.births import birth_of
+from torchsan.probe.values import tensors_among, walk
 
 
 def outputs_of(failure: Failure) -> list[Tensor]:

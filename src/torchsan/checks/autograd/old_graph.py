@@ -16,7 +16,8 @@ from torchsan.probe.code import source
 from torchsan.probe.code.holders import Held, held_tensors
 from torchsan.probe.events.faults import Failure
 from torchsan.probe.events.loop import GraphUsed
-from torchsan.probe.loop.births import Births, birth_of, walk
+from torchsan.probe.loop.births import Births, birth_of
+from torchsan.probe.values import walk
 
 FREED = "Trying to backward through the graph a second time"
 UNSAMPLED = "torchsan notes the lines of a graph only in the first and in sampled steps, and not in compiled code"

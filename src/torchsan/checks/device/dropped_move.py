@@ -9,7 +9,7 @@ import torch
 
 from torchsan.checks.check import on
 from torchsan.checks.device.strays import Stray, stray_in
-from torchsan.checks.edits import insert
+from torchsan.checks.edits import insert, text_of
 from torchsan.checks.labels import label, where
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import DROPPED_MOVE
@@ -67,8 +67,7 @@ def _assignment(stray: Stray, copy: Origin, site: Site, statement: ast.Expr) -> 
     names = [name for name, value in stray.scene.named_values() if value is held and here == stray.scene.site]
     if names and isinstance(target, ast.Name) and target.id not in names:
         return []
-    text = source.text_between(site.file, source.start_of(target), source.end_of(target))
-    return insert(site, source.start_of(statement), f"{text} = ")
+    return insert(site, source.start_of(statement), f"{text_of(site, target)} = ")
 
 
 def _assignable_value(target: ast.expr, frame: FrameType) -> Any:

@@ -21,7 +21,8 @@ from torchsan.probe.code.scene import Scene
 from torchsan.probe.events.faults import Fault
 from torchsan.probe.events.loop import GraphUsed, ModelCall
 from torchsan.probe.events.program import Exit, Uncaught
-from torchsan.probe.loop.births import Birth, Births, birth_of, walk
+from torchsan.probe.loop.births import Birth, Births, birth_of
+from torchsan.probe.values import walk
 
 LEAST_STEPS, LEAST_CALLS, MOST_CALLS_LOOKED_AT = 3, 8, 128
 Round = Callable[[Birth], int]

@@ -6,7 +6,6 @@ The note lives in the node's `metadata`, so it dies with the node, and a weak re
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -20,7 +19,7 @@ from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import BackwardEnded, Called, GradientsReturned, GraphUsed, ModelCall
 from torchsan.probe.loop.progress import Progress, is_hidden
-from torchsan.probe.values import tensors_among
+from torchsan.probe.values import tensors_among, walk
 
 KEY = "torchsan"
 MOST_CALLS = 20_000
@@ -46,16 +45,6 @@ class _Numbers(threading.local):
 
 def birth_of(node: Node | None) -> Birth | None:
     return None if node is None else node.metadata.get(KEY)
-
-
-def walk(roots: Iterable[Node | None], enters: Callable[[Node], object] = bool) -> Iterator[Node]:
-    """Yield, once each, the nodes that the roots lead to. One that `enters` refuses is left out, with what it hides."""
-    waiting, seen = list(roots), set[Node]()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen and enters(node):
-            seen.add(node)
-            yield node
-            waiting += [following for following, _ in node.next_functions]
 
 
 class Births:
