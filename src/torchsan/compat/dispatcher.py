@@ -33,6 +33,7 @@ is_included: Callable[[Key], bool] = C._dispatch_tls_is_dispatch_key_included
 keys_below: Callable[[Key], KeySet] = C._dispatch_keyset_full_after
 
 _set_of = functools.cache(C.DispatchKeySet)
+_OBSERVING = _set_of(INNER) | _set_of(C.DispatchKey.AutogradFunctionality) | _set_of(C.DispatchKey.ADInplaceOrView)
 
 
 def keys_with(keys: KeySet, key: Key) -> KeySet:
@@ -41,6 +42,12 @@ def keys_with(keys: KeySet, key: Key) -> KeySet:
 
 def excluded(key: Key) -> AbstractContextManager[None]:
     guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(_set_of(key))
+    return guard
+
+
+def unobserved() -> AbstractContextManager[None]:
+    """Switch off our kernels, and autograd, which takes a third of the time of a small view."""
+    guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(_OBSERVING)
     return guard
 
 

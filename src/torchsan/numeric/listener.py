@@ -1,5 +1,6 @@
 """Connect one episode's watch to the probe: its events, its function mode and its calls of modules."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from torchsan.numeric.tape.module_calls import ModuleCalls
 from torchsan.numeric.tape.recorder import TapeRecorder, stop_taping
 from torchsan.numeric.watch import Watch
 from torchsan.probe import bus, core, guard
-from torchsan.probe.code.frames import user_stack
+from torchsan.probe.code.frames import site_of, user_stack
 from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, ReplicasStarting
 from torchsan.probe.events.loop import (
     BackwardEnded,
@@ -44,7 +45,8 @@ class NumericListener:
         self._recorder = core.of_episode(MainMode).mode.tape = TapeRecorder(watch.tapes, self._script)
         self._modules = ModuleCalls(self._recorder, watch.models, watch.scales.layers.note)
         core.current.surround_module = self._modules.surround
-        self._readings, self._has_failed = core.of_episode(Readings), False
+        self._readings, self._progress = core.of_episode(Readings), core.of_episode(Progress)
+        self._has_failed = False
 
     def forget(self) -> None:
         self._watch.forget()
@@ -53,14 +55,15 @@ class NumericListener:
 
     @bus.on(BackwardEnded)
     def after_backward(self, ended: BackwardEnded) -> None:
-        self._safely(self._watch.after_backward, ended.backward.outputs, ended.backward.seeds)
+        backward, site = ended.backward, self._progress.site_of_pass
+        self._safely(self._watch.after_backward, backward.outputs, backward.seeds, site, ended.optimizers)
         self._script.after_backward()
 
     @bus.on(CompiledBackwardEnded)
     def after_compiled_backward(self, ended: CompiledBackwardEnded) -> None:
         """Look now, since the updates that may follow cannot be seen."""
         if self._recorder.compiled and self._recorder.compiled.end_at_backward(ended.outputs):
-            self._safely(self._watch.after_backward, ended.outputs, None)
+            self._safely(self._watch.after_backward, ended.outputs, None, site_of(sys._getframe()), all_optimizers())
             for optimizer in all_optimizers():
                 self._safely(self._watch.before_step, optimizer)
             self._readings.read()
@@ -71,8 +74,8 @@ class NumericListener:
     def after_compiled_step(self, _: CompiledStepEnded) -> None:
         for optimizer in all_optimizers():
             self._safely(self._watch.after_update, optimizer)
-        self._safely(self._watch.end_accumulation)
-        core.of_episode(Progress).end_step()
+        self.end_accumulation()
+        self._progress.end_step()
 
     @bus.on(BackwardFailed)
     def on_failed_backward(self, failed: BackwardFailed) -> None:
@@ -89,10 +92,18 @@ class NumericListener:
         self._watch.loss_scale = loss_scale_of(scaled.scaler)
 
     @bus.on(ZeroGrad, ScalerStepped)
-    def end_accumulation(self, _: object) -> None:
-        self._safely(self._watch.end_accumulation)
+    def end_accumulation(self, _: object = None) -> None:
+        if self._watch.unread:
+            self._safely(self._watch.judge_unread)
+        self._watch.were_gradients_cleared = True
+
+    def follows_steps(self) -> bool:
+        """Whether there is more to do in a step than to read the norms."""
+        is_any_new = not all(map(self._watch.updates.has_stepped, all_optimizers()))
+        return bus.is_unsteady() or self._watch.follows_steps or is_any_new
 
     @bus.on(StepCalled)
+    @bus.only_while(follows_steps)
     def before_step(self, event: StepCalled) -> None:
         self._safely(self._watch.before_step, event.optimizer)
 
@@ -102,6 +113,7 @@ class NumericListener:
         self._modules.wholes.before_update()
 
     @bus.on(Step)
+    @bus.only_while(follows_steps)
     def after_update(self, step: Step) -> None:
         self._safely(self._watch.after_update, step.optimizer)
 

@@ -17,7 +17,7 @@ WIDENED = {torch.float16: torch.float32}
 MEASURED = {*WIDENED, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 LEAST_POOLED, MOST_POOLED_ELEMENTS = 16, 1 << 17
 
-_dtype_of, _requires_grad = TensorBase.dtype.__get__, TensorBase.requires_grad.__get__
+_dtype_of = TensorBase.dtype.__get__
 
 
 class Extent(NamedTuple):
@@ -57,14 +57,14 @@ class Norms(NamedTuple):
 
     def arrange(self, values: list[float]) -> list[float]:
         """Return a norm for each tensor, in order, with 0 for what could not be measured."""
+        if self.positions is not None:
+            known = dict(zip(self.positions, values, strict=True))
+            values = [known.get(position, 0.0) for position in range(self.total)]
         if self.pool is not None:
             start, flat, sizes = self.pool
             shares = [values[start], *[0.0] * (len(sizes) - 1)] if math.isfinite(values[start]) else _apart(flat, sizes)
-            return [*values[:start], *shares, *values[start + 1 :]]
-        if self.positions is None:
-            return values
-        known = dict(zip(self.positions, values, strict=True))
-        return [known.get(position, 0.0) for position in range(self.total)]
+            values = [*values[:start], *shares, *values[start + 1 :]]
+        return values
 
 
 def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms:
@@ -72,24 +72,26 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
 
     If the `pooled` tensors are many and small, the first gets the norm of all, which costs a third as much.
     """
-    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
-        if set(map(type, tensors)) == {Tensor} and set(map(_dtype_of, tensors)) == {torch.float32}:
+    tensors, pool = list(tensors), None
+    with no_torch_function():
+        if set(map(type, tensors)) == {Tensor}:
             try:
-                has_graph = any(map(_requires_grad, tensors))
-                plain, pool = list(map(Tensor.detach, tensors) if has_graph else tensors), None
-                sizes = list(map(TensorBase.numel, plain[pooled])) if pooled else []
-                if pooled and len(sizes) >= LEAST_POOLED and sum(sizes) <= MOST_POOLED_ELEMENTS:
-                    pool = Pool(pooled.start, flatten_all(plain[pooled]), sizes)
-                    plain[pooled] = [pool.flat]
-                return Norms([_norms_of_alike(plain)], None, len(tensors), pool)
+                with dispatcher.unobserved():
+                    sizes = list(map(TensorBase.numel, tensors[pooled])) if pooled else []
+                    if pooled and len(sizes) >= LEAST_POOLED and sum(sizes) <= MOST_POOLED_ELEMENTS:
+                        pool = Pool(pooled.start, flatten_all(tensors[pooled]), sizes)
+                        tensors[pooled] = [pool.flat]
+                    if set(map(_dtype_of, tensors)) == {torch.float32}:
+                        return Norms([torch.stack(foreach_norm(tensors))], None, len(tensors), pool)
             except RuntimeError:  # They are sparse, or on several devices.
                 pass
-        groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
-        for position, tensor in enumerate(tensors):
-            if (values := _values(tensor)) is not None:
-                groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
-        vectors = [_norms_of_alike(list(group.values())) for group in groups.values()]
-    return Norms(vectors, [position for group in groups.values() for position in group], len(tensors))
+        with dispatcher.excluded(dispatcher.INNER):
+            groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
+            for position, tensor in enumerate(tensors):
+                if (values := _values(tensor)) is not None:
+                    groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
+            vectors = [_norms_of_alike(list(group.values())) for group in groups.values()]
+    return Norms(vectors, [position for group in groups.values() for position in group], len(tensors), pool)
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Tensor:

@@ -37,12 +37,15 @@ class Updates:
         def note(values: list[float]) -> None:
             self._bad_from_the_start.update(map(id, non_finite(weights, norms.arrange(values))))
 
-        if optimizer not in self._latest:
+        if not self.has_stepped(optimizer):
             norms = start_norms(weights := parameters_of(optimizer))
             core.of_episode(Readings).hand_in(norms.vectors, note)
 
+    def has_stepped(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._latest
+
     def note_step(self, optimizer: Optimizer) -> None:
-        self._latest[optimizer] = site_of(sys._getframe(5)), core.steps_done()
+        self._latest[optimizer] = site_of(sys._getframe(5)), core.current.episode.steps
 
     def recent(self) -> list[Optimizer]:
         """Return the optimizers that have stepped lately, and so not those of an earlier stage or trial."""

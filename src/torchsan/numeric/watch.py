@@ -10,6 +10,7 @@ import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ from torchsan.numeric.nan.search import Search, TraceTarget
 from torchsan.numeric.nan.sources import NanSource, SourceKind
 from torchsan.numeric.nan.steps import has_own_step
 from torchsan.numeric.scale.watch import ScaleWatch
-from torchsan.numeric.tape.calls import MOST_KEPT_BYTES, Tape, Tapes
+from torchsan.numeric.tape.calls import MOST_KEPT_BYTES, Tape, Tapes, Value
 from torchsan.numeric.tape.recorder import stop_taping
 from torchsan.numeric.updates import Updates
 from torchsan.probe import bus, core
@@ -66,7 +67,12 @@ class Suspicion:
 class Pass(NamedTuple):
     """A backward pass whose norms have not been read. It keeps neither the graph nor the model alive."""
 
-    target: TraceTarget
+    tapes: tuple[Tape, Tape | None]
+    """Its own, and the one before."""
+    outputs: list[Tensor]
+    values: list[Value]
+    """The outputs' names on the tape."""
+    seeds: Any
     site: Site | None
     step: int
     norms: measure.Norms
@@ -95,10 +101,12 @@ class Watch:
         """The backward pass whose gradients, as the script has edited them, were last read as finite."""
         self._own_step_after: int | None = None
         """The backward pass after which the running step began, if that is not one of torch's."""
-        self._were_gradients_cleared = True
+        self.were_gradients_cleared = True
         self._about_to_spoil: NonFinite | None = None
+        self.follows_steps = False
+        """The script edits gradients or takes them from `autograd.grad`, or its optimizer is not one of torch's."""
         self._readings = core.of_episode(Readings)
-        self._unread = self._unread_bytes = 0
+        self.unread = self._unread_bytes = 0
         """The passes whose norms have not been read, and what their tapes keep."""
         self._weight_norm = functools.cache(self.scales.weight_norm)
         """Cached for the passes of one reading."""
@@ -120,29 +128,32 @@ class Watch:
     def keep_alive(self, suspicion: Suspicion) -> Suspicion:
         return replace(suspicion, held=[*self.models.roots(), *self.weights(), *optimizers.all_optimizers()])
 
-    def after_backward(self, outputs: list[Tensor], seeds: Any) -> None:
-        episode, trainers, tape = core.current.episode, optimizers.all_optimizers(), self.tapes.current
-        site, step = site_of(sys._getframe(5)), episode.steps if trainers else self.backward_count
-        weights = parameters_of(*trainers) if trainers else self.weights()
-        trained = {id(each): held for each in filter(_is_leaf, weights) if (held := _gradient_of(each)) is not None}
+    def after_backward(self, outputs: list[Tensor], seeds: Any, site: Site | None, trainers: list[Optimizer]) -> None:
+        episode, tapes, tape = core.current.episode, self.tapes, self.tapes.current
+        weights = list(filter(_is_leaf, parameters_of(*trainers) if trainers else self.weights()))
+        gradients = list(map(_gradient_of, weights))
+        if NoneType in map(type, gradients):
+            weights = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
+            gradients = list(map(_gradient_of, weights))
         detached = list(map(memory.uncounted if seeds is None else Tensor.detach, outputs))
         buffers, scale = self.models.changing_buffers(), [] if self.loss_scale is None else [self.loss_scale]
         losses = detached if seeds is None else []
         norms = measure.start_norms(
-            [*losses, *trained.values(), *buffers, *scale], slice(len(losses), len(losses) + len(trained))
+            [*losses, *gradients, *buffers, *scale], slice(len(losses), len(losses) + len(gradients))
         )
-        target = TraceTarget(self.tapes.latest_first(), detached, seeds, values=list(map(tape.name, outputs)))
-        unread = Pass(target, site, step, norms, list(trained), buffers, bool(scale), bool(episode.pace))
-        if unread.is_sampled:
+        step, values = episode.steps if trainers else self.backward_count, list(map(tape.name, outputs))
+        taped = (tape, tapes.previous), detached, values, seeds
+        unread = Pass(*taped, site, step, norms, list(map(id, weights)), buffers, bool(scale), bool(episode.pace))
+        if episode.pace:
             self.scales.hand_in_layers(site, step)
         self._readings.hand_in(norms.vectors, functools.partial(self._judge, unread))
-        self._unread += 1
-        self._unread_bytes += tape.kept_bytes + BYTES_PER_CALL * (len(tape.calls) + len(trained))
+        self.unread += 1
+        self._unread_bytes += tape.kept_bytes + BYTES_PER_CALL * (len(tape.calls) + len(weights))
         self._unread_bytes += norms.pool.flat.nbytes if norms.pool else 0
         self.backward_count += 1
         self.loss_scale = None
-        is_whole = self.tapes.will_stay_whole()
-        self.tapes.cut()
+        is_whole = not tape.too_large or tapes.will_stay_whole()
+        tapes.cut()
         inputs.clear_recent_errors()
         # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
         if not (seeds is None and is_whole and self._unread_bytes < MOST_KEPT_BYTES and trainers):
@@ -150,48 +161,49 @@ class Watch:
 
     def judge_unread(self) -> None:
         """Judge the passes that are still unread. This waits for a real GPU."""
-        if self._unread:
+        if self.unread:
             self._readings.read()
 
     def _judge(self, unread: Pass, values: list[float]) -> None:
-        self._unread -= 1
-        norms, target = unread.norms.arrange(values), unread.target
+        self.unread -= 1
+        norms = unread.norms.arrange(values)
         scale = (norms.pop() or 1.0) if unread.is_scaled else 1.0
         last = len(norms) - len(unread.buffers)
         first = last - len(unread.trained)
         if self.found is None:
             loss, gradient = sum(norms[:first]) / scale, math.hypot(*norms[first:last]) / scale
             self.scales.note_pass(
-                unread.site,
-                unread.step,
-                loss,
-                gradient,
-                self._weight_norm,
-                target.tensors,
-                is_sampled=unread.is_sampled,
+                unread.site, unread.step, loss, gradient, self._weight_norm, unread.outputs, unread.is_sampled
             )
-            self._attempts += self._were_gradients_cleared
-            if math.isfinite(sum(norms)):
-                if unread.trained or self._were_gradients_cleared:  # FSDP shows no gradient until it reduces them.
-                    self._acquit()
-            elif weights := {id(weight): weight for weight in self.weights()}:  # Else the model is gone.
-                core.of_episode(Progress).suspect()
-                bad_losses = measure.non_finite(target.tensors[:first], norms[:first])
-                has_bad_loss = any(not (unread.is_scaled and _has_outgrown_half(loss)) for loss in bad_losses)
-                measured = zip(map(weights.get, unread.trained), norms[first:last], strict=True)
-                spoiled = [
-                    each for each, norm in measured if each is not None and _is_spoiled(each, norm, has_bad_loss)
-                ]
-                harm = Harm.LOSS if has_bad_loss else Harm.GRADIENT
-                suspicion = Suspicion(harm, replace(target, spoiled=spoiled), unread.site, unread.step, scale)
-                self._update_suspicion(suspicion, measure.non_finite(unread.buffers, norms[last:]))
-        self._were_gradients_cleared = False
-        if not self._unread:
+            self._attempts += self.were_gradients_cleared
+            if not math.isfinite(sum(norms)):
+                self._suspect_pass(unread, norms[:first], norms[first:last], norms[last:], scale)
+            # FSDP shows no gradient until it reduces them.
+            elif (self._skips or self._stall or self.suspicion) and (unread.trained or self.were_gradients_cleared):
+                self._acquit()
+        self.were_gradients_cleared = False
+        if not self.unread:
             self._unread_bytes = 0
             self._weight_norm.cache_clear()
             self.tapes.release_first()
             if unread.is_sampled and self.suspicion is None:
                 self.look_at_weights(unread.site)
+
+    def _suspect_pass(
+        self, unread: Pass, losses: list[float], gradients: list[float], buffers: list[float], scale: float
+    ) -> None:
+        """Find out which of a pass's tensors are non-finite, given their norms."""
+        if not (weights := {id(weight): weight for weight in self.weights()}):
+            return  # The model is gone.
+        core.of_episode(Progress).suspect()
+        bad_losses = measure.non_finite(unread.outputs[: len(losses)], losses)
+        has_bad_loss = any(not (unread.is_scaled and _has_outgrown_half(loss)) for loss in bad_losses)
+        measured = zip(map(weights.get, unread.trained), gradients, strict=True)
+        spoiled = [each for each, norm in measured if each is not None and _is_spoiled(each, norm, has_bad_loss)]
+        tapes = self.tapes.latest_first(unread.tapes)
+        target = TraceTarget(tapes, unread.outputs, unread.seeds, spoiled, unread.values)
+        suspicion = Suspicion(Harm.LOSS if has_bad_loss else Harm.GRADIENT, target, unread.site, unread.step, scale)
+        self._update_suspicion(suspicion, measure.non_finite(unread.buffers, buffers))
 
     def forget(self) -> None:
         """Drop every reference to the script's tensors."""
@@ -206,7 +218,7 @@ class Watch:
     def _update_suspicion(self, suspicion: Suspicion, bad_buffers: list[Tensor]) -> None:
         if suspicion.harm is Harm.GRADIENT and not suspicion.target.spoiled:
             self._acquit()
-        elif self.suspicion is None or self._were_gradients_cleared:  # Else an earlier pass spoiled the gradients.
+        elif self.suspicion is None or self.were_gradients_cleared:  # Else an earlier pass spoiled the gradients.
             self.suspicion, self._skips = self.keep_alive(suspicion), self._skips + 1
             self._bad_scaled_losses += suspicion.harm is Harm.LOSS and suspicion.scale != 1
         for buffer in bad_buffers:
@@ -215,10 +227,6 @@ class Watch:
         is_usual = self._bad_scaled_losses >= max(MOST_SCALED_LOSSES, self._attempts / 2)
         if self.suspicion is not None and (is_hopeless or (is_usual and self.suspicion.harm is Harm.LOSS)):
             self.publish_first(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
-
-    def end_accumulation(self) -> None:
-        self.judge_unread()
-        self._were_gradients_cleared = True
 
     def before_step(self, optimizer: Optimizer) -> None:
         """Add to the step's one reading what `before_update` needs, such as gradients that the script has edited."""
@@ -235,21 +243,27 @@ class Watch:
         """Trace a bad gradient now, the last moment at which the weights are still those of the tape."""
         if self._own_step_after == self.backward_count:
             return  # It is the one that another optimizer wraps or extends, whose step has begun.
-        self._own_step_after = self.backward_count if has_own_step(optimizer) else None
-        suspicion, found_inf = self.suspicion, getattr(optimizer, "found_inf", None)
-        if suspicion is not None and found_inf is not None and found_inf.item():
-            return  # A fused optimizer skips the step itself.
-        is_edited = self.tapes.current.may_change_gradients and found_inf is None
-        if suspicion is not None or (is_edited and self._finite_after != self.backward_count):
-            gradients = _gradients_of(optimizer)
-            if bad := measure.non_finite(gradients):
-                self._about_to_spoil = self.explain(
-                    suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe()))
-                )
-            elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.target.spoiled:
-                self.publish_first(self.explain(suspicion))
+        tape, suspicion, is_own = self.tapes.current, self.suspicion, has_own_step(optimizer)
+        self._own_step_after = self.backward_count if is_own else None
+        if (is_own or tape.may_change_gradients or tape.has_graph) and not self.follows_steps:
+            self.follows_steps = True
+            bus.refresh()
+        if suspicion is not None or (tape.may_change_gradients and self._finite_after != self.backward_count):
+            if (found_inf := getattr(optimizer, "found_inf", None)) is not None and suspicion and found_inf.item():
+                return  # A fused optimizer skips the step itself.
+            if suspicion or found_inf is None:
+                self._look_at_gradients(optimizer, suspicion)
         self.updates.note_step(optimizer)
-        self.search.steps.before_update(optimizer)
+        if is_own:
+            self.search.steps.before_update(optimizer)
+
+    def _look_at_gradients(self, optimizer: Optimizer, suspicion: Suspicion | None) -> None:
+        gradients = _gradients_of(optimizer)
+        if bad := measure.non_finite(gradients):
+            core.of_episode(Progress).suspect()
+            self._about_to_spoil = self.explain(suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe())))
+        elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.target.spoiled:
+            self.publish_first(self.explain(suspicion))
 
     def after_update(self, optimizer: Optimizer) -> None:
         found, self._about_to_spoil, self._own_step_after = self._about_to_spoil, None, None

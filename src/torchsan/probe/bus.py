@@ -45,8 +45,8 @@ def on(*kinds: type, when: When = When.ALWAYS) -> Callable[[F], F]:
 def only_while(is_needed: Callable[[Any], object]) -> Callable[[F], F]:
     """Let a listener or a check rest, at no cost, while it has nothing to do. The condition gets a method's `self`.
 
-    It is asked again as the pace changes, shortly after each sampled step, and after `refresh`. So a listener may
-    still be called when its condition has become false.
+    It is asked again as the pace or the steadiness changes, shortly after each sampled step, and after `refresh`. So
+    a listener may still be called when its condition has become false.
     """
 
     def mark(listener: F) -> F:
@@ -54,6 +54,11 @@ def only_while(is_needed: Callable[[Any], object]) -> Callable[[F], F]:
         return listener
 
     return mark
+
+
+def is_unsteady(_: object = None) -> bool:
+    """The condition of a listener that has learned all it can once the steps are steady."""
+    return not core.current.episode.is_steady
 
 
 def refresh() -> None:

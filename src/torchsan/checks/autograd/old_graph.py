@@ -2,6 +2,7 @@
 
 import ast
 import re
+from dataclasses import replace
 
 from torchsan.checks import edits, keepers
 from torchsan.checks.autograd.graph import made_at, nodes_of, refusing
@@ -11,12 +12,13 @@ from torchsan.checks.labels import finding, label_at, labels
 from torchsan.compat.graphs import Node, node_of
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.autograd import GRAPH_CARRIED_OVER, GRAPH_FREED
-from torchsan.probe import core
+from torchsan.probe import bus, core
 from torchsan.probe.code import source
 from torchsan.probe.code.holders import Held, held_tensors
 from torchsan.probe.events.faults import Failure
 from torchsan.probe.events.loop import GraphUsed
 from torchsan.probe.loop.births import Births, birth_of
+from torchsan.probe.loop.progress import Progress
 from torchsan.probe.values import walk
 
 FREED = "Trying to backward through the graph a second time"
@@ -26,9 +28,10 @@ UNSAMPLED = "torchsan notes the lines of a graph only in the first and in sample
 class OldGraphs:
     def __init__(self) -> None:
         self._latest: dict[object, GraphUsed] = {}
-        """The latest pass from each stack, and under None the latest of all."""
+        """The latest pass from each stack, and under None the latest of all. Those of steady steps are left out."""
 
     @on(GraphUsed)
+    @bus.only_while(bus.is_unsteady)
     def pass_ended(self, used: GraphUsed) -> None:
         self._latest[used.stack] = self._latest[None] = used
 
@@ -42,7 +45,13 @@ class OldGraphs:
         node, first = next(((node, b.used_by) for node, b in births if b and (b.used_by or not is_freed)), (None, None))
         fate = "which the last backward pass has freed" if is_freed else "whose saved tensors have changed since"
         carried = _carried_over(failure, node, previous, fate) if node and previous else None
-        return carried or (_freed(failure, node, first or self._latest.get(None)) if is_freed else None)
+        return carried or (_freed(failure, node, first or self._last_pass()) if is_freed else None)
+
+    def _last_pass(self) -> GraphUsed | None:
+        seen, progress = self._latest.get(None), core.of_episode(Progress)
+        if seen is None or seen.number == progress.passes or progress.site_of_pass is None:
+            return seen
+        return replace(seen, stack=(progress.site_of_pass,), number=progress.passes)
 
 
 def _freed(failure: Failure, node: Node | None, first: GraphUsed | None) -> Finding:

@@ -24,6 +24,7 @@ from torchsan.probe.events.faults import Fault
 from torchsan.probe.events.loop import GraphUsed, ModelCall
 from torchsan.probe.events.program import Exit, Uncaught
 from torchsan.probe.loop.births import Birth, Births, birth_of
+from torchsan.probe.loop.progress import Progress
 from torchsan.probe.values import walk
 
 LEAST_STEPS, LEAST_CALLS, MOST_CALLS_ON_ONE_BATCH, MOST_CALLS_LOOKED_AT = 3, 8, 32, 128
@@ -55,7 +56,7 @@ class KeptGraphs:
 
     @on(ModelCall, when=When.SAMPLED)
     def model_called(self, _: ModelCall) -> None:
-        calls = core.of_episode(Births).calls_in_pass
+        calls = core.of_episode(Progress).calls_in_pass
         if LEAST_CALLS < calls < MOST_CALLS_LOOKED_AT and calls % 4 == 1:
             self._look(BY_CALL, LEAST_CALLS, lambda birth: birth.used_by is None)
 

@@ -27,7 +27,7 @@ from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.holders import MOST_ITEMS, Held, held_tensors
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.events.faults import Fault
-from torchsan.probe.events.loop import Batch, ModelCall, OptimizerCreated, Step
+from torchsan.probe.events.loop import Batch, InferenceCall, ModelCall, OptimizerCreated, Step
 from torchsan.probe.events.program import Crash, Exit, Uncaught, Unchecked
 from torchsan.probe.loop.progress import Progress
 from torchsan.probe.tensors.origins import origin_of_storage
@@ -88,19 +88,29 @@ class Growth:
         self._repeats, self._step_at_repeat = Counter[object](), dict[object, int]()
         self._passes_at_start: int | None = None
         self._has_loader = False
-        self._training, self._calls = set[int](), 0
+        self._evaluated: dict[int, int] = {}
+        """For each model that has been in training mode, the steps that were done when it was last evaluated."""
+        self._calls, self._next_step = 0, 1
 
     @on(Step)
+    @bus.only_while(bus.is_unsteady)
     def stepped(self, step: Step) -> None:
-        if not step.count & (step.count - 1):
+        if step.count >= self._next_step:
+            self._next_step = 1 << step.count.bit_length()
             self._measure(STEP, (), step.count)
 
     @on(ModelCall)
+    @bus.only_while(bus.is_unsteady)
     def model_called(self, call: ModelCall) -> None:
         if call.module.training:
-            self._training.add(id(call.module))
-        elif id(call.module) in self._training:
-            self._training.remove(id(call.module))
+            self._evaluated[id(call.module)] = -1
+
+    @on(InferenceCall)
+    def inference_called(self, call: InferenceCall) -> None:
+        if call.module.training:
+            return
+        if self._evaluated.get(id(call.module), step := core.steps_done()) != step:
+            self._evaluated[id(call.module)] = step
             if not self._has_loader and has_parts(call.module):
                 self._repeat("evaluation", least_steps=2)
         elif not torch.is_grad_enabled():

@@ -43,7 +43,7 @@ class Pile:
 
     def note_turn(self, event: object) -> None:
         """Take it for limited if items have gone while its loop goes on."""
-        if type(event) is self._loop and not self._is_one_tensor:
+        if isinstance(event, self._loop) and not self._is_one_tensor:
             self.is_needed = self._count - len(self._storages) > self._per_round / 2
 
 

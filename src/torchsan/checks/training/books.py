@@ -21,8 +21,8 @@ from torchsan.numeric.measure import start_norms
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.scene import Scene
-from torchsan.probe.events.loop import Backward, BackwardEnded, BeforeUpdate, Step, StepByHand, Traced, ZeroGrad
-from torchsan.probe.loop.optimizers import all_optimizers, history_of, parameters_of
+from torchsan.probe.events.loop import Backward, BackwardEnded, BeforeUpdate, StepByHand, Traced, ZeroGrad
+from torchsan.probe.loop.optimizers import StepCount, all_optimizers, history_of, parameters_of, step_count_of
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.values import leaves_of, nodes_of
 from torchsan.runlog import Kind
@@ -74,13 +74,17 @@ class Book:
         self.passes: list[Pass] = []
         """Those since the last update."""
         self.updates: list[Update] = []
-        self.steps = 0
+        self.count = step_count_of(optimizer) if optimizer else StepCount()
         self.stepped: Stack = ()
         self.name: str | None = None
         """What the line that steps calls the optimizer."""
         self.cleared: Stack = ()
         self.is_fresh = False
         """Nothing has used or cleared the gradients since the last backward pass."""
+
+    @property
+    def steps(self) -> int:
+        return self.count.steps
 
     def look(self, tensors: list[Tensor], receiver: Callable[[list[tuple[Weight, float | None]]], None]) -> None:
         """Give the receiver each weight's record and the norm of its gradient, at the next reading."""
@@ -199,15 +203,11 @@ class Books:
         book.look(tensors, functools.partial(book.update, book.cleared))
         book.is_fresh, book.cleared = False, ()
 
-    @on(Step)
-    def count_step(self, step: Step) -> None:
-        self.of(step.optimizer).steps += 1
-
     @on(StepByHand)
     @early
     def update_by_hand(self, _: StepByHand) -> None:
         book = self.by_hand
-        book.steps, book.stepped = book.steps + 1, user_stack()
+        book.count.steps, book.stepped = book.steps + 1, user_stack()
         core.of_episode(Readings).hand_in(
             [], lambda _: book.update((), [(weight, weight.norm) for weight in book.weights.values()])
         )

@@ -115,10 +115,9 @@ class Steps:
 
     def before_update(self, optimizer: Optimizer) -> None:
         """Copy a small optimizer in the first steps, whose zeros and counts are gone afterwards."""
-        if has_own_step(optimizer):
-            self._received().clear()
-            if core.current.episode.pace is When.FIRST:
-                self._before = _twin_of(optimizer, repairs=False, room=MOST_KEPT_BYTES / 4)
+        self._received().clear()
+        if core.current.episode.pace is When.FIRST:
+            self._before = _twin_of(optimizer, repairs=False, room=MOST_KEPT_BYTES / 4)
 
     def after_update(self) -> None:
         self._before = None

@@ -1,5 +1,6 @@
 """Keep a short history of losses and norms, and tell from it whether they explode."""
 
+import functools
 import math
 from collections import deque
 from dataclasses import dataclass, field
@@ -69,8 +70,9 @@ class History:
         """Whether the loss is large by falling, as the optimizer is asked to make it. An overshoot makes it rise."""
         return self.falls >= 2
 
-    def is_suspect(self, loss: float) -> bool:
-        return not loss < self.baseline * SUSPECT_LOSS_GAIN
+    @functools.cached_property
+    def suspect_loss(self) -> float:
+        return self.baseline * SUSPECT_LOSS_GAIN
 
     def is_exploding(self) -> bool:
         """Whether loss and weights keep growing fast. A single spike does not count, nor does a slow climb."""

@@ -42,21 +42,23 @@ class ScaleWatch:
         gradient: float,
         weight: Callable[[], float | None],
         outputs: list[Tensor],
-        *,
         is_sampled: bool,
     ) -> None:
         """Add a backward pass to its line's history. The weights' norm and the outputs' sign each cost a wait."""
         history = self._histories.get(site)
-        is_weighed = is_sampled or history is None or history.is_suspect(loss)
-        scales = Scales(step, loss, gradient, weight() if is_weighed else None)
+        if not (is_sampled or history is None) and loss < history.suspect_loss:
+            self.history = history
+            history.recent.append(Scales(step, loss, gradient, None))
+            return
+        scales = Scales(step, loss, gradient, weight())
         if history is None and math.isfinite(loss):
             history = self._histories[site] = History(scales)
         if history is not None:
             self.history = history
             history.recent.append(scales)
-            if history.is_suspect(loss) and math.isfinite(loss):
+            if history.suspect_loss <= loss < math.inf:
                 history.falls = history.falls + 1 if sum(measure.extent_of(each).high for each in outputs) < 0 else 0
-            if is_weighed and history.is_exploding():
+            if history.is_exploding():
                 self._publish_once(self._explosion(site))
 
     def weight_norm(self) -> float | None:

@@ -1,7 +1,7 @@
 """The tape: one training step's calls, kept for a replay. It refers to their results only weakly."""
 
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -82,7 +82,7 @@ class Tape:
         """Counts what a module must not do if it is to run again: write outside, show values or call other ranks."""
         self._outside: list[Value] = []
         self._owners: dict[int, Value] = {}
-        self._room = MOST_KEPT_BYTES
+        self.kept_bytes = 0
 
     def name(self, argument: Any) -> Any:
         """The argument, with a Value for each tensor."""
@@ -123,22 +123,18 @@ class Tape:
     def copy_before_write(self, owner: Tensor) -> None:
         storage = storage_of(owner)
         if not self.has_written(storage):
-            fits = storage.nbytes() <= self._room and not torch.jit.is_tracing()
-            self._room -= fits * storage.nbytes()
+            fits = self.kept_bytes + storage.nbytes() <= MOST_KEPT_BYTES and not torch.jit.is_tracing()
+            self.kept_bytes += fits * storage.nbytes()
             self.copies[id(storage)] = weakref.ref(storage), copy_of_memory(owner) if fits else None
 
     def receive(self, collective: str, result: Tensor) -> None:
-        if result.nbytes <= self._room:
-            self._room -= result.nbytes
+        if self.kept_bytes + result.nbytes <= MOST_KEPT_BYTES:
+            self.kept_bytes += result.nbytes
             self.received.setdefault(len(self.calls), []).append((collective, result))
             facts_of(storage_of(result)).is_received = True
 
     def has_written(self, storage: Any) -> bool:
         return id(storage) in self.copies and self.copies[id(storage)][0]() is storage
-
-    @property
-    def kept_bytes(self) -> int:
-        return MOST_KEPT_BYTES - self._room
 
     def tensors_held(self) -> list[Tensor | None]:
         received = (tensor for results in self.received.values() for _, tensor in results)
@@ -157,9 +153,9 @@ class Tape:
             size = tensor.numel() * tensor.itemsize
             if isinstance(base_of(tensor), nn.Parameter):  # One of the weights that FSDP1 keeps in a flat one.
                 self.kept[id(value)] = tensor.detach().requires_grad_(tensor.requires_grad)
-            elif size <= self._room and (kept := _to_keep(tensor)) is not None:
+            elif self.kept_bytes + size <= MOST_KEPT_BYTES and (kept := _to_keep(tensor)) is not None:
                 self.kept[id(value)] = kept
-                self._room -= size
+                self.kept_bytes += size
             else:
                 self.too_large.append(value)
         self._outside.append(value)
@@ -183,8 +179,6 @@ class Tapes:
 
     def will_stay_whole(self) -> bool:
         """Whether the present tape's inputs will last: each is kept, or is only read again and again, as a data set."""
-        if not self.current.too_large:
-            return True
         earlier = self.previous.too_large if self.previous else ()
         lasting = {id(storage_of(tensor)) for value in earlier if (tensor := value()) is not None}
         lasting -= self.current.copies.keys()
@@ -205,15 +199,16 @@ class Tapes:
         self.current = self.first = Tape()
         self.previous = None
 
-    def latest_first(self) -> list[Tape]:
-        return list(dict.fromkeys(filter(None, (self.current, self.previous, self.first))))
+    def latest_first(self, then: Sequence[Tape | None] = ()) -> list[Tape]:
+        """List the tapes. `then` stands for the present one and the one before, as they were at an earlier time."""
+        return list(dict.fromkeys(filter(None, (*(then or (self.current, self.previous)), self.first))))
 
 
 def _to_keep(tensor: Tensor) -> Tensor | None:
     """Return the tensor without its graph, or a copy if it is a view that would keep a large storage alive."""
     # A late free would add to a virtual GPU's peak, and with streams it hides races.
     is_counted = core.current.on_stamp is not None and tensor.is_cuda
-    most = 0 if is_counted or EVERYTHING in core.of_probe(Watchlist) else MOST_KEPT_BYTES
+    most = 0 if is_counted or EVERYTHING in core.current.state[Watchlist] else MOST_KEPT_BYTES
     if (storage := storage_of(tensor)) is None or storage.nbytes() <= most:
         return tensor.detach() if tensor.requires_grad else tensor
     if dispatch_mode_count() or torch.jit.is_tracing():  # They would take the copy for the script's.

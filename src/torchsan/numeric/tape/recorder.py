@@ -15,7 +15,7 @@ from torchsan.numeric.tape.call_state import Randomness
 from torchsan.numeric.tape.calls import Scope, TapedCall, Tapes
 from torchsan.numeric.tape.compiled import CompiledCall
 from torchsan.probe import bus, core, guard
-from torchsan.probe.code.frames import Site, is_users_function, library_site, site_of
+from torchsan.probe.code.frames import Site, is_users_function, sites_of
 from torchsan.probe.events.loop import CompiledStepEnded
 from torchsan.probe.loop.function_mode import COMPILED, NO_KEYWORDS, MainMode, active_mode
 from torchsan.probe.loop.function_traits import Traits
@@ -67,7 +67,7 @@ class TapeRecorder:
                 return
             result = args[0]
             self.tapes.current.effects += 1
-        tape, frame = self.tapes.current, sys._getframe(depth)
+        tape, (site, library) = self.tapes.current, sites_of(sys._getframe(depth))
         fields = (
             function,
             name,
@@ -76,13 +76,13 @@ class TapeRecorder:
             if kwargs
             else NO_KEYWORDS,
             tape.name_results(result),
-            site_of(frame, self._site),
+            site or self._site or library,
             self.scope,
             torch.is_grad_enabled() or self.is_checkpointing,
             call_state.autocast() if is_any_autocast_enabled() else (),
             state.target,
             randomness,
-            library_site(frame),
+            library,
         )
         if (call := _make(TapedCall, fields)).results is not None:
             tape.calls.append(call)

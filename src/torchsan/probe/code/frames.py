@@ -156,26 +156,23 @@ def user_stack() -> Stack:
     return tuple(sites) or best_sites(Site(frame.f_code, frame.f_lasti) for frame in live_frames())
 
 
-def site_of(frame: FrameType | None, otherwise: Site | None = None) -> Site | None:
-    """Return the site of the innermost user's frame, else of a library's. This runs for every call."""
+def sites_of(frame: FrameType | None) -> tuple[Site | None, Site | None]:
+    """Return the site of the innermost user's frame, and that of the innermost library's frame within it."""
     library = None
-    while frame is not None:
+    while frame is not None:  # Runs for every call on the tape.
         owner = owner_of((code := frame.f_code).co_filename)
         if owner is USER:
-            return tuple.__new__(Site, (code, frame.f_lasti))
+            return tuple.__new__(Site, (code, frame.f_lasti)), library
         if owner is LIBRARY and library is None:
-            library = frame
+            library = Site(code, frame.f_lasti)
         frame = frame.f_back
-    return otherwise or (library and Site(library.f_code, library.f_lasti))
+    return None, library
 
 
-def library_site(frame: FrameType | None) -> Site | None:
-    """Return the site of the innermost frame outside torch, if it is a library's."""
-    while frame is not None and (owner := owner_of(frame.f_code.co_filename)) is not USER:
-        if owner is LIBRARY:
-            return Site(frame.f_code, frame.f_lasti)
-        frame = frame.f_back
-    return None
+def site_of(frame: FrameType | None) -> Site | None:
+    """Return the site of the innermost user's frame, else of a library's."""
+    users, library = sites_of(frame)
+    return users or library
 
 
 def live_frames() -> list[FrameType]:

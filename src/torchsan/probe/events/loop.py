@@ -52,6 +52,10 @@ class ModelCall:
     is_users: bool
 
 
+class InferenceCall(ModelCall):
+    """The module is in evaluation mode, or gradients are off."""
+
+
 @dataclass(slots=True)
 class ModelReturned:
     call: ModelCall
@@ -122,6 +126,8 @@ class Backward:
 @dataclass(slots=True)
 class BackwardEnded:
     backward: Backward
+    optimizers: list[Optimizer]
+    """All that are watched."""
 
 
 @dataclass(slots=True)

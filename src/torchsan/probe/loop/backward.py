@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from torchsan.compat.internals import is_in_backward
 from torchsan.imports import AfterImport
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import site_of
 from torchsan.probe.events.faults import report_fault
 from torchsan.probe.events.loop import (
     Backward,
@@ -25,6 +26,7 @@ from torchsan.probe.loop import optimizers
 from torchsan.probe.loop.function_mode import unwatched
 from torchsan.probe.loop.progress import Phase, Progress, is_hidden
 from torchsan.probe.patches import Patches
+from torchsan.probe.values import tensors_among
 
 NOT_A_SCALAR = "grad can be implicitly created only for scalar outputs"
 SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
@@ -48,12 +50,9 @@ def install(patches: Patches) -> None:
 def _backward(
     original: Callable[..., None], /, tensors: Any, grad_tensors: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if is_hidden() or is_in_backward() or bus.is_muted() or not core.of_episode(Progress).claim():
+    if is_hidden() or is_in_backward() or bus.is_muted() or not (progress := core.of_episode(Progress)).claim():
         return original(tensors, grad_tensors, *args, **kwargs)
-    outputs = [
-        each for each in (tensors if isinstance(tensors, list | tuple) else [tensors]) if isinstance(each, Tensor)
-    ]
-    backward, progress = Backward(outputs, grad_tensors), core.of_episode(Progress)
+    backward = Backward([tensors] if isinstance(tensors, Tensor) else tensors_among([tensors]), grad_tensors)
     progress.phase = Phase.BACKWARD
     progress.backward_passes += 1
     progress.passes_in_step += 1
@@ -66,8 +65,9 @@ def _backward(
             raise
         unwatched(lambda: original(tensors.mean(), grad_tensors, *args, **kwargs))
     progress.phase = Phase.UPDATE
-    bus.publish(BackwardEnded(backward))
-    if progress.passes_in_step >= MOST_PASSES_IN_STEP or not optimizers.all_optimizers():
+    progress.end_pass(site_of(sys._getframe(1)))
+    bus.publish(BackwardEnded(backward, trainers := optimizers.all_optimizers()))
+    if progress.passes_in_step >= MOST_PASSES_IN_STEP or not trainers:
         progress.end_step()
     return None
 
@@ -75,7 +75,8 @@ def _backward(
 def _grad(original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
     gradients = original(outputs, inputs, *args, **kwargs)
-    if not (is_hidden() or is_in_backward()):
+    if not (is_hidden() or is_in_backward() or bus.is_muted()):
+        core.of_episode(Progress).end_pass(site_of(sys._getframe(1)))
         bus.publish(GradientsReturned(inputs, gradients, outputs))
     return gradients
 

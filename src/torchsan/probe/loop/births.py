@@ -18,7 +18,7 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import BackwardEnded, GradientsReturned, GraphUsed, ModelCall, Traced
-from torchsan.probe.loop.progress import Progress
+from torchsan.probe.loop.progress import Progress, thread
 from torchsan.probe.values import tensors_among, walk
 
 KEY = "torchsan"
@@ -40,11 +40,15 @@ class Birth:
 class _Numbers(threading.local):
     """Each thread numbers its nodes on its own."""
 
-    seen = at_last_pass = 0
+    seen = 0
 
 
 def birth_of(node: Node | None) -> Birth | None:
     return None if node is None else node.metadata.get(KEY)
+
+
+def _is_use_wanted(_: object) -> bool:
+    return bus.is_unsteady() or bus.is_heard(GraphUsed)
 
 
 class Births:
@@ -52,22 +56,18 @@ class Births:
         self.alive: defaultdict[object, weakref.WeakSet[Birth]] = defaultdict(weakref.WeakSet)
         """The births that still have a node, grouped by their stack and their model."""
         self.follows_every_pass = False
-        self.passes = self.calls = self.calls_in_pass = 0
-        self._most_calls = self._in_pass = self._model = 0
-        self._numbers = _Numbers()
+        self._in_pass = self._model = 0
+        self._numbers, self._progress = _Numbers(), core.of_episode(Progress)
 
     @property
     def step(self) -> int:
         """The optimizer's steps so far, or the backward passes of a script that updates its weights by hand."""
-        progress = core.of_episode(Progress)
-        return core.steps_done() or progress.backward_passes - progress.passes_in_step
+        return core.steps_done() or self._progress.backward_passes - self._progress.passes_in_step
 
-    @bus.on(ModelCall)
+    @bus.on(ModelCall, when=When.SAMPLED)
     def on_model_call(self, call: ModelCall) -> None:
         if torch.is_grad_enabled() and has_parts(call.module):
-            self.calls, self.calls_in_pass, self._model = self.calls + 1, self.calls_in_pass + 1, id(call.module)
-            if self.calls_in_pass == 2 * self._most_calls + 1 and self.passes:
-                core.of_episode(Progress).restart()  # A new kind of loop, with no backward.
+            self._model = id(call.module)
 
     @bus.on(Traced, when=When.SAMPLED)
     def on_call(self, call: Traced) -> None:
@@ -77,26 +77,27 @@ class Births:
         numbers.seen, self._in_pass = next_node_number(), self._in_pass + 1
 
         def is_new(node: Node) -> bool:
-            return numbers.at_last_pass <= number_of_node(node) < numbers.seen and KEY not in node.metadata
+            return thread.nodes_at_last_pass <= number_of_node(node) < numbers.seen and KEY not in node.metadata
 
-        birth = Birth(user_stack(), numbers.seen, self.step, self.passes, self.calls)
+        birth = Birth(user_stack(), numbers.seen, self.step, self._progress.passes, self._progress.calls)
         for node in walk(map(node_of, tensors_among([call.result])), is_new):
             node.metadata[KEY] = birth
         self.alive[birth.stack, self._model].add(birth)
 
     @bus.on(BackwardEnded)
+    @bus.only_while(_is_use_wanted)
     def on_backward(self, ended: BackwardEnded) -> None:
         self._end_pass(ended.backward.outputs, creates_graph=False)
 
     @bus.on(GradientsReturned)
+    @bus.only_while(_is_use_wanted)
     def on_gradients(self, returned: GradientsReturned) -> None:
         with no_torch_function():
             creates_graph = any(each.requires_grad for each in tensors_among([returned.gradients]))
         self._end_pass(tensors_among([returned.outputs]), creates_graph)
 
     def _end_pass(self, outputs: list[Tensor], creates_graph: bool) -> None:
-        self.passes += 1
-        used = GraphUsed(user_stack(), self.step, self.passes, creates_graph)
+        used = GraphUsed(user_stack(), self.step, self._progress.passes, creates_graph)
 
         def is_unmarked(node: Node) -> bool:
             """Spare the walk where one line makes many passes through one graph, as for the rows of a Jacobian."""
@@ -106,6 +107,5 @@ class Births:
         if core.current.episode.pace or self.follows_every_pass:
             for birth in filter(None, map(birth_of, walk(map(node_of, outputs), is_unmarked))):
                 birth.used_by = used
-        self._most_calls, self._numbers.at_last_pass = max(self._most_calls, self.calls_in_pass), next_node_number()
-        self.calls_in_pass = self._in_pass = 0
+        self._in_pass = 0
         bus.publish(used)

@@ -9,14 +9,14 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from torchsan.compat.internals import has_parts, is_in_backward, shapes_of
+from torchsan.compat.internals import compiled_call_of, has_parts, hooked_call_of, is_in_backward
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_stack
-from torchsan.probe.events.loop import ModelCall, ModelFailed, ModelReturned, Wrote
+from torchsan.probe.events.loop import InferenceCall, ModelCall, ModelFailed, ModelReturned, Wrote
 from torchsan.probe.events.program import ModuleReturn
 from torchsan.probe.guard import Original, contained
 from torchsan.probe.loop.calls import tell
-from torchsan.probe.loop.progress import Phase, Progress, is_hidden, thread
+from torchsan.probe.loop.progress import Progress, is_hidden, thread
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import Write, origin_of, set_origin
 from torchsan.probe.values import tensors_in
@@ -33,7 +33,7 @@ def install(patches: Patches) -> None:
         probe = core.current
         writes = probe.writes_from_gpu
         if thread.is_in_whole_call and (thread.is_in_users_call or not _is_called_by_user()):
-            output = stock(self, *args, **kwargs)
+            output = (compiled_call_of(self) or hooked_call_of(self))(*args, **kwargs)  # Our frame stands for torch's.
             if writes != probe.writes_from_gpu:
                 _publish_return(self, args, kwargs, output)
             return output
@@ -75,9 +75,12 @@ def _publish_return(module: nn.Module, args: Any, kwargs: Any, output: Any) -> N
 def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, is_users: bool) -> Any:
     was_in_model, call = thread.is_in_model, None
     if not (thread.is_loading or is_in_backward() or bus.is_muted() or is_hidden()):
-        _note_progress(module, args)
-        if bus.is_heard(ModelCall) or bus.is_heard(ModelReturned):
-            bus.publish(call := ModelCall(module, args, kwargs, not was_in_model, is_users))
+        has_grad = torch.is_grad_enabled()
+        if has_parts(module):
+            core.current.episode.state[Progress].note_call(module, args, has_grad)
+        kind = ModelCall if has_grad and module.training else InferenceCall
+        if bus.is_heard(kind) or bus.is_heard(ModelReturned):
+            bus.publish(call := kind(module, args, kwargs, not was_in_model, is_users))
     thread.is_in_model, thread.is_in_users_call = True, is_users
     try:
         output = core.current.surround_module(original, module, args, kwargs)
@@ -90,16 +93,6 @@ def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwar
     if call:
         bus.publish(ModelReturned(call, output))
     return output
-
-
-def _note_progress(module: nn.Module, args: tuple[Any, ...]) -> None:
-    if has_parts(module):
-        progress, has_grad = core.current.episode.state[Progress], torch.is_grad_enabled()
-        progress.note((type(module), module.training, has_grad), shapes_of(args))
-        if has_grad:
-            progress.phase = Phase.FORWARD
-            if progress.model is not module and next(module.parameters(), None) is not None:
-                progress.model = module
 
 
 def note_write_from_gpu(target: torch.Tensor, source: int) -> None:

@@ -61,6 +61,21 @@ class _Histories(weakref.WeakKeyDictionary[Optimizer, History]):
     pass
 
 
+@dataclass
+class StepCount:
+    steps: int = 0
+
+
+class _StepCounts(weakref.WeakKeyDictionary[Optimizer, StepCount]):
+    pass
+
+
+def step_count_of(optimizer: Optimizer) -> StepCount:
+    """Return the running count of the optimizer's steps in this episode."""
+    counts = core.current.episode.state[_StepCounts]
+    return counts.get(optimizer) or counts.setdefault(optimizer, StepCount())
+
+
 def all_optimizers() -> list[Optimizer]:
     """Return the optimizers whose weights and gradients may be read: none of another thread or process."""
     histories, trainer = core.current.state[_Histories], core.current.episode.state[Progress].trainer
@@ -77,7 +92,11 @@ def has_gradient(tensor: torch.Tensor) -> bool:
 
 
 def parameters_of(*optimizers: Optimizer) -> list[torch.Tensor]:
-    return [weight for optimizer in optimizers for group in optimizer.param_groups for weight in group["params"]]
+    weights: list[torch.Tensor] = []
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            weights += group["params"]
+    return weights
 
 
 def install(patches: Patches) -> None:
@@ -186,18 +205,20 @@ def _observed(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling() or bus.is_muted():
         return
-    history, progress = core.current.state[_Histories].setdefault(optimizer, History()), core.of_episode(Progress)
+    histories, progress = core.current.state[_Histories], core.of_episode(Progress)
+    history = histories.get(optimizer) or histories.setdefault(optimizer, History())
     history.thread, history.is_inherited = progress.working_thread(), False
     if history.placement is None or history.placement.by == "constructor":
         history.placement = Placement("first step", user_stack())
     if _steps_running() > 1:  # An optimizer that wraps or extends another steps both, and that is one step.
         history.is_wrapped = True
         return
-    if progress.is_in_other_thread():
+    if history.thread is not progress.trainer and progress.is_in_other_thread():
         bus.publish(OtherThreadStepped())
     elif not is_hidden():
         episode = core.current.episode
         episode.steps += 1
+        step_count_of(optimizer).steps += 1
         bus.publish(Step(optimizer, episode.steps))
         progress.end_step()
 

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from enum import Enum, auto
 from threading import current_thread, get_ident
@@ -11,7 +12,10 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from torchsan.compat.internals import shapes_of
+from torchsan.compat.modes import next_node_number
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import Site
 from torchsan.probe.core import When
 from torchsan.probe.dataparallel.data_parallel import running_replica
 from torchsan.probe.events.loop import CaptureStarting
@@ -37,6 +41,8 @@ class _Thread(threading.local):
     is_in_whole_call = False
     """The running module is taped as one call, and its parts are not observed."""
     is_loading = False
+    nodes_at_last_pass = 0
+    """Each thread numbers autograd's nodes on its own."""
 
 
 thread = _Thread()
@@ -49,6 +55,11 @@ class Progress:
         self.phase = Phase.DATA
         self.backward_passes = 0
         self.passes_in_step = 0
+        self.passes = 0
+        """Those of `backward` and of `autograd.grad` that have ended."""
+        self.site_of_pass: Site | None = None
+        self.calls = self.calls_in_pass = self._most_calls = 0
+        """The calls of models with gradients enabled: all, those since the last pass, and the most between two."""
         self.has_captured = False
         self.trainer: threading.Thread | None = None
         """The one thread whose training is watched. To read gradients that another is changing can crash."""
@@ -58,16 +69,14 @@ class Progress:
         self._age = 0
         """Steps since the program last changed."""
         self._steady_after = STEADY_AFTER
-        self._shapes_seen: dict[object, set[object]] = {}
+        self._same_until = 0
+        """The age before which the pace cannot change by itself."""
+        self._shapes_seen = defaultdict[object, set[object]](set)
 
     @property
     def model(self) -> nn.Module | None:
         """The latest module with parameters that was called with gradients enabled."""
         return self._model()
-
-    @model.setter
-    def model(self, module: nn.Module) -> None:
-        self._model = weakref.ref(module)
 
     def working_thread(self) -> threading.Thread | None:
         """Return this thread, or the trainer if this one only helps, as a replica's or autograd's does."""
@@ -92,31 +101,49 @@ class Progress:
                 self.trainer_id = self.trainer.ident if self.trainer else None
         return may_be
 
-    def end_step(self) -> None:
-        self.phase, self.passes_in_step = Phase.DATA, 0
-        self._set_age(self._age + 1)
-
-    def note(self, kind: object, shapes: object) -> None:
-        """Start the schedule again if this kind of call is new, or its shapes are."""
-        seen = self._shapes_seen.setdefault(kind, set())
-        if shapes not in seen and len(seen) < MOST_SHAPES:
+    def note_call(self, module: nn.Module, args: tuple[Any, ...], has_grad: bool) -> None:
+        """Count a model's call. Start the schedule again if its kind is new, or its shapes are."""
+        seen = self._shapes_seen[type(module), module.training, has_grad]
+        if len(seen) < MOST_SHAPES and (shapes := shapes_of(args)) not in seen:
             seen.add(shapes)
             self.restart()
+        if has_grad:
+            self.phase = Phase.FORWARD
+            self.calls += 1
+            self.calls_in_pass += 1
+            if self.calls_in_pass == 2 * self._most_calls + 1 and self.passes:
+                self.restart()  # A new kind of loop, with no backward.
+            if self._model() is not module and next(module.parameters(), None) is not None:
+                self._model = weakref.ref(module)
+
+    def end_pass(self, site: Site | None) -> None:
+        self.passes += 1
+        self._most_calls, self.calls_in_pass = max(self._most_calls, self.calls_in_pass), 0
+        self.site_of_pass, thread.nodes_at_last_pass = site, next_node_number()
+
+    def end_step(self) -> None:
+        self.phase, self.passes_in_step = Phase.DATA, 0
+        self._age += 1
+        if self._age >= self._same_until:
+            self._set_pace()
 
     def restart(self) -> None:
-        self._steady_after = STEADY_AFTER
-        self._set_age(0)
+        self._age, self._steady_after = 0, STEADY_AFTER
+        self._set_pace()
 
     def suspect(self) -> None:
         """Take none of the next steps for steady, so that a fault which recurs is seen in full."""
-        self._steady_after, core.current.episode.is_steady = self._age + STEADY_AFTER, False
+        self._steady_after = self._age + STEADY_AFTER
+        self._set_pace()
 
-    def _set_age(self, age: int) -> None:
-        self._age, episode = age, core.current.episode
+    def _set_pace(self) -> None:
+        age, episode = self._age, core.current.episode
         pace = When.FIRST if age < FIRST_STEPS else When.SAMPLED if _is_sampled(age) else When.ALWAYS
-        episode.is_steady = not pace and age > self._steady_after
-        if pace is not episode.pace or _is_sampled(age - REST_AFTER):
-            episode.pace, episode.listeners = pace, {}
+        is_steady, may_rest = not pace and age > self._steady_after, _is_sampled(age - REST_AFTER)
+        if may_rest or (pace, is_steady) != (episode.pace, episode.is_steady):
+            episode.pace, episode.is_steady, episode.listeners = pace, is_steady, {}
+        next_sampled = min(1 << age.bit_length(), age - age % THEN_EVERY + THEN_EVERY)
+        self._same_until = next_sampled if is_steady and may_rest else 0
 
 
 def _is_sampled(age: int) -> bool:

@@ -20,7 +20,7 @@ import torch
 from torchsan.compat.hollow import running_node
 from torchsan.compat.internals import StorageBase, all_storages, no_torch_function
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import Site, site_of
+from torchsan.probe.code.frames import Site, sites_of
 from torchsan.probe.code.handlers import would_be_handled
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.core import of_probe
@@ -131,7 +131,8 @@ class Allocator:
         if lease is None:
             lease = self._leases[id(storage)] = Lease(storage, self._release)
             lease.key, lease.gpu, lease.size = id(storage), origin.device, 0
-            lease.site = site_of(sys._getframe(), origin.site) if is_new else origin.site
+            site, library = sites_of(sys._getframe()) if is_new else (None, None)
+            lease.site = site or origin.site or library
         return self._resize_lease(lease, _size_of(storage))
 
     def _release(self, lease: Lease) -> None:
