@@ -1,13 +1,15 @@
 """Step time and peak memory under torchsan and its peers, as ratios to the plain CPU run.
 
-All settings run at once on one core, and are measured in CPU time, so that a busy machine slows them alike. A process
-can also be lucky in its memory layout, so all are started several times. The second plain process shows the noise.
+Each setting in turn shares one core with the plain process, and both are measured in CPU time, so that a busy machine
+slows them alike. A process can also be lucky in its memory layout, so all are started several times. The second plain
+process shows the noise.
 """
 
 import argparse
 import contextlib
 import os
 import statistics
+from collections import defaultdict
 
 from trainers import Setting, print_table, spread, started
 
@@ -43,12 +45,13 @@ TABLES = {
 
 
 def measure(workload, settings, turns, after):
-    """Give each process as many steps as take it the same CPU time, so that their turns end together."""
+    """Return pairs of turns for each setting: the plain process's and its own, which take the same CPU time."""
 
-    def take_turns(steps_of):
-        for name, trainer in trainers.items():
-            trainer.begin_turn(steps_of(name))
-        return {name: trainer.end_turn() for name, trainer in trainers.items()}
+    def take_turn(name, steps_of):
+        for each in "plain", name:
+            trainers[each].begin_turn(steps_of(each))
+        pair = latest["plain"], latest[name] = trainers["plain"].end_turn(), trainers[name].end_turn()
+        return pair
 
     core = ("--core", str(max(os.sched_getaffinity(0)))) if hasattr(os, "sched_getaffinity") else ()
     with contextlib.ExitStack() as stack:
@@ -56,25 +59,25 @@ def measure(workload, settings, turns, after):
             name: stack.enter_context(started(workload, setting._replace(arguments=(*setting.arguments, *core))))
             for name, setting in settings.items()
         }
-        take_turns(lambda _: after - 2)
-        rounds = [take_turns(lambda _: 2)]
-        for _ in range(turns):
-            rounds.append(take_turns(lambda name: max(round(SECONDS_PER_TURN / rounds[-1][name].cpu), 1)))
-    return rounds[1:]
+        latest = {name: [each.take_turn(after - 2), each.take_turn(2)][-1] for name, each in trainers.items()}
+        pairs = {name: [] for name in settings if name != "plain"}
+        for name in [*pairs] * turns:
+            pairs[name].append(take_turn(name, lambda each: max(round(SECONDS_PER_TURN / latest[each].cpu), 1)))
+    return pairs
 
 
-def report(title, settings, rounds_by_workload):
-    times, peaks = {name: [] for name in settings}, {name: [] for name in settings if "--gpus" in name}
-    plain_peaks = []
-    for rounds in rounds_by_workload.values():
-        for name in times:
-            times[name].append(spread(turns[name].cpu / turns["plain"].cpu for turns in rounds))
-        times["plain"][-1] = f"{statistics.median(turns['plain'].cpu for turns in rounds) * 1000:.2f} ms"
-        plain_peaks.append(f"{statistics.median(turns['plain'].peak for turns in rounds):.0f} MiB")
-        for name in peaks:
-            peaks[name].append(f"{statistics.median(turns[name].peak / turns['plain'].peak for turns in rounds):.2f}")
-    print_table(f"Step time, {title}", list(rounds_by_workload), times)
-    print_table(f"Peak memory, {title}", list(rounds_by_workload), {"plain": plain_peaks, **peaks})
+def report(title, pairs_by_workload):
+    times, peaks = defaultdict(list), defaultdict(list)
+    for by_name in pairs_by_workload.values():
+        plain = [plain for pairs in by_name.values() for plain, _ in pairs]
+        times["plain"].append(f"{statistics.median(turn.cpu for turn in plain) * 1000:.2f} ms")
+        peaks["plain"].append(f"{statistics.median(turn.peak for turn in plain):.0f} MiB")
+        for name, pairs in by_name.items():
+            times[name].append(spread(own.cpu / plain.cpu for plain, own in pairs))
+            if "--gpus" in name:
+                peaks[name].append(f"{statistics.median(own.peak / plain.peak for plain, own in pairs):.2f}")
+    print_table(f"Step time, {title}", list(pairs_by_workload), times)
+    print_table(f"Peak memory, {title}", list(pairs_by_workload), peaks)
 
 
 def main():
@@ -93,15 +96,11 @@ def main():
         settings = {name: table[name] for name in ("plain", *rows)}
         usual = WORKLOADS if options.quick or table["plain"].ranks else WORKLOADS + MORE_WORKLOADS
         if len(settings) > 1:
-            rounds = {
-                workload: [
-                    turns
-                    for _ in range(options.starts or (1 if options.quick else 2))
-                    for turns in measure(workload, settings, options.turns, options.after)
-                ]
-                for workload in options.workloads or usual
-            }
-            report(f"{title}, after {options.after} steps", settings, rounds)
+            pairs = {workload: defaultdict(list) for workload in options.workloads or usual}
+            for workload in [*pairs] * (options.starts or (1 if options.quick else 2)):
+                for name, taken in measure(workload, settings, options.turns, options.after).items():
+                    pairs[workload][name] += taken
+            report(f"{title}, after {options.after} steps", pairs)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,10 @@ THRESHOLDS = {M_MMAP_THRESHOLD: 32 << 20, M_TRIM_THRESHOLD: 512 << 20}
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """Look for garbage once, after lasting objects have been made. Else that takes a quarter of torch's imports."""
+    """Look for garbage once, after lasting objects have been made. Else that takes a quarter of torch's imports.
+
+    This is for short runs only: it leaves holes in the heap, which slow a step that is bound by dispatch by 1 to 2%.
+    """
     was_collecting = gc.isenabled()
     gc.disable()
     try:

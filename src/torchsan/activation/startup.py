@@ -1,5 +1,6 @@
 """What every Python process of the command does as it starts. Standard library only, and cheap."""
 
+import contextlib
 import os
 import sys
 from types import ModuleType
@@ -59,7 +60,8 @@ def start() -> None:
         except Exception as error:
             _give_up(log, version, describe(error), stops=bool(options.virtual_gpus))
 
-    AfterImport({"torch": on_torch, "torch._dynamo": lambda _: None}, economies.collection_paused).install()
+    during_import = economies.collection_paused if options.is_rehearsal else contextlib.nullcontext
+    AfterImport({"torch": on_torch, "torch._dynamo": lambda _: None}, during_import).install()
 
 
 def _show_crashes() -> None:

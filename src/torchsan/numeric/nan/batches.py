@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import get_worker_info
+from torch.utils.data import Subset, TensorDataset, default_collate, get_worker_info
 
 from torchsan.compat.internals import BATCH_FETCHERS, WORKER_LOOP, TensorBase
 from torchsan.numeric import inputs
@@ -72,16 +72,12 @@ class Batches:
             return original(fetcher, indices)
         inputs.clear_recent_errors()
         number = fetcher._torchsan_count = getattr(fetcher, "_torchsan_count", -1) + 1
-        tape = Tape()
-        if (recorder := active_recorder()) is None:
-            batch = original(fetcher, indices)
-        else:
-            tapes, recorder.tapes = recorder.tapes, Tapes(tape)
-            try:
-                batch = original(fetcher, indices)
-            finally:
-                recorder.tapes = tapes
-        frame, worker = caller(), get_worker_info()
+        episode, tape, worker = core.current.episode, Tape(), get_worker_info()
+        if (worker or not (episode.pace or episode.calls_to_tell)) and _only_gathers(fetcher):
+            batch = unwatched(original, fetcher, indices)
+            if not unwatched(non_finite, unwatched(_on_host, batch)):
+                return batch
+        batch, frame = _taped(tape, original, fetcher, indices), caller()
         if frame is None or frame.f_code.co_name != WORKER_LOOP:
             worker = None
         number = number * worker.num_workers + worker.id if worker else number
@@ -93,8 +89,7 @@ class Batches:
 
     def _trace(self, tape: Tape, batch: Any, number: int, indices: Any) -> list[tuple[Signature, NanSource]]:
         sources = []
-        on_host = [tensor for tensor in tensors_in(batch) if TensorBase.is_cpu.__get__(tensor)]
-        for tensor in non_finite(on_host):
+        for tensor in non_finite(on_host := _on_host(batch)):
             field = next(position for position, each in enumerate(on_host) if each is tensor)
             self._searches[field] += 1
             source = self.search(tape, tensor) if self._searches[field] <= MOST_SEARCHES else None
@@ -107,6 +102,29 @@ class Batches:
             row = BatchRow(number, place[0] if is_batched else None, index if isinstance(index, int | str) else None)
             sources.append((_signature(tensor), replace(source, batch=row, tensor=None, mask=None)))
         return sources
+
+
+def _taped(tape: Tape, fetch: Callable[..., Any], *args: Any) -> Any:
+    if (recorder := active_recorder()) is None:
+        return fetch(*args)
+    tapes, recorder.tapes = recorder.tapes, Tapes(tape)
+    try:
+        return fetch(*args)
+    finally:
+        recorder.tapes = tapes
+
+
+def _on_host(batch: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(batch) if TensorBase.is_cpu.__get__(tensor)]
+
+
+def _only_gathers(fetcher: Any) -> bool:
+    """Whether the fetch runs only torch's code, and changes nothing. Then it needs no tape, as it can be repeated."""
+    dataset = fetcher.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    parts = dataset.tensors if type(dataset) is TensorDataset else [dataset]
+    return fetcher.collate_fn is default_collate and set(map(type, parts)) == {Tensor}
 
 
 def install(patches: Patches) -> None:

@@ -36,8 +36,9 @@ class Averaging:
 
     def watch(self, module: weakref.ref[nn.Module]) -> None:
         if not self._modules:
+            compare = bus.only_while(lambda _: self._held)(functools.partial(self._compare))
             for kind in BeforeUpdate, ModelCall, RankLeaving:
-                bus.subscribe(kind, self._compare)
+                bus.subscribe(kind, compare)
         if module not in self._modules:
             self._modules.append(module)
         self._sizes = {weight.numel() for weight in self._weights() if weight.dim() > 1}
@@ -49,6 +50,7 @@ class Averaging:
             if is_flat or tensor.numel() in self._sizes:
                 self._held, self._before = self._weights(), []
                 hand_in_fingerprints(self._held, self._before.extend)
+                bus.refresh()
 
     def _compare(self, event: object) -> None:
         if self._held and (me := rank.current()) is not None:

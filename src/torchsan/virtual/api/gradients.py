@@ -1,5 +1,6 @@
 """Keep each gradient on its tensor's device. Autograd's C++ cannot, as it sees only the CPU."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.autograd.function import BackwardCFunction, Function
 from torch.nn import Parameter
 
 from torchsan.compat.gpus import function_of
-from torchsan.compat.internals import TensorBase
+from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_caller
 from torchsan.probe.events.faults import MisplacedGradient, refuse
@@ -17,14 +18,15 @@ from torchsan.probe.events.program import NonLeafGradientRead
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors import edits
 from torchsan.probe.tensors.facts import facts_of
-from torchsan.probe.tensors.origins import ANYWHERE, UNKNOWN, origin_of, set_origin, stamp, storages_of
+from torchsan.probe.tensors.origins import ANYWHERE, UNKNOWN, origin_of, set_origin, storages_of
 from torchsan.virtual.api.transfers import move
 from torchsan.virtual.machine.devices import Machine, device_at
+from torchsan.virtual.machine.thread_state import state
 from torchsan.virtual.operands import index_of
 from torchsan.virtual.stand_ins import Getter
 
 _set_stock_grad: Callable[[Tensor, Any], None] = TensorBase.grad.__set__
-_stock_grad, _storage_of = TensorBase.grad.__get__, TensorBase.untyped_storage
+_stock_grad = TensorBase.grad.__get__
 
 
 def send_gradient_home(tensor: Tensor) -> None:
@@ -45,26 +47,34 @@ def _get_grad(self: Tensor) -> Tensor | None:
     if gradient is None:
         if not self.is_leaf and (site := user_caller()):
             bus.publish(NonLeafGradientRead(self, site))
-        return None
-    if type(self) is Parameter and type(gradient) is Tensor:  # Optimizers come here four times for each weight.
-        try:
-            storage, owner = _storage_of(gradient), _storage_of(self)._origin
-            if storage._origin is UNKNOWN:
-                stamp(storage, owner.derived)
-            if storage._origin.place == owner.place:
-                return gradient
-        except RuntimeError:  # It has no storage.
-            pass
-    if (owner := origin_of(self)).place != origin_of(gradient).place and not _stays(gradient):
-        set_origin(gradient, owner.derived)
+    elif not state.leaves_gradients:
+        owner, own = origin_of(self), origin_of(gradient)
+        if own is UNKNOWN or (owner.place != own.place and not _stays(gradient)):
+            set_origin(gradient, owner.derived)
     return gradient
+
+
+def bring_home(weights: Sequence[Tensor]) -> None:
+    """Give the weights' gradients their origins."""
+    with no_torch_function():
+        for weight in weights:
+            if weight.is_leaf or weight.retains_grad:
+                _get_grad(weight)
+
+
+def are_at_home(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> bool:
+    """Whether these are the weights' own gradients, and so on their devices even if they have no origin yet."""
+    if core.current.state[Machine].has_left_gradients or set(map(type, weights)) != {Parameter}:
+        return False
+    with no_torch_function():
+        return all(map(operator.is_, map(_stock_grad, weights), gradients))
 
 
 def leave_gradient_behind(tensor: Tensor) -> None:
     """Keep the gradient where it is when `.data` is replaced, as offloading does."""
     if tensor.is_leaf and _stock_grad(tensor) is not None:
         for storage in storages_of(_get_grad(tensor)):  # type: ignore[arg-type]
-            facts_of(storage).stays = True
+            facts_of(storage).stays = core.of_probe(Machine).has_left_gradients = True
 
 
 def _stays(gradient: Tensor) -> bool:

@@ -44,6 +44,8 @@ class Machine:
     default_type_is_cuda: bool = False
     default_device_set: Stack = ()
     streams_made: int = 0
+    has_left_gradients: bool = False
+    """Some weight has moved, or may have, without its gradient."""
     plain_passes: int = 0
     """Backward passes since the last result whose own backward needs the kernels: see `ops.bare_backward`."""
 

@@ -17,6 +17,8 @@ class ThreadState(threading.local):
     """During a factory call or a transfer: the origin of what the operators create."""
     last = CPU
     """Where the last operator ran."""
+    leaves_gradients = False
+    """`Tensor.grad` gives no origin, since the caller will not ask for one."""
 
 
 state = ThreadState()

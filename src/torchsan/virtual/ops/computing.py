@@ -9,6 +9,7 @@ from torchsan.compat.modes import dispatch_mode_count
 from torchsan.probe import core
 from torchsan.probe.operators import Operators
 from torchsan.probe.tensors.origins import Origin
+from torchsan.probe.tensors.watchlist import Watchlist
 from torchsan.virtual.machine import generators
 from torchsan.virtual.machine.devices import Machine
 from torchsan.virtual.operands import OperatorCall
@@ -41,3 +42,8 @@ def kernels_must_run() -> bool:
     is_observed = probe.on_stamp or probe.options.tracing or probe.state[Operators].has_listeners
     is_emulated = probe.state[Machine].is_bad_fork or not probe.state[Computing].has_values
     return bool(is_observed or is_emulated or dispatch_mode_count())
+
+
+def is_routine() -> bool:
+    """Whether the step is steady, and nothing asks for its operators or their autograd nodes."""
+    return core.current.episode.is_steady and not core.current.state[Watchlist] and not kernels_must_run()

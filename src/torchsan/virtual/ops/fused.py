@@ -17,11 +17,13 @@ from torchsan.compat.internals import is_transformed, no_torch_function
 from torchsan.probe import core
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.facts import facts_of
+from torchsan.probe.tensors.origins import origin_of, stamp
 from torchsan.virtual.machine.devices import HOST, Machine
-from torchsan.virtual.machine.generators import borrowed_from_host
+from torchsan.virtual.machine.generators import borrowed_from_host, next_draw
 from torchsan.virtual.operands import OperatorCall
 from torchsan.virtual.ops import footprints, layouts
 from torchsan.virtual.ops.arithmetic import HALF
+from torchsan.virtual.ops.computing import is_routine
 from torchsan.virtual.unsupported import needs_real_gpu
 
 SEED_AT = {"flash": 6, "efficient": 2}
@@ -48,8 +50,22 @@ def dropout(call: OperatorCall) -> Any:
     values, share, is_training = call.args
     if is_training and 0 < share < 1 and values.is_floating_point() and can_fuse(values):
         with no_torch_function():
+            is_plain = type(values) is Tensor and values.dtype is torch.float32 and not hollow.saved_tensor_hooks(True)
+            if is_plain and is_routine():
+                return _quick_dropout(values, share)
             return hollow.stock.native_dropout(values, share, True)[0]
     return call.run()
+
+
+def _quick_dropout(values: Tensor, share: float) -> Tensor:
+    """Compute the same bits as `native_dropout`, without our kernels. On the CPU a mask of floats is quicker."""
+    origin = origin_of(values).derived
+    with dispatcher.excluded(dispatcher.INNER):
+        mask = hollow.stock.empty_like(values).bernoulli_(1 - share, generator=next_draw(origin.device))
+        result = values * mask.mul_(1 / (1 - share))
+    for tensor in mask, result:
+        stamp(tensor.untyped_storage(), origin)
+    return result
 
 
 def rms_norm(call: OperatorCall) -> Any:

@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import C
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.values import NO_TENSORS
+from torchsan.virtual.api.gradients import are_at_home, bring_home
 from torchsan.virtual.machine.devices import device_at
 from torchsan.virtual.machine.thread_state import placed, state
 from torchsan.virtual.ops import accesses
@@ -25,7 +27,8 @@ APART = (
     "Tensors of the same index must be on the same device and the same dtype except `step` tensors that can be CPU "
     "and float32/64"
 )
-UNUSUAL = ("capturable", "differentiable")
+UNUSUAL = ("capturable", "differentiable", "fused")
+STOCK = (Adam, AdamW, SGD)
 
 
 def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
@@ -61,15 +64,31 @@ def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
     return place if place is not None and place >= 0 else None
 
 
+def _leaving_gradients(original: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    """Let Adam and SGD list or drop the gradients without giving each its origin. `_update` does so if need be."""
+    is_zeroing = not kwargs.get("set_to_none", args != (False,))
+    if torch.compiler.is_compiling() or type(optimizer) not in STOCK or is_zeroing or kernels_must_run():
+        return original(optimizer, *args, **kwargs)
+    state.leaves_gradients = True
+    try:
+        return original(optimizer, *args, **kwargs)
+    finally:
+        state.leaves_gradients = False
+
+
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
     """Update without our kernels if all is on one GPU: Adam and SGD only write into what they are given."""
-    if torch.compiler.is_compiling() or kernels_must_run():
+    if torch.compiler.is_compiling() or kernels_must_run() or len(lists) < 2:
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
-    if not is_usual or _only_gpu(lists) is None or accesses.touches_watched(lists):
-        return original(*lists, **options)
-    with dispatcher.excluded(dispatcher.INNER):
-        return placed(UNKNOWN, original, *lists, **options)
+    is_foreach = options.get("foreach") or (options.get("foreach") is options.get("fused") is None)
+    weights, gradients, *states = lists
+    is_on_one_gpu = are_at_home(weights, gradients) and _only_gpu([weights, *states]) is not None
+    if is_usual and is_foreach and is_on_one_gpu and not accesses.touches_watched(lists):
+        with dispatcher.excluded(dispatcher.INNER):
+            return placed(UNKNOWN, original, *lists, **options | {"foreach": True})
+    bring_home(weights)
+    return original(*lists, **options)
 
 
 def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
@@ -86,6 +105,8 @@ def install(patches: Patches) -> None:
     for name in ROUND_DIFFERENTLY:
         module = sys.modules[f"torch.optim.{name}"]
         patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
-    for name in "adam", "sgd":
-        patches.wrap(sys.modules[f"torch.optim.{name}"], f"_multi_tensor_{name}", _update)
+    for name, kind in {"adam": Adam, "sgd": SGD}.items():
+        patches.wrap(kind, "_init_group", _leaving_gradients)
+        patches.wrap(sys.modules[kind.__module__], name, _update)
+    patches.wrap(Optimizer, "zero_grad", _leaving_gradients)
     patches.wrap(C, "_group_tensors_by_device_and_dtype", _group)
