@@ -14,15 +14,23 @@ import torch.distributed as dist
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, Kernel, KeySet, Operator, Registrations
 from torchsan.compat.gpus import is_coalescing
-from torchsan.compat.internals import DDP_PRE_FORWARD, DDP_SYNC_BUFFERS, ENGINE_CODE, at_end_of_backward, is_in_backward
+from torchsan.compat.internals import (
+    BROADCAST_OF_BUFFERS,
+    DDP_PRE_FORWARD,
+    DDP_SYNC_BUFFERS,
+    ENGINE_CODE,
+    at_end_of_backward,
+    is_in_backward,
+)
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import Owner, outward, owner_of
+from torchsan.probe.code.frames import USER, Owner, outward, owner_of
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.backends import backend_for
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.terms import OPERATORS, terms_of
 from torchsan.probe.events.program import Collective
 from torchsan.probe.guard import contained, guarded
+from torchsan.probe.loop.function_mode import unwatched
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 from torchsan.runlog.ranks import Waited
@@ -53,6 +61,7 @@ def install(patches: Patches, registrations: Registrations) -> None:
             # This key is always on, so it needs no mode, no thread state and no virtual GPU.
             kernel = guarded(functools.partial(_log_and_run, operator), functools.partial(_run, operator))
             registrations.add(name, BACKEND_SELECT, kernel)
+    patches.wrap(dist, BROADCAST_OF_BUFFERS, unwatched)  # Else the function mode would see what our kernels do.
     if rank.logs_calls():
         patches.wrap(dist.Work, "wait", _wait)
 
@@ -106,24 +115,21 @@ def _role() -> str:
     """Name the part of torch that makes this collective, by the frames between it and the user's code."""
     if isinstance(threading.current_thread(), threading._DummyThread) and not is_in_backward():
         return "callback"  # On another rank the same call may run at once, inside `backward`.
-    roles = []
-    for frame in outward(sys._getframe()):
-        code = frame.f_code
-        if owner_of(code.co_filename) is Owner.USER:
-            break
-        if code is ENGINE_CODE:
-            roles.append("gradients")
-        elif code.co_filename.endswith(DDP_FILE):
-            roles.append(DDP_ROLES.get(code.co_name, ""))
-        else:
-            roles.append(_role_of_file(code.co_filename))
-    else:
-        roles.append("gradients" if is_in_backward() else "")  # CUDA's backward has a thread of its own.
+    roles, frame = [], sys._getframe().f_back
+    while frame is not None and owner_of(filename := frame.f_code.co_filename) is not USER:
+        roles.append(_role_of(filename, frame.f_code.co_name))
+        frame = frame.f_back
+    if frame is None and is_in_backward():  # CUDA's backward has a thread of its own.
+        roles.append("gradients")
     return "join" if "join" in roles else next(filter(None, roles), "")
 
 
 @functools.cache
-def _role_of_file(filename: str) -> str:
+def _role_of(filename: str, function: str) -> str:
+    if (filename, function) == (ENGINE_CODE.co_filename, ENGINE_CODE.co_name):
+        return "gradients"
+    if filename.endswith(DDP_FILE):
+        return DDP_ROLES.get(function, "")
     is_torch = owner_of(filename) is Owner.PLATFORM
     return next((role for part, role in FILE_ROLES.items() if is_torch and part in filename), "")
 

@@ -20,7 +20,7 @@ class _Edits:
 def note_edit(tensors: Iterable[Any]) -> None:
     """Note a change to the tensors, which may be in lists."""
     frame = None if is_in_backward() else caller()
-    if frame is None or str(frame.f_globals.get("__name__")).startswith("torch.optim."):
+    if frame is None or str(frame.f_globals.get("__name__")).startswith(("torch.optim.", "torch.nn.parallel.")):
         return
     stack, core.of_probe(_Edits).exist = user_stack(), True
     for tensor in tensors_among(tensors):

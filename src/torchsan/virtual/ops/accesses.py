@@ -21,7 +21,7 @@ from torchsan.probe.guard import contained
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.operators import BELOW
 from torchsan.probe.patches import Patches
-from torchsan.probe.tensors.origins import CPU, origin_of, storage_of
+from torchsan.probe.tensors.origins import CPU, common_place, origin_of, storage_of
 from torchsan.probe.tensors.regions import Region
 from torchsan.probe.tensors.watchlist import EVERYTHING, Watchlist
 from torchsan.probe.values import tensors_among
@@ -72,7 +72,8 @@ def _traits(overload: str) -> Traits:
 def matters(operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call starts an asynchronous copy, touches what is watched, or may wait for that."""
     is_copy = operator.packet in COPIES
-    if is_copy and (kwargs.get("non_blocking") or (len(args) > 2 and args[2])):
+    is_async = is_copy and (kwargs.get("non_blocking") or (len(args) > 2 and args[2]))
+    if is_async and (operator.packet != "copy_" or common_place(args[:2]) in (None, CPU)):  # One GPU keeps its order.
         return True
     if not core.current.state[Watchlist]:
         return False

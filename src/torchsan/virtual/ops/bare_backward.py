@@ -110,8 +110,13 @@ def _see_collectives() -> None:
 
 
 def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) -> Any:
-    is_tripped = type(sys.getprofile()) is _Tripwire and is_included(INNER)
-    return operator.redispatch((keys_with(keys, INNER) if is_tripped else keys) & BELOW, *args, **kwargs)
+    if type(tripwire := sys.getprofile()) is not _Tripwire or not is_included(INNER):
+        return operator.redispatch(keys & BELOW, *args, **kwargs)
+    sys.setprofile(None)  # It would be called for each of the hundreds of calls that log a collective.
+    try:
+        return operator.redispatch(keys_with(keys, INNER) & BELOW, *args, **kwargs)
+    finally:
+        sys.setprofile(tripwire)
 
 
 def _register_hook(original: Callable[..., Any], tensor: Tensor, hook: Any) -> Any:
