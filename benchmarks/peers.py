@@ -98,7 +98,7 @@ def floor_of_replay(model, optimizer):
 
     def read_gradients(loss):
         backward(loss)
-        with dispatcher.unobserved():
+        with dispatcher.below_autograd():
             gradients = list(map(torch.Tensor.grad.__get__, weights))
             torch.stack(torch._foreach_norm([loss, *([flatten_all(gradients)] if is_small else gradients)])).tolist()
         tape.calls, tape.kept = [], []

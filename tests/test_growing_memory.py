@@ -472,16 +472,18 @@ def test_kept_graphs_explain_running_out_of_memory(tmp_path):
     assert (first.rule.id, first.severity, {first.cause.line}) == ("memory/graph-kept", "error", marked_lines(script))
 
 
-def test_what_kept_graphs_hold_is_not_reported_again_as_growth(tmp_path):
-    source = """
-        total = 0
+@pytest.mark.parametrize("has_other_pile", [False, True])
+def test_what_kept_graphs_hold_is_not_reported_again_as_growth(tmp_path, has_other_pile):
+    source = f"""
+        total, snapshots = 0, []
         for epoch in range(4):
+            snapshots += [torch.randn(256, 256, device=device) for _ in range({2 * has_other_pile})]
             for x in loader:
                 update(net(x.to(device)).square().mean())
                 total += net(x.to(device).repeat(4, 1)).square().mean()
         """
     findings = memory_findings(tmp_path, write_script(tmp_path, source, prelude=SET_UP))
-    assert [each.rule.id for each in findings] == ["memory/graph-kept"]
+    assert sorted(each.rule.id for each in findings) == ["memory/graph-kept", *["memory/growth"] * has_other_pile]
 
 
 def test_losses_are_the_same_with_both_families_off(tmp_path_factory, capsys):

@@ -1,7 +1,9 @@
 """The probe owns its state, and tells checks of the training loop."""
 
+import cProfile
 import gc
 import os
+import pstats
 import sys
 import weakref
 
@@ -9,6 +11,7 @@ import pytest
 import torch
 from harness import marked_lines, watched, write_script
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
@@ -16,6 +19,7 @@ from torchsan.checks.labels import label
 from torchsan.compat.internals import script_as
 from torchsan.findings import Finding
 from torchsan.findings.rules.replica import STALE_OPTIMIZER
+from torchsan.numeric.tape import recorder
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import user_stack
 from torchsan.probe.core import When
@@ -110,6 +114,23 @@ def test_a_steady_step_reads_values_once_and_a_sampled_one_three_times_at_most(t
         model = nn.Sequential(*(part for _ in range(5) for part in (nn.Linear(8, 8), nn.LayerNorm(8)))).to(dtype)
         reads = train(model, 8, micro_batches, count_reads)
     assert (reads[5:], max(reads)) == ([1, 1, 1], 3)
+
+
+def test_no_check_runs_in_a_steady_step_and_no_sample_of_a_tensor_is_taped(tmp_path):
+    with watched(tmp_path, 0):
+        model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
+        optimizer = torch.optim.AdamW(model.parameters())
+        batches = iter(DataLoader(TensorDataset(torch.randn(1000, 8)), 32))
+        for _ in range(21):
+            with cProfile.Profile() as fetch:
+                (batch,) = next(batches)
+            with cProfile.Profile() as step:
+                optimizer.zero_grad()
+                model(batch).square().mean().backward()
+                optimizer.step()
+    in_fetch, in_step = ({file for file, _, _ in pstats.Stats(each).stats} for each in (fetch, step))
+    assert [file for file in in_step if "torchsan/checks/" in file] == []
+    assert (recorder.__file__ in in_fetch, recorder.__file__ in in_step) == (False, True)
 
 
 @pytest.mark.parametrize("gpus", [0, 1])

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from harness import marked_lines, watched
 from torch import nn
+from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
 from torchsan.compat.internals import TensorBase
@@ -77,6 +78,66 @@ def test_shortcuts_change_no_bit(tmp_path, late):
     *counted, counted_names = weights(tmp_path / "counted", gpu_model="a100-40gb")
     assert quick == counted
     assert quick_names > counted_names
+
+
+@pytest.mark.parametrize("share", [0.1, 0.3, 0.7])
+@pytest.mark.parametrize("view", [torch.clone, torch.t, lambda x: x[::2, 1:], lambda x: x[:1].expand(5, -1)])
+def test_steady_dropout_is_that_of_the_first_steps(two_gpus, share, view):
+    def dropped():
+        torch.manual_seed(1)
+        values = torch.randn(6, 7, device="cuda:1", requires_grad=True)
+        result = F.dropout(view(values), share)
+        result.backward(torch.randn_like(result))
+        return result.grad_fn.name(), result.tolist(), result.stride(), result.device, values.grad.tolist()
+
+    first_name, *first = dropped()
+    Training()
+    steady_name, *steady = dropped()
+    assert (steady, steady_name != first_name) == (first, True)
+
+
+class Halving(torch.optim.AdamW):
+    @torch.no_grad()
+    def step(self):
+        self._init_group(self.param_groups[0], weights := [], gradients := [], [], [], [], [])
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.sub_(gradient / 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {name: value}) for kind in (SGD, AdamW) for name in ("foreach", "fused") for value in (False, True)),
+        (AdamW, {"lr": torch.tensor(0.01)}),
+        (SGD, {"momentum": 0.9}),
+        (Halving, {}),
+    ],
+)
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_every_form_of_an_optimizer_finds_its_gradients_on_the_gpu(tmp_path, kind, options, set_to_none):
+    def weights(folder, **settings):
+        folder.mkdir()
+        with watched(folder, 1, **settings):
+            training = Training()
+            optimizer = kind(training.model.parameters(), **options)
+            for _ in range(6):
+                optimizer.zero_grad(set_to_none=set_to_none)
+                training.loss().backward()
+                optimizer.step()
+            return [(weight.tolist(), str(weight.grad.device)) for weight in training.model.parameters()]
+
+    assert weights(tmp_path / "quick") == weights(tmp_path / "counted", gpu_model="a100-40gb")
+
+
+def test_a_gradient_that_was_left_on_the_cpu_is_refused_in_a_steady_step(two_gpus):
+    training = Training()
+    training.loss().backward()
+    weight = training.model.out.weight
+    weight.data = weight.data.cpu()
+    weight.grad = weight.grad.cpu()
+    weight.data = weight.data.cuda()
+    with pytest.raises(RuntimeError, match="same device"):
+        training.optimizer.step()
 
 
 HOOKS = {

@@ -437,6 +437,25 @@ def test_a_compiled_step_that_skips_its_bad_updates_is_left_as_it_is(bad, tmp_pa
     assert (verdict.findings, verdict.outcome, watched) == ([], "clean", capsys.readouterr().out)
 
 
+@pytest.mark.parametrize(("bad", "rules"), [(NEVER, []), (EARLY, [VALUE])])
+def test_a_compiled_step_may_end_before_its_scaler_has_found_the_scale(bad, rules, tmp_path):
+    source = """
+        torch.compiler.reset()
+        scaler = torch.amp.GradScaler(device, init_scale=2.0**30)
+        @torch.compile(backend="eager")
+        def step(ok):
+            optimizer.zero_grad()
+            with torch.autocast(device, torch.float16):
+                loss = (model(x).float().tanh() + 4 * ok - 2).sqrt().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        for number in range(4):
+            step(ok(number))
+    """
+    assert [each.rule.id for each in verdict_of(tmp_path, source, bad, 0)[0].findings] == rules
+
+
 def test_memory_written_behind_torchs_back_is_unexplained(tmp_path):
     source = """
         import ctypes

@@ -67,7 +67,7 @@ for step in range({step} + 2):
     lines=st.lists(st.sampled_from(HARMLESS), min_size=2, max_size=8),
     fault=st.sampled_from(PLANTED),
     places=st.tuples(st.floats(0, 1), st.floats(0, 1)),
-    step=st.sampled_from([0, 1, 3, 6, 19, 23, 37]),
+    step=st.sampled_from([0, 1, 3, 6, 19, 23, 37, 150]),
     micro_batches=st.tuples(st.integers(1, 4), st.integers(0, 3)),
     seed=st.integers(0, 99),
     gpus=st.integers(0, 1),

@@ -163,3 +163,62 @@ def test_the_second_run_leaves_no_trace(tmp_path, capsys):
     watched = capsys.readouterr().out
     exec(script.read_text(), {})
     assert watched == capsys.readouterr().out
+
+
+LATE_CHANGE = """
+    torch.manual_seed(0)
+    class Rooted(torch.optim.SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.sub_((weight.grad.square() - 1e6).sqrt())  {in_step}
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 1))
+    optimizer, second = torch.optim.SGD(model.parameters(), lr=0.01), {second}
+    for step in range(45):
+        optimizer.zero_grad()
+        loss = model(torch.randn(8, 4)).square().mean()
+        if step < 40:
+            loss.backward()
+            optimizer.step()
+        else:
+{late}
+"""
+LATE_CHANGES = {
+    "a gradient is edited": "loss.backward()\nmodel[0].bias.grad.sub_(9).sqrt_()  # cause\noptimizer.step()",
+    "another optimizer steps": "loss.backward()\nsecond.step()",
+    "a graph is used twice": "loss.backward()  # cause\nloss.backward()",
+    "gradients come from autograd.grad": """
+loss = loss + (model[2].bias * 0 + 42 - step).sqrt().sum() if step > 42 else loss  # cause
+for weight, gradient in zip(model.parameters(), torch.autograd.grad(loss, list(model.parameters()))):
+    weight.grad = gradient
+optimizer.step()""",
+}
+
+
+@pytest.mark.parametrize("name", LATE_CHANGES)
+def test_what_rests_in_steady_steps_wakes_when_the_loop_changes(name, check, tmp_path):
+    has_second = "second" in LATE_CHANGES[name]
+    source = LATE_CHANGE.format(
+        late=textwrap.indent(LATE_CHANGES[name], " " * 12),
+        in_step="# cause" * has_second,
+        second="Rooted(model.parameters())" if has_second else None,
+    )
+    assert {each.cause.line for each in check(source, gpus=0).findings} == marked_lines(tmp_path / "train.py")
+
+
+@pytest.mark.parametrize("dataset", ["TensorDataset(x, x)", "Subset(TensorDataset(x, x), range(200))"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_late_nan_in_a_dataset_of_tensors_has_its_line_and_sample(dataset, workers, check, tmp_path):
+    source = f"""
+        from torch.utils.data import DataLoader, Subset, TensorDataset
+        x = (torch.rand(200, 4) + (torch.arange(200) != 161)[:, None] - 1).sqrt()  # cause
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for inputs, targets in DataLoader({dataset}, 4, num_workers={workers}):
+            optimizer.zero_grad()
+            F.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+    """
+    (finding,) = check(source, gpus=0).findings
+    assert ({finding.cause.line}, finding.step) == (marked_lines(tmp_path / "train.py"), 40)
+    assert "161" in " ".join([finding.message, *finding.notes])

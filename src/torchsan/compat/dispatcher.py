@@ -31,9 +31,10 @@ include: Callable[[Key, bool], None] = C._dispatch_tls_set_dispatch_key_included
 """Switch a key on or off, for this thread only."""
 is_included: Callable[[Key], bool] = C._dispatch_tls_is_dispatch_key_included
 keys_below: Callable[[Key], KeySet] = C._dispatch_keyset_full_after
+below_autograd: Callable[[], AbstractContextManager[None]] = C._AutoDispatchBelowADInplaceOrView
+"""Skip autograd altogether. Even under `no_grad` it takes a third of the time of a small view."""
 
 _set_of = functools.cache(C.DispatchKeySet)
-_OBSERVING = _set_of(INNER) | _set_of(C.DispatchKey.AutogradFunctionality) | _set_of(C.DispatchKey.ADInplaceOrView)
 
 
 def keys_with(keys: KeySet, key: Key) -> KeySet:
@@ -42,12 +43,6 @@ def keys_with(keys: KeySet, key: Key) -> KeySet:
 
 def excluded(key: Key) -> AbstractContextManager[None]:
     guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(_set_of(key))
-    return guard
-
-
-def unobserved() -> AbstractContextManager[None]:
-    """Switch off our kernels, and autograd, which takes a third of the time of a small view."""
-    guard: AbstractContextManager[None] = C._ExcludeDispatchKeyGuard(_OBSERVING)
     return guard
 
 

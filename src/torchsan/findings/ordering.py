@@ -8,7 +8,6 @@ from torchsan.findings.rule import Severity
 
 UNEXPLAINED_NAN, UNINITIALISED = "numeric/unexplained", "numeric/uninitialised"
 EXPLAINED_BY = {
-    "memory/growth": {"memory/graph-kept"},
     "training/no-loss-scale": {"numeric"},
     "training/not-optimized": {"device", "dataparallel", "replica"},
     "training/nothing-loaded": {"training/nothing-saved"},

@@ -1,8 +1,11 @@
 """Connect one episode's watch to the probe: its events, its function mode and its calls of modules."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
+
+from torch.amp import GradScaler
 
 from torchsan.compat.internals import loss_scale_of, no_torch_function
 from torchsan.numeric import weight_edits
@@ -38,6 +41,10 @@ from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
 
 
+class Scalers(weakref.WeakSet[GradScaler]):
+    """All that are alive. Compiled code does not show which of them it uses."""
+
+
 class NumericListener:
     def __init__(self) -> None:
         watch = self._watch = core.of_episode(Watch)
@@ -63,6 +70,8 @@ class NumericListener:
     def after_compiled_backward(self, ended: CompiledBackwardEnded) -> None:
         """Look now, since the updates that may follow cannot be seen."""
         if self._recorder.compiled and self._recorder.compiled.end_at_backward(ended.outputs):
+            scales = (scale for scale in map(loss_scale_of, core.of_probe(Scalers)) if scale is not None)
+            self._watch.loss_scale = next(scales, None)
             self._safely(self._watch.after_backward, ended.outputs, None, site_of(sys._getframe()), all_optimizers())
             for optimizer in all_optimizers():
                 self._safely(self._watch.before_step, optimizer)

@@ -73,10 +73,10 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
     If the `pooled` tensors are many and small, the first gets the norm of all, which costs a third as much.
     """
     tensors, pool = list(tensors), None
-    with no_torch_function():
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         if set(map(type, tensors)) == {Tensor}:
             try:
-                with dispatcher.unobserved():
+                with dispatcher.below_autograd():
                     sizes = list(map(TensorBase.numel, tensors[pooled])) if pooled else []
                     if pooled and len(sizes) >= LEAST_POOLED and sum(sizes) <= MOST_POOLED_ELEMENTS:
                         pool = Pool(pooled.start, flatten_all(tensors[pooled]), sizes)
@@ -85,12 +85,11 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
                         return Norms([torch.stack(foreach_norm(tensors))], None, len(tensors), pool)
             except RuntimeError:  # They are sparse, or on several devices.
                 pass
-        with dispatcher.excluded(dispatcher.INNER):
-            groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
-            for position, tensor in enumerate(tensors):
-                if (values := _values(tensor)) is not None:
-                    groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
-            vectors = [_norms_of_alike(list(group.values())) for group in groups.values()]
+        groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
+        for position, tensor in enumerate(tensors):
+            if (values := _values(tensor)) is not None:
+                groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
+        vectors = [_norms_of_alike(list(group.values())) for group in groups.values()]
     return Norms(vectors, [position for group in groups.values() for position in group], len(tensors), pool)
 
 

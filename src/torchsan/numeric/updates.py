@@ -52,10 +52,9 @@ class Updates:
         return [each for each, (_, step) in self._latest.items() if step >= core.steps_done() - RECENT_STEPS]
 
     def latest_of(self, weight: Tensor) -> Update | None:
-        for optimizer, (site, step) in list(self._latest.items()):
-            if any(each is weight for each in parameters_of(optimizer)):
-                return Update(optimizer, site, step)
-        return None
+        updates = (Update(optimizer, *latest) for optimizer, latest in list(self._latest.items()))
+        own = (update for update in updates if any(each is weight for each in parameters_of(update.optimizer)))
+        return max(own, key=lambda update: update.step, default=None)
 
     def was_finite(self, weight: Tensor) -> bool:
         return id(weight) not in self._bad_from_the_start

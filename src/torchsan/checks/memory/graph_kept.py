@@ -53,6 +53,7 @@ class KeptGraphs:
         """The lines whose graphs have turned out to be used."""
         self._looked: dict[object, int] = {}
         self._step = self._steps_to_look = 0
+        self.have_piled_up = False
 
     @on(ModelCall, when=When.SAMPLED)
     def model_called(self, _: ModelCall) -> None:
@@ -121,7 +122,7 @@ class KeptGraphs:
         is_by_pass = len(spent) >= LEAST_STEPS and not core.steps_done()
         if is_by_pass and not (held and keepers.keeper_of(held[0], ())):
             return None  # A library gathers them, and with no update they may be one step's micro-batches.
-        finding = _finding(holder, held, kept, round_of)
+        finding, self.have_piled_up = _finding(holder, held, kept, round_of), True
         if len(spent) >= LEAST_STEPS and not is_by_pass:
             return finding
         self._suspicions.append(Suspicion(finding, weakref.WeakSet(kept), is_by_pass))

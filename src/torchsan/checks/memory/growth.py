@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torchsan.checks import keepers
 from torchsan.checks.check import on
 from torchsan.checks.labels import label_at
+from torchsan.checks.memory.graph_kept import KeptGraphs
 from torchsan.checks.memory.piles import Pile, Piles
 from torchsan.checks.memory.sizes import forecast, gpu_storages, is_out_of_memory
 from torchsan.compat.graphs import node_of
@@ -153,7 +154,9 @@ class Growth:
         return None
 
     def _suspects(self) -> list[Suspect]:
-        followed = (each for series in self._series.values() for each in series.suspects.values())
+        is_explained = core.of_episode(KeptGraphs).have_piled_up  # No variable leads to what a graph has saved.
+        named = (pair for series in self._series.values() for pair in series.suspects.items())
+        followed = (each for name, each in named if name or not is_explained)
         return [each for each in followed if each.finding and not each.pile.is_needed]
 
     def _repeat(self, unit: str, least_steps: int = 1) -> None:

@@ -62,7 +62,7 @@ def _quick_dropout(values: Tensor, share: float) -> Tensor:
     origin = origin_of(values).derived
     with dispatcher.excluded(dispatcher.INNER):
         mask = hollow.stock.empty_like(values).bernoulli_(1 - share, generator=next_draw(origin.device))
-        result = values * mask.mul_(1 / (1 - share))
+        result: Tensor = values * mask.mul_(1 / (1 - share))
     for tensor in mask, result:
         stamp(tensor.untyped_storage(), origin)
     return result

@@ -64,16 +64,22 @@ def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
     return place if place is not None and place >= 0 else None
 
 
-def _leaving_gradients(original: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-    """Let Adam and SGD list or drop the gradients without giving each its origin. `_update` does so if need be."""
-    is_zeroing = not kwargs.get("set_to_none", args != (False,))
-    if torch.compiler.is_compiling() or type(optimizer) not in STOCK or is_zeroing or kernels_must_run():
-        return original(optimizer, *args, **kwargs)
+def _leaving_gradients(original: Callable[..., Any], optimizer: Optimizer, /, *args: Any) -> Any:
+    """Let Adam and SGD list or drop the gradients without giving each its origin. `_update` does that if need be."""
+    if torch.compiler.is_compiling() or type(optimizer) not in STOCK or kernels_must_run():
+        return original(optimizer, *args)
     state.leaves_gradients = True
     try:
-        return original(optimizer, *args, **kwargs)
+        return original(optimizer, *args)
     finally:
         state.leaves_gradients = False
+
+
+def _zero_grad(original: Callable[..., None], optimizer: Optimizer, /, set_to_none: bool = True) -> None:
+    if set_to_none:
+        _leaving_gradients(original, optimizer)
+    else:
+        original(optimizer, set_to_none)
 
 
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
@@ -82,13 +88,18 @@ def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> No
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
     is_foreach = options.get("foreach") or (options.get("foreach") is options.get("fused") is None)
-    weights, gradients, *states = lists
-    is_on_one_gpu = are_at_home(weights, gradients) and _only_gpu([weights, *states]) is not None
-    if is_usual and is_foreach and is_on_one_gpu and not accesses.touches_watched(lists):
+    if is_usual and is_foreach and _is_on_one_gpu(*lists) and not accesses.touches_watched(lists):
         with dispatcher.excluded(dispatcher.INNER):
             return placed(UNKNOWN, original, *lists, **options | {"foreach": True})
-    bring_home(weights)
+    bring_home(lists[0])
     return original(*lists, **options)
+
+
+def _is_on_one_gpu(weights: Sequence[Tensor], gradients: Sequence[Tensor], *states: Sequence[Tensor]) -> bool:
+    if are_at_home(weights, gradients):
+        return _only_gpu([weights, *states]) is not None
+    bring_home(weights)
+    return _only_gpu([weights, gradients, *states]) is not None
 
 
 def _check_row(lead: Tensor, others: Sequence[Tensor | None]) -> None:
@@ -107,6 +118,6 @@ def install(patches: Patches) -> None:
         patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
     for name, kind in {"adam": Adam, "sgd": SGD}.items():
         patches.wrap(kind, "_init_group", _leaving_gradients)
-        patches.wrap(sys.modules[kind.__module__], name, _update)
-    patches.wrap(Optimizer, "zero_grad", _leaving_gradients)
+        patches.wrap(sys.modules[f"torch.optim.{name}"], name, _update)
+    patches.wrap(Optimizer, "zero_grad", _zero_grad)
     patches.wrap(C, "_group_tensors_by_device_and_dtype", _group)
