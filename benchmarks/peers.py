@@ -30,30 +30,6 @@ class NanMode(TorchDispatchMode):
         return result
 
 
-class EmptyMode(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        return function(*args, **(kwargs or {}))
-
-
-def floor_of_watch(model, optimizer):
-    """One reading of the gradients, the random state, and a function mode that does nothing from model to backward."""
-    mode, backward = EmptyMode(), torch.Tensor.backward
-
-    def after_model(*_):
-        torch.default_generator.get_state()
-        mode.__enter__()
-
-    def read_gradients(loss):
-        mode.__exit__(None, None, None)
-        backward(loss)
-        gradients = [weight.grad for weight in optimizer.param_groups[0]["params"]]
-        torch.stack(torch._foreach_norm([loss.detach(), *gradients])).tolist()
-
-    model.register_forward_hook(after_model)
-    torch.Tensor.backward = read_gradients
-    return contextlib.nullcontext
-
-
 class BareTape(TorchFunctionMode):
     """Notes each call with its line, and with weak references to its tensors."""
 
@@ -77,7 +53,7 @@ class BareTape(TorchFunctionMode):
         self.calls.append((function, named, kwargs, frame.f_code, frame.f_lasti, torch.is_grad_enabled()))
 
 
-def floor_of_replay(model, optimizer):
+def floor_of_watch(model, optimizer):
     """All that a NaN's line needs, for this one loop: no guard, event or check, and no second thread or optimizer."""
     tape, backward, weights = BareTape(), torch.Tensor.backward, optimizer.param_groups[0]["params"]
     is_small = len(weights) >= 16 and sum(weight.numel() for weight in weights) <= 1 << 17
@@ -136,6 +112,5 @@ PEERS = {
     "nan_mode": lambda *_: NanMode,
     "debug_mode": lambda *_: DebugMode,
     "floor_of_watch": floor_of_watch,
-    "floor_of_replay": floor_of_replay,
     "floor_of_virtual_gpu": floor_of_virtual_gpu,
 }
