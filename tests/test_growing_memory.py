@@ -126,6 +126,23 @@ KEPT = {
         """,
 }
 GROWING = {
+    "outputs that are kept from a late step on": """
+        kept = []
+        for step, x in enumerate(batches(260)):
+            update((out := net(x)).square().mean())
+            if step >= 70:
+                kept.append(out.detach())  # cause
+            if step == 99:
+                net(x[:3])
+        """,
+    "hooks that hold masks, beside a rollout": """
+        for epoch in range(5):
+            mask = torch.rand(256, 256, device=device)  # cause
+            net[0].weight.register_hook(mask[:32, :32].mul)
+            for x in loader:
+                losses = [net(x.to(device)).square().mean() for _ in range(12)]
+                update(sum(losses))
+        """,
     "features of which only the last is read": """
         features = []
         net[1].register_forward_hook(lambda module, inputs, output: features.append(output.detach()))  # cause
@@ -204,6 +221,18 @@ GROWING = {
         """,
 }
 CORRECT = {
+    "outputs gathered under a teacher that was once trained": """
+        for x in batches(5):
+            update(net(x).square().mean())
+        teacher, outputs, students = net.eval(), [], [build(), build()]
+        for x in batches(20):
+            with torch.no_grad():
+                target = teacher(x)
+            for net, optimizer in students:
+                update(F.mse_loss(out := net(x), target))
+                outputs.append(out.detach())
+        torch.cat(outputs).std()
+        """,
     "latest and best losses": """
         state = {"first": None, "last": None}
         for step, x in enumerate(batches(9)):

@@ -203,3 +203,30 @@ def test_attention_draws_only_for_its_dropout(two_gpus):
         F.scaled_dot_product_attention(query, query, query, dropout_p=share).sum().backward()
         offsets.append(torch.cuda.default_generators[0].get_offset())
     assert offsets == [0, 4]
+
+
+def test_gradients_that_the_script_has_a_stock_optimizer_list_are_on_the_gpu(two_gpus):
+    training, gradients = Training(), []
+    training.optimizer.zero_grad()
+    training.loss().backward()
+    training.optimizer._init_group(training.optimizer.param_groups[0], [], grads=gradients, momentum_buffer_list=[])
+    assert {str(each.device) for each in gradients} == {"cuda:0"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("prepare", [lambda function: function, torch.jit.script])
+def test_the_functional_form_of_sgd_takes_options_by_position_and_can_be_scripted(two_gpus, prepare):
+    weight, gradient = torch.ones(2, 1, device="cuda")
+    options = {"weight_decay": 0.0, "momentum": 0.0, "lr": 0.5, "dampening": 0.0, "nesterov": False, "maximize": False}
+    prepare(sys.modules["torch.optim.sgd"].sgd)([weight], [gradient], [None], False, False, **options)
+    assert weight.item() == 0.5
+
+
+def test_the_momentum_of_a_sparse_gradient_stays_on_its_gpu(two_gpus):
+    table = nn.Embedding(10, 3, sparse=True).to("cuda:1")
+    optimizer = SGD(table.parameters(), lr=0.1, momentum=0.9)
+    for _ in range(STEADY):
+        optimizer.zero_grad()
+        table(torch.tensor([1, 2], device="cuda:1")).sum().backward()
+        optimizer.step()
+    assert str(optimizer.state[table.weight]["momentum_buffer"].device) == "cuda:1"

@@ -222,3 +222,36 @@ def test_a_late_nan_in_a_dataset_of_tensors_has_its_line_and_sample(dataset, wor
     (finding,) = check(source, gpus=0).findings
     assert ({finding.cause.line}, finding.step) == (marked_lines(tmp_path / "train.py"), 40)
     assert "161" in " ".join([finding.message, *finding.notes])
+
+
+def test_a_batch_whose_indices_can_be_read_only_once_is_fetched_once(check):
+    source = """
+        x, model = torch.randn(200, 4), nn.Linear(4, 1)
+        x[161, 0] = torch.nan
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        sampler = [map(int, chunk) for chunk in torch.arange(200).split(4)]
+        for (batch,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x), batch_sampler=sampler):
+            optimizer.zero_grad()
+            model(batch.nan_to_num()).square().mean().backward()
+            optimizer.step()
+    """
+    assert check(source, gpus=0).outcome == "clean"
+
+
+def test_an_old_graph_is_named_when_a_line_that_began_in_steady_steps_goes_into_it(check, tmp_path):
+    source = """
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        penalty = model.weight.square().sum()  # cause
+        for step in range(45):
+            optimizer.zero_grad()
+            loss = model(torch.randn(8, 4)).square().mean()
+            if step < 36:
+                loss.backward()
+            else:
+                (loss + penalty if step == 40 else loss).backward()
+            optimizer.step()
+    """
+    (finding,) = check(source, gpus=0).findings
+    assert finding.rule.id == "autograd/graph-carried-over"
+    assert {finding.cause.line} == marked_lines(tmp_path / "train.py")

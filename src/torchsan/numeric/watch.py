@@ -131,6 +131,8 @@ class Watch:
     def after_backward(self, outputs: list[Tensor], seeds: Any, site: Site | None, trainers: list[Optimizer]) -> None:
         episode, tapes, tape = core.current.episode, self.tapes, self.tapes.current
         weights = list(filter(_is_leaf, parameters_of(*trainers) if trainers else self.weights()))
+        if len(trainers) > 1:  # They may share some.
+            weights = list({id(weight): weight for weight in weights}.values())
         gradients = list(map(_gradient_of, weights))
         if NoneType in map(type, gradients):
             weights = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]

@@ -45,8 +45,8 @@ def on(*kinds: type, when: When = When.ALWAYS) -> Callable[[F], F]:
 def only_while(is_needed: Callable[[Any], object]) -> Callable[[F], F]:
     """Let a listener or a check rest, at no cost, while it has nothing to do. The condition gets a method's `self`.
 
-    It is asked again as the pace or the steadiness changes, shortly after each sampled step, and after `refresh`. So
-    a listener may still be called when its condition has become false.
+    It is asked again as the pace or the steadiness changes, shortly after each sampled step, as the count of steps
+    reaches a power of two, and after `refresh`. So a listener may still be called when its condition has become false.
     """
 
     def mark(listener: F) -> F:

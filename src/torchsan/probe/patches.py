@@ -63,6 +63,8 @@ class Patches:
             replacement.__module__, replacement.__qualname__ = owner.__name__, name
             if isinstance(original, BuiltinFunctionType):
                 script_as(replacement, original)
+            else:  # TorchScript cannot compile our wrapper.
+                vars(replacement).setdefault("__prepare_scriptable__", lambda: original)
         self.set(owner, **{name: classmethod(replacement) if is_classmethod else replacement})
 
     def after_import(self, actions: dict[str, Callable[[ModuleType], None]]) -> None:

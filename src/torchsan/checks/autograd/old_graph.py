@@ -37,7 +37,8 @@ class OldGraphs:
 
     @on(Failure, before="autograd.modified_in_place")
     def failed(self, failure: Failure) -> Finding | None:
-        is_freed, previous = FREED in str(failure.error), self._latest.get(failure.scene.stack)
+        is_freed, last = FREED in str(failure.error), self._last_pass()
+        previous = last if last and last.stack == failure.scene.stack[:1] else self._latest.get(failure.scene.stack)
         if not (is_freed or MODIFIED.search(str(failure.error))):
             return None
         # The failed pass has freed nodes too, but only a pass that ends marks them.
@@ -45,7 +46,7 @@ class OldGraphs:
         node, first = next(((node, b.used_by) for node, b in births if b and (b.used_by or not is_freed)), (None, None))
         fate = "which the last backward pass has freed" if is_freed else "whose saved tensors have changed since"
         carried = _carried_over(failure, node, previous, fate) if node and previous else None
-        return carried or (_freed(failure, node, first or self._last_pass()) if is_freed else None)
+        return carried or (_freed(failure, node, first or last) if is_freed else None)
 
     def _last_pass(self) -> GraphUsed | None:
         seen, progress = self._latest.get(None), core.of_episode(Progress)

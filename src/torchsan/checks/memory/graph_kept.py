@@ -53,7 +53,11 @@ class KeptGraphs:
         """The lines whose graphs have turned out to be used."""
         self._looked: dict[object, int] = {}
         self._step = self._steps_to_look = 0
-        self.have_piled_up = False
+        self._has_reported = False
+
+    @property
+    def are_found(self) -> bool:
+        return self._has_reported or self._first_suspect() is not None
 
     @on(ModelCall, when=When.SAMPLED)
     def model_called(self, _: ModelCall) -> None:
@@ -68,7 +72,8 @@ class KeptGraphs:
         if found is None and used.step != self._step:
             self._step, self._steps_to_look = used.step, 2 if core.current.episode.pace else self._steps_to_look - 1
             if self._steps_to_look > 0:
-                return self._look(BY_STEP, LEAST_STEPS, lambda birth: birth.step < used.step)
+                found = self._look(BY_STEP, LEAST_STEPS, lambda birth: birth.step < used.step)
+        self._has_reported |= found is not None
         return found
 
     @on(Fault, before="device.out_of_memory")
@@ -122,7 +127,7 @@ class KeptGraphs:
         is_by_pass = len(spent) >= LEAST_STEPS and not core.steps_done()
         if is_by_pass and not (held and keepers.keeper_of(held[0], ())):
             return None  # A library gathers them, and with no update they may be one step's micro-batches.
-        finding, self.have_piled_up = _finding(holder, held, kept, round_of), True
+        finding = _finding(holder, held, kept, round_of)
         if len(spent) >= LEAST_STEPS and not is_by_pass:
             return finding
         self._suspicions.append(Suspicion(finding, weakref.WeakSet(kept), is_by_pass))

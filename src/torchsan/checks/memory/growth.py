@@ -89,29 +89,29 @@ class Growth:
         self._repeats, self._step_at_repeat = Counter[object](), dict[object, int]()
         self._passes_at_start: int | None = None
         self._has_loader = False
-        self._evaluated: dict[int, int] = {}
-        """For each model that has been in training mode, the steps that were done when it was last evaluated."""
-        self._calls, self._next_step = 0, 1
+        self._training, self._evaluated, self._calls = set[int](), set[int](), 0
 
     @on(Step)
-    @bus.only_while(bus.is_unsteady)
+    @bus.only_while(lambda _: core.steps_done().bit_count() == 1)
     def stepped(self, step: Step) -> None:
-        if step.count >= self._next_step:
-            self._next_step = 1 << step.count.bit_length()
+        if step.count.bit_count() == 1:
             self._measure(STEP, (), step.count)
 
     @on(ModelCall)
-    @bus.only_while(bus.is_unsteady)
+    @bus.only_while(lambda self: bus.is_unsteady() or self._evaluated)
     def model_called(self, call: ModelCall) -> None:
         if call.module.training:
-            self._evaluated[id(call.module)] = -1
+            self._training.add(id(call.module))
+            self._evaluated.discard(id(call.module))
 
     @on(InferenceCall)
     def inference_called(self, call: InferenceCall) -> None:
         if call.module.training:
             return
-        if self._evaluated.get(id(call.module), step := core.steps_done()) != step:
-            self._evaluated[id(call.module)] = step
+        if id(call.module) in self._training:
+            self._training.remove(id(call.module))
+            self._evaluated.add(id(call.module))
+            bus.refresh()
             if not self._has_loader and has_parts(call.module):
                 self._repeat("evaluation", least_steps=2)
         elif not torch.is_grad_enabled():
@@ -154,7 +154,7 @@ class Growth:
         return None
 
     def _suspects(self) -> list[Suspect]:
-        is_explained = core.of_episode(KeptGraphs).have_piled_up  # No variable leads to what a graph has saved.
+        is_explained = core.of_episode(KeptGraphs).are_found  # No variable leads to what a graph has saved.
         named = (pair for series in self._series.values() for pair in series.suspects.items())
         followed = (each for name, each in named if name or not is_explained)
         return [each for each in followed if each.finding and not each.pile.is_needed]

@@ -73,7 +73,7 @@ class Batches:
         inputs.clear_recent_errors()
         number = fetcher._torchsan_count = getattr(fetcher, "_torchsan_count", -1) + 1
         episode, tape, worker = core.current.episode, Tape(), get_worker_info()
-        if (worker or not (episode.pace or episode.calls_to_tell)) and _only_gathers(fetcher):
+        if (worker or not (episode.pace or episode.calls_to_tell)) and _only_gathers(fetcher, indices):
             batch = unwatched(original, fetcher, indices)
             if not unwatched(non_finite, unwatched(_on_host, batch)):
                 return batch
@@ -118,13 +118,13 @@ def _on_host(batch: Any) -> list[Tensor]:
     return [tensor for tensor in tensors_in(batch) if TensorBase.is_cpu.__get__(tensor)]
 
 
-def _only_gathers(fetcher: Any) -> bool:
+def _only_gathers(fetcher: Any, indices: Any) -> bool:
     """Whether the fetch runs only torch's code, and changes nothing. Then it needs no tape, as it can be repeated."""
     dataset = fetcher.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
     parts = dataset.tensors if type(dataset) is TensorDataset else [dataset]
-    return fetcher.collate_fn is default_collate and set(map(type, parts)) == {Tensor}
+    return type(indices) is list and fetcher.collate_fn is default_collate and set(map(type, parts)) == {Tensor}
 
 
 def install(patches: Patches) -> None:

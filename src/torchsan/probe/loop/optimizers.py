@@ -219,6 +219,8 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
         episode = core.current.episode
         episode.steps += 1
         step_count_of(optimizer).steps += 1
+        if episode.steps.bit_count() == 1:
+            bus.refresh()
         bus.publish(Step(optimizer, episode.steps))
         progress.end_step()
 

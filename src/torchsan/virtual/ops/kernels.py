@@ -238,7 +238,17 @@ def _take_device(kwargs: dict[str, Any]) -> Origin | None:
 
 def _kernel_for(name: str) -> dispatcher.Kernel:
     run = Kernel(name).run
+    if name.startswith("aten::_foreach_") and name.partition(".")[0].endswith("_"):
+        return functools.partial(_change_each, run)
     return functools.partial(_view_storage, run) if name.startswith(VIEWS_OF_STORAGE) else run
+
+
+def _change_each(run: dispatcher.Kernel, keys: KeySet, tensors: list[Tensor], /, *args: Any, **kwargs: Any) -> None:
+    """Keep a sparse tensor where it is. To change it gives it new memory, which these operators do not return."""
+    sparse = [(each, origin_of(each)) for each in tensors if each.layout is not STRIDED]
+    run(keys, tensors, *args, **kwargs)
+    for tensor, origin in sparse:
+        _stamp(tensor, origin)
 
 
 def _view_storage(run: dispatcher.Kernel, keys: KeySet, tensor: Tensor, storage: Any, /, *args: Any) -> Any:

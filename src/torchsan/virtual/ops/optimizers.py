@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, Optimizer
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import C
+from torchsan.probe.code.frames import caller
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import ANYWHERE, CPU, PLAIN_TYPES, UNKNOWN, common_place
 from torchsan.probe.values import NO_TENSORS
@@ -28,7 +29,7 @@ APART = (
     "and float32/64"
 )
 UNUSUAL = ("capturable", "differentiable", "fused")
-STOCK = (Adam, AdamW, SGD)
+UPDATES = {"torch.optim.adam": Adam, "torch.optim.sgd": SGD}
 
 
 def _group(original: Callable[..., Any], lists: Sequence[Sequence[Tensor | None]], with_indices: bool = False) -> Any:
@@ -64,19 +65,24 @@ def _only_gpu(lists: Sequence[Sequence[Any]]) -> int | None:
     return place if place is not None and place >= 0 else None
 
 
-def _leaving_gradients(original: Callable[..., Any], optimizer: Optimizer, /, *args: Any) -> Any:
-    """Let Adam and SGD list or drop the gradients without giving each its origin. `_update` does that if need be."""
-    if torch.compiler.is_compiling() or type(optimizer) not in STOCK or kernels_must_run():
-        return original(optimizer, *args)
-    state.leaves_gradients = True
+def _leaving_gradients(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of torch's that only lists or drops gradients, without giving each its origin."""
+    state.leaves_gradients = not kernels_must_run()
     try:
-        return original(optimizer, *args)
+        return function(*args, **kwargs)
     finally:
         state.leaves_gradients = False
 
 
+def _init_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """List a group's tensors. torch's own `step` takes them to `_update`, which sees to the gradients' origins."""
+    if torch.compiler.is_compiling() or not (frame := caller()) or frame.f_globals.get("__name__") not in UPDATES:
+        return original(*args, **kwargs)
+    return _leaving_gradients(original, *args, **kwargs)
+
+
 def _zero_grad(original: Callable[..., None], optimizer: Optimizer, /, set_to_none: bool = True) -> None:
-    if set_to_none:
+    if set_to_none and not torch.compiler.is_compiling():
         _leaving_gradients(original, optimizer)
     else:
         original(optimizer, set_to_none)
@@ -84,7 +90,7 @@ def _zero_grad(original: Callable[..., None], optimizer: Optimizer, /, set_to_no
 
 def _update(original: Callable[..., None], /, *lists: Any, **options: Any) -> None:
     """Update without our kernels if all is on one GPU: Adam and SGD only write into what they are given."""
-    if torch.compiler.is_compiling() or kernels_must_run() or len(lists) < 2:
+    if torch.compiler.is_compiling() or kernels_must_run() or len(lists) < 2 or set(map(type, lists)) != {list}:
         return original(*lists, **options)
     is_usual = NO_TENSORS.issuperset(map(type, options.values())) and not any(map(options.get, UNUSUAL))
     is_foreach = options.get("foreach") or (options.get("foreach") is options.get("fused") is None)
@@ -116,8 +122,8 @@ def install(patches: Patches) -> None:
     for name in ROUND_DIFFERENTLY:
         module = sys.modules[f"torch.optim.{name}"]
         patches.set(module, _default_to_fused_or_foreach=lambda *args, **kwargs: (False, False))
-    for name, kind in {"adam": Adam, "sgd": SGD}.items():
-        patches.wrap(kind, "_init_group", _leaving_gradients)
-        patches.wrap(sys.modules[f"torch.optim.{name}"], name, _update)
+    for name, kind in UPDATES.items():
+        patches.wrap(kind, "_init_group", _init_group)
+        patches.wrap(sys.modules[name], kind.__name__.lower(), _update)
     patches.wrap(Optimizer, "zero_grad", _zero_grad)
     patches.wrap(C, "_group_tensors_by_device_and_dtype", _group)
