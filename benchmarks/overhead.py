@@ -40,6 +40,8 @@ TABLES = {
         "`--gpus 0`": Setting(0, ranks=2),
         "`--gpus 2`": Setting(2, ranks=2),
         "`TORCH_DISTRIBUTED_DEBUG=DETAIL`": Setting(ranks=2, environment=DETAIL),
+        "floor of the watch": Setting(None, ("--peer", "floor_of_watch"), ranks=2),
+        "floor of a virtual GPU": Setting(None, ("--peer", "floor_of_virtual_gpu"), ranks=2),
     },
 }
 

@@ -133,6 +133,14 @@ def test_no_check_runs_in_a_steady_step_and_no_sample_of_a_tensor_is_taped(tmp_p
     assert (recorder.__file__ in in_fetch, recorder.__file__ in in_step) == (False, True)
 
 
+def test_another_tools_wrapper_of_modules_sees_every_call_in_steady_steps(tmp_path, monkeypatch):
+    stock, called = nn.Module.__call__, []
+    monkeypatch.setattr(nn.Module, "__call__", lambda self, *args: called.append(type(self)) or stock(self, *args))
+    with watched(tmp_path, 0):
+        train(nn.Sequential(nn.Linear(8, 8)), 24)
+    assert called == [nn.Sequential, nn.Linear] * 24
+
+
 @pytest.mark.parametrize("gpus", [0, 1])
 def test_a_closed_probe_is_collected(tmp_path, gpus):
     with watched(tmp_path, gpus):

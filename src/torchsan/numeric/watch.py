@@ -154,7 +154,7 @@ class Watch:
         self._unread_bytes += norms.pool.flat.nbytes if norms.pool else 0
         self.backward_count += 1
         self.loss_scale = None
-        is_whole = not tape.too_large or tapes.will_stay_whole()
+        is_whole = tapes.will_stay_whole()
         tapes.cut()
         inputs.clear_recent_errors()
         # A pass can be judged later only while its inputs are kept, and its weights are known to stay as they are.
@@ -180,8 +180,7 @@ class Watch:
             self._attempts += self.were_gradients_cleared
             if not math.isfinite(sum(norms)):
                 self._suspect_pass(unread, norms[:first], norms[first:last], norms[last:], scale)
-            # FSDP shows no gradient until it reduces them.
-            elif (self._skips or self._stall or self.suspicion) and (unread.trained or self.were_gradients_cleared):
+            elif unread.trained or self.were_gradients_cleared:  # FSDP shows no gradient until it reduces them.
                 self._acquit()
         self.were_gradients_cleared = False
         if not self.unread:

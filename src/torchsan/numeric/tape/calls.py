@@ -179,6 +179,8 @@ class Tapes:
 
     def will_stay_whole(self) -> bool:
         """Whether the present tape's inputs will last: each is kept, or is only read again and again, as a data set."""
+        if not self.current.too_large:
+            return True
         earlier = self.previous.too_large if self.previous else ()
         lasting = {id(storage_of(tensor)) for value in earlier if (tensor := value()) is not None}
         lasting -= self.current.copies.keys()

@@ -51,7 +51,7 @@ def dropout(call: OperatorCall) -> Any:
     if is_training and 0 < share < 1 and values.is_floating_point() and can_fuse(values):
         with no_torch_function():
             is_plain = type(values) is Tensor and values.dtype is torch.float32 and not hollow.saved_tensor_hooks(True)
-            if is_plain and is_routine():
+            if is_plain and is_routine() and not torch.jit.is_tracing():
                 return _quick_dropout(values, share)
             return hollow.stock.native_dropout(values, share, True)[0]
     return call.run()
