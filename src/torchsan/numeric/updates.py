@@ -45,7 +45,7 @@ class Updates:
         return optimizer in self._latest
 
     def note_step(self, optimizer: Optimizer) -> None:
-        self._latest[optimizer] = site_of(sys._getframe(5)), core.current.episode.steps
+        self._latest[optimizer] = site_of(sys._getframe(5)), core.steps_done()
 
     def recent(self) -> list[Optimizer]:
         """Return the optimizers that have stepped lately, and so not those of an earlier stage or trial."""

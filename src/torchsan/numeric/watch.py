@@ -249,11 +249,12 @@ class Watch:
         if (is_own or tape.may_change_gradients or tape.has_graph) and not self.follows_steps:
             self.follows_steps = True
             bus.refresh()
-        if suspicion is not None or (tape.may_change_gradients and self._finite_after != self.backward_count):
-            if (found_inf := getattr(optimizer, "found_inf", None)) is not None and suspicion and found_inf.item():
-                return  # A fused optimizer skips the step itself.
-            if suspicion or found_inf is None:
-                self._look_at_gradients(optimizer, suspicion)
+        found_inf = getattr(optimizer, "found_inf", None)
+        if suspicion is not None and found_inf is not None and found_inf.item():
+            return  # A fused optimizer skips the step itself.
+        is_edited = tape.may_change_gradients and found_inf is None
+        if suspicion is not None or (is_edited and self._finite_after != self.backward_count):
+            self._look_at_gradients(optimizer, suspicion)
         self.updates.note_step(optimizer)
         if is_own:
             self.search.steps.before_update(optimizer)

@@ -72,11 +72,12 @@ class Batches:
             return original(fetcher, indices)
         inputs.clear_recent_errors()
         number = fetcher._torchsan_count = getattr(fetcher, "_torchsan_count", -1) + 1
-        episode, tape, worker = core.current.episode, Tape(), get_worker_info()
+        episode, worker = core.current.episode, get_worker_info()
         if (worker or not (episode.pace or episode.calls_to_tell)) and _only_gathers(fetcher, indices):
             batch = unwatched(original, fetcher, indices)
             if not unwatched(non_finite, unwatched(_on_host, batch)):
                 return batch
+        tape = Tape()
         batch, frame = _taped(tape, original, fetcher, indices), caller()
         if frame is None or frame.f_code.co_name != WORKER_LOOP:
             worker = None

@@ -46,11 +46,8 @@ class ScaleWatch:
     ) -> None:
         """Add a backward pass to its line's history. The weights' norm and the outputs' sign each cost a wait."""
         history = self._histories.get(site)
-        if not (is_sampled or history is None) and loss < history.suspect_loss:
-            self.history = history
-            history.recent.append(Scales(step, loss, gradient, None))
-            return
-        scales = Scales(step, loss, gradient, weight())
+        is_weighed = is_sampled or history is None or not loss < history.suspect_loss
+        scales = Scales(step, loss, gradient, weight() if is_weighed else None)
         if history is None and math.isfinite(loss):
             history = self._histories[site] = History(scales)
         if history is not None:
@@ -58,7 +55,7 @@ class ScaleWatch:
             history.recent.append(scales)
             if history.suspect_loss <= loss < math.inf:
                 history.falls = history.falls + 1 if sum(measure.extent_of(each).high for each in outputs) < 0 else 0
-            if history.is_exploding():
+            if is_weighed and history.is_exploding():
                 self._publish_once(self._explosion(site))
 
     def weight_norm(self) -> float | None:

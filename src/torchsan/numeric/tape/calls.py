@@ -210,7 +210,7 @@ def _to_keep(tensor: Tensor) -> Tensor | None:
     """Return the tensor without its graph, or a copy if it is a view that would keep a large storage alive."""
     # A late free would add to a virtual GPU's peak, and with streams it hides races.
     is_counted = core.current.on_stamp is not None and tensor.is_cuda
-    most = 0 if is_counted or EVERYTHING in core.current.state[Watchlist] else MOST_KEPT_BYTES
+    most = 0 if is_counted or EVERYTHING in core.of_probe(Watchlist) else MOST_KEPT_BYTES
     if (storage := storage_of(tensor)) is None or storage.nbytes() <= most:
         return tensor.detach() if tensor.requires_grad else tensor
     if dispatch_mode_count() or torch.jit.is_tracing():  # They would take the copy for the script's.

@@ -52,7 +52,7 @@ def _backward(
 ) -> None:
     if is_hidden() or is_in_backward() or bus.is_muted() or not (progress := core.of_episode(Progress)).claim():
         return original(tensors, grad_tensors, *args, **kwargs)
-    backward = Backward([tensors] if isinstance(tensors, Tensor) else tensors_among([tensors]), grad_tensors)
+    backward = Backward(tensors_among([tensors]), grad_tensors)
     progress.phase = Phase.BACKWARD
     progress.backward_passes += 1
     progress.passes_in_step += 1

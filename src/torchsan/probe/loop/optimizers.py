@@ -213,7 +213,7 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     if _steps_running() > 1:  # An optimizer that wraps or extends another steps both, and that is one step.
         history.is_wrapped = True
         return
-    if history.thread is not progress.trainer and progress.is_in_other_thread():
+    if progress.is_in_other_thread():
         bus.publish(OtherThreadStepped())
     elif not is_hidden():
         episode = core.current.episode

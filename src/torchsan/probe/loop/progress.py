@@ -69,8 +69,6 @@ class Progress:
         self._age = 0
         """Steps since the program last changed."""
         self._steady_after = STEADY_AFTER
-        self._same_until = 0
-        """The age before which the pace cannot change by itself."""
         self._shapes_seen = defaultdict[object, set[object]](set)
 
     @property
@@ -124,8 +122,7 @@ class Progress:
     def end_step(self) -> None:
         self.phase, self.passes_in_step = Phase.DATA, 0
         self._age += 1
-        if self._age >= self._same_until:
-            self._set_pace()
+        self._set_pace()
 
     def restart(self) -> None:
         self._age, self._steady_after = 0, STEADY_AFTER
@@ -142,8 +139,6 @@ class Progress:
         is_steady, may_rest = not pace and age > self._steady_after, _is_sampled(age - REST_AFTER)
         if may_rest or (pace, is_steady) != (episode.pace, episode.is_steady):
             episode.pace, episode.is_steady, episode.listeners = pace, is_steady, {}
-        next_sampled = min(1 << age.bit_length(), age - age % THEN_EVERY + THEN_EVERY)
-        self._same_until = next_sampled if is_steady and may_rest else 0
 
 
 def _is_sampled(age: int) -> bool:

@@ -126,17 +126,20 @@ def draw(call: OperatorCall, origin: Origin) -> Any:
             return call.run()
     if arguments.get("dropout_p") == 0 or call.operator.packet.endswith("_backward"):
         return call.run()  # Attention draws only for its dropout, and its backward kernel is given the seed.
-    generator = next_draw(origin.device)
     if "generator" in list(arguments)[len(call.args) :]:
-        return call._replace(kwargs={**call.kwargs, "generator": generator}).run()
-    with borrowed_from_host(generator.initial_seed()):  # This overload takes no generator.
+        return call._replace(kwargs={**call.kwargs, "generator": next_draw(origin.device)}).run()
+    with borrowed_from_host(_next_seed(origin.device)):  # This overload takes no generator.
         return call.run()
 
 
 def next_draw(gpu: int) -> torch.Generator:
     """Return a generator of the CPU's for one draw from a GPU's stream."""
-    seed = torch.cuda.default_generators[gpu].next_seed()  # type: ignore[attr-defined]
-    return RealGenerator().manual_seed(seed)
+    return RealGenerator().manual_seed(_next_seed(gpu))
+
+
+def _next_seed(gpu: int) -> int:
+    seed: int = torch.cuda.default_generators[gpu].next_seed()  # type: ignore[attr-defined]
+    return seed
 
 
 @contextlib.contextmanager
