@@ -424,7 +424,52 @@ def compiled_step(**parts):
 def test_a_compiled_step_that_trains_is_replayed_up_to_its_backward(name, bad, tmp_path):
     rule, parts = COMPILED_STEPS[name]
     verdict, marked = verdict_of(tmp_path, compiled_step(**parts), bad, 0)
-    assert [(each.rule.id, each.cause.line in marked) for each in verdict.findings] == [(rule, True)]
+    assert [(each.rule.id, each.cause.line in marked, each.step) for each in verdict.findings] == [(rule, True, bad)]
+
+
+COMPILED_UPDATE = """
+    torch.compiler.reset()
+    update = torch.compile({update}, backend="aot_eager")
+    for number in range(STEPS):
+        optimizer.zero_grad()
+        for _ in range({passes}):
+            (model(x).tanh() + 4 * ok(number) - 2).sqrt().mean().backward()  # cause
+        update()
+"""
+
+
+@pytest.mark.parametrize(
+    ("update", "passes", "bad"),
+    [("optimizer.step", 1, 0), ("optimizer.step", 2, LATE), ("lambda: (optimizer.step(), model.zero_grad())", 1, LATE)],
+)
+def test_a_nan_is_traced_before_a_compiled_update(update, passes, bad, tmp_path):
+    verdict, marked = verdict_of(tmp_path, COMPILED_UPDATE.format(update=update, passes=passes), bad, 0)
+    assert [(each.rule.id, each.cause.line in marked, each.step) for each in verdict.findings] == [(VALUE, True, bad)]
+
+
+@pytest.mark.parametrize("source", [compiled_step(), COMPILED_UPDATE.format(update="optimizer.step", passes=2)])
+def test_steps_within_compiled_code_are_counted_and_said_to_be_unchecked(source, tmp_path):
+    verdict, _ = verdict_of(tmp_path, source.replace("STEPS", "7"), NEVER, 0)
+    assert (verdict.outcome, verdict.steps, "training" in verdict.coverage.families) == ("clean", 7, False)
+    assert any("inside compiled code" in remark for remark in verdict.remarks)
+
+
+def test_a_compiled_edit_of_the_weights_after_a_step_is_no_step(tmp_path):
+    source = """
+        torch.compiler.reset()
+        @torch.compile(backend="aot_eager")
+        @torch.no_grad()
+        def clamp():
+            for weight in model.parameters():
+                weight.clamp_(-1, 1)
+        for number in range(5):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            clamp()
+    """
+    verdict, _ = verdict_of(tmp_path, source, NEVER, 0)
+    assert (verdict.steps, verdict.remarks) == (5, [])
 
 
 @pytest.mark.parametrize("bad", [NEVER, LATE])

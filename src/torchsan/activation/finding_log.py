@@ -132,5 +132,5 @@ class FindingLog:
 def _with_step_and_rank(finding: Finding) -> Finding:
     """Return the finding with its step and rank filled in."""
     rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else os.environ.get("RANK", "")
-    step = core.steps_done() if finding.step is None else finding.step
+    step = core.step_number() if finding.step is None else finding.step
     return replace(finding, step=step, ranks=[int(rank)] if str(rank).isdecimal() else [])

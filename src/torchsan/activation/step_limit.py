@@ -8,7 +8,7 @@ from typing import Any
 import torch.multiprocessing
 
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import Backward, GradientsReturned, OtherThreadStepped, Step, StepByHand
+from torchsan.probe.events.loop import Backward, CompiledStep, GradientsReturned, OtherThreadStepped, Step, StepByHand
 from torchsan.probe.events.program import Crash, Enough
 from torchsan.probe.loop.optimizers import all_optimizers
 from torchsan.probe.loop.progress import Progress
@@ -31,22 +31,23 @@ class StepLimit:
         if self._limit is None:
             bus.subscribe(Backward, self._on_backward)
         bus.subscribe(StepByHand, self._on_step_by_hand)
+        bus.subscribe(CompiledStep, lambda _: self._stop_if_reached(core.step_number() + self._in_other_threads))
         bus.subscribe(OtherThreadStepped, self._on_other_thread)
         bus.subscribe(Enough, self._lower_limit)
         patches.wrap(torch.multiprocessing.ProcessContext, "join", self._join)
 
     def _lower_limit(self, _: Enough) -> None:
-        self._limit = core.steps_done() + self._in_other_threads
+        self._limit = core.step_number() + self._in_other_threads
 
     def _on_step(self, step: Step) -> None:
         if self._limit is None:
             self._steps[id(step.optimizer)] += 1
-        self._stop_if_reached(step.count + self._in_other_threads)
+        self._stop_if_reached(core.step_number() + self._in_other_threads)
 
     def _on_backward(self, _: Backward) -> None:
         """Stop a loop that updates its weights by hand."""
         if core.of_episode(Progress).backward_passes > MOST_STEPS and not all_optimizers():
-            self._limit = core.steps_done()
+            self._limit = core.step_number()
             self._stop_if_reached(self._limit)
 
     def _on_step_by_hand(self, step: StepByHand) -> None:
@@ -56,7 +57,7 @@ class StepLimit:
 
     def _on_other_thread(self, _: OtherThreadStepped) -> None:
         self._in_other_threads += 1
-        self._stop_if_reached(core.steps_done() + self._in_other_threads)
+        self._stop_if_reached(core.step_number() + self._in_other_threads)
 
     def _stop_if_reached(self, count: int) -> None:
         if self._limit is None:

@@ -4,7 +4,7 @@ import time
 
 from torchsan.activation.finding_log import FindingLog
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import OptimizerCreated, OtherThreadStepped, Step, StepByHand
+from torchsan.probe.events.loop import CompiledStep, OptimizerCreated, OtherThreadStepped, Step, StepByHand
 from torchsan.probe.events.program import Exit, StateLoaded
 from torchsan.runlog import Kind
 
@@ -21,25 +21,25 @@ class StepLog:
 
     @bus.on(OptimizerCreated)
     def on_optimizer(self, _: OptimizerCreated) -> None:
-        if not core.steps_done() and not self._has_optimizer:
+        if not core.step_number() and not self._has_optimizer:
             self._has_optimizer = True
             self._log.write(Kind.OPTIMIZER_CREATED)
 
     @bus.on(StateLoaded)
     def on_load(self, _: StateLoaded) -> None:
-        if not core.steps_done() and not self._has_loaded:
+        if not core.step_number() and not self._has_loaded:
             self._has_loaded = True
             self._log.write(Kind.STATE_LOADED)
 
-    @bus.on(Step, StepByHand)
-    def on_step(self, step: Step | StepByHand) -> None:
+    @bus.on(Step, StepByHand, CompiledStep)
+    def on_step(self, _: object) -> None:
         self._findings.unlogged_raise = None
-        self._has_stepped, now = True, time.monotonic()
+        self._has_stepped, now, count = True, time.monotonic(), core.step_number()
         has_survived_error = self._raises_logged != self._findings.raises_logged
-        if now >= self._next_time or step.count <= self._all_logged or has_survived_error:
+        if now >= self._next_time or count <= self._all_logged or has_survived_error:
             self._next_time = now + max(LEAST_SECONDS, (now - self._began) * SHARE_OF_RUN)
             self._raises_logged = self._findings.raises_logged
-            self._log.write(Kind.STEP, count=step.count)
+            self._log.write(Kind.STEP, count=count)
 
     @bus.on(OtherThreadStepped)
     def on_other_thread(self, _: OtherThreadStepped) -> None:
@@ -50,4 +50,4 @@ class StepLog:
     @bus.on(Exit)
     def on_exit(self, _: Exit) -> None:
         if self._has_stepped:  # A forked worker inherits the count, and makes no step.
-            self._log.write(Kind.STEP, count=core.steps_done(), at_exit=True)
+            self._log.write(Kind.STEP, count=core.step_number(), at_exit=True)

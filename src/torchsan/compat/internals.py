@@ -66,9 +66,6 @@ DDP_SYNC_BUFFERS, DDP_PRE_FORWARD = "_sync_buffers", "_pre_forward"
 ENGINE_CODE: CodeType = torch.autograd.graph._engine_run_backward.__code__
 MODULE_CALL_CODE: CodeType = torch.nn.Module._call_impl.__code__
 BROADCAST_OF_BUFFERS = "_broadcast_coalesced"
-TORCHS_MODULE_CALL = torch.nn.Module._wrapped_call_impl
-compiled_call_of, hooked_call_of = attrgetter("_compiled_call_impl"), attrgetter("_call_impl")
-"""A module's `__call__` only passes its arguments on to the first of these, or to the second if that is None."""
 STEP_WRAPPER_CODE: CodeType = next(
     constant
     for constant in torch.optim.Optimizer.profile_hook_step.__code__.co_consts

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.amp import GradScaler
 
 from torchsan.compat.internals import pickling_helpers
 from torchsan.numeric import inputs, moves
-from torchsan.numeric.listener import NumericListener, Scalers
+from torchsan.numeric.listener import NumericListener
 from torchsan.numeric.nan import batches
 from torchsan.numeric.tape import module_calls, shards
 from torchsan.numeric.tape.calls import Tapes
@@ -25,13 +24,7 @@ def install(patches: Patches) -> None:
     for part in module_calls, batches, inputs, moves, shards:
         part.install(patches)
     patches.wrap(pickling_helpers, "_rebuild_tensor", _unpickle)
-    patches.wrap(GradScaler, "__init__", _make_scaler)
     bus.subscribe(Swapping, lambda _: core.of_episode(NumericListener).forget())
-
-
-def _make_scaler(original: Callable[..., None], scaler: GradScaler, /, *args: Any, **kwargs: Any) -> None:
-    original(scaler, *args, **kwargs)
-    core.of_probe(Scalers).add(scaler)
 
 
 def _unpickle(original: Callable[..., Tensor], /, *args: Any) -> Tensor:

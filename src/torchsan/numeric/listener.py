@@ -1,11 +1,8 @@
 """Connect one episode's watch to the probe: its events, its function mode and its calls of modules."""
 
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
-
-from torch.amp import GradScaler
 
 from torchsan.compat.internals import loss_scale_of, no_torch_function
 from torchsan.numeric import weight_edits
@@ -21,9 +18,10 @@ from torchsan.probe.dataparallel.parallel_call import ReplicasReturned, Replicas
 from torchsan.probe.events.loop import (
     BackwardEnded,
     BackwardFailed,
+    BeforeCompiledUpdate,
     BeforeUpdate,
     CompiledBackwardEnded,
-    CompiledStepEnded,
+    CompiledTrainingEnded,
     LossScaled,
     ModeEnded,
     OptimizerCreated,
@@ -33,16 +31,13 @@ from torchsan.probe.events.loop import (
     ZeroGrad,
 )
 from torchsan.probe.events.program import Collective, Exit, SettingChanging, Uncaught
+from torchsan.probe.loop.backward import all_scalers
 from torchsan.probe.loop.function_mode import MainMode, unwatched
 from torchsan.probe.loop.optimizers import all_optimizers
 from torchsan.probe.loop.progress import Progress
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors.facts import facts_of
 from torchsan.probe.tensors.origins import storage_of
-
-
-class Scalers(weakref.WeakSet[GradScaler]):
-    """All that are alive. Compiled code does not show which of them it uses."""
 
 
 class NumericListener:
@@ -68,23 +63,28 @@ class NumericListener:
 
     @bus.on(CompiledBackwardEnded)
     def after_compiled_backward(self, ended: CompiledBackwardEnded) -> None:
-        """Look now, since the updates that may follow cannot be seen."""
         if self._recorder.compiled and self._recorder.compiled.end_at_backward(ended.outputs):
-            scales = (scale for scale in map(loss_scale_of, core.of_probe(Scalers)) if scale is not None)
+            scales = (scale for scale in map(loss_scale_of, all_scalers()) if scale is not None)
             self._watch.loss_scale = next(scales, None)
             self._safely(self._watch.after_backward, ended.outputs, None, site_of(sys._getframe()), all_optimizers())
-            for optimizer in all_optimizers():
-                self._safely(self._watch.before_step, optimizer)
-            self._readings.read()
-            for optimizer in all_optimizers():
-                self._safely(self._watch.before_update, optimizer)
+            self.before_compiled_update()
 
-    @bus.on(CompiledStepEnded)
-    def after_compiled_step(self, _: CompiledStepEnded) -> None:
+    @bus.on(BeforeCompiledUpdate)
+    def before_compiled_update(self, _: object = None) -> None:
+        """Look now, since the updates that may follow cannot be seen."""
+        for optimizer in all_optimizers():
+            self._safely(self._watch.before_step, optimizer)
+        self._readings.read()
+        for optimizer in all_optimizers():
+            self._safely(self._watch.before_update, optimizer)
+        self._modules.wholes.before_update()
+
+    @bus.on(CompiledTrainingEnded)
+    def after_compiled_training(self, ended: CompiledTrainingEnded) -> None:
         for optimizer in all_optimizers():
             self._safely(self._watch.after_update, optimizer)
-        self.end_accumulation()
-        self._progress.end_step()
+        if ended.has_used_gradients:
+            self.end_accumulation()
 
     @bus.on(BackwardFailed)
     def on_failed_backward(self, failed: BackwardFailed) -> None:

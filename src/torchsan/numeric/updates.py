@@ -45,11 +45,11 @@ class Updates:
         return optimizer in self._latest
 
     def note_step(self, optimizer: Optimizer) -> None:
-        self._latest[optimizer] = site_of(sys._getframe(5)), core.steps_done()
+        self._latest[optimizer] = site_of(sys._getframe(5)), core.step_number()
 
     def recent(self) -> list[Optimizer]:
         """Return the optimizers that have stepped lately, and so not those of an earlier stage or trial."""
-        return [each for each, (_, step) in self._latest.items() if step >= core.steps_done() - RECENT_STEPS]
+        return [each for each, (_, step) in self._latest.items() if step >= core.step_number() - RECENT_STEPS]
 
     def latest_of(self, weight: Tensor) -> Update | None:
         updates = (Update(optimizer, *latest) for optimizer, latest in list(self._latest.items()))

@@ -113,7 +113,7 @@ class Watch:
 
     @property
     def step(self) -> int:
-        return core.steps_done() if optimizers.all_optimizers() else self.backward_count
+        return core.step_number() if optimizers.all_optimizers() else self.backward_count
 
     def weights(self) -> list[Tensor]:
         if trainers := optimizers.all_optimizers():
@@ -143,7 +143,7 @@ class Watch:
         norms = measure.start_norms(
             [*losses, *gradients, *buffers, *scale], slice(len(losses), len(losses) + len(gradients))
         )
-        step, values = episode.steps if trainers else self.backward_count, list(map(tape.name, outputs))
+        step, values = core.step_number() if trainers else self.backward_count, list(map(tape.name, outputs))
         taped = (tape, tapes.previous), detached, values, seeds
         unread = Pass(*taped, site, step, norms, list(map(id, weights)), buffers, bool(scale), bool(episode.pace))
         if episode.pace:

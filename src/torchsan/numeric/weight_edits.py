@@ -31,7 +31,7 @@ def is_weight(tensor: Tensor) -> bool:
 
 def note(weight: Tensor, function: str) -> bool:
     """Record a write to a weight. Return whether the user's own code made it."""
-    site, step = _users_call(), core.steps_done()
+    site, step = _users_call(), core.step_number()
     if site is None:
         if function == "copy_":  # Loaded: the edit is gone.
             core.of_episode(_Writes).edits.pop(weight, None)

@@ -52,6 +52,8 @@ class Episode:
         self.state = State()
         self.patches = Patches()
         self.steps = 0
+        self.compiled_steps = 0
+        """The steps within compiled code. They are not among `steps`, since the checks have not seen them."""
         self.forgiven = 0
         """The faults that `--keep-going` has gone past."""
         self.pace = When.FIRST
@@ -117,3 +119,8 @@ def of_episode(kind: type[T]) -> T:
 
 def steps_done() -> int:
     return current.episode.steps
+
+
+def step_number() -> int:
+    """Return the number of the running step as the user counts, with the steps within compiled code."""
+    return current.episode.steps + current.episode.compiled_steps

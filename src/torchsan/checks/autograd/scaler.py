@@ -5,7 +5,6 @@ import sys
 import torch
 from torch.optim import Optimizer
 
-from torchsan.checks.autograd.writes import Built
 from torchsan.checks.check import on
 from torchsan.checks.labels import finding, label, label_at
 from torchsan.findings import Finding
@@ -14,6 +13,7 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Site, site_of
 from torchsan.probe.events.faults import Failure
 from torchsan.probe.events.loop import Backward, ScalerStepped, Step, ZeroGrad
+from torchsan.probe.loop.backward import all_scalers
 from torchsan.probe.loop.optimizers import history_of
 
 NO_UPDATE = ScalerStepped, "`update` is missing after the scaler's `step`", "call `scaler.update()` after it"
@@ -46,7 +46,7 @@ class ScalerOrder:
         """The latest line of each kind of event. The latest of all comes last."""
 
     @on(Backward, Step, ZeroGrad, ScalerStepped)
-    @bus.only_while(lambda _: core.current.episode.pace or _has_scaler())
+    @bus.only_while(lambda _: core.current.episode.pace or all_scalers())
     def mark(self, event: object) -> None:
         self._latest.pop(type(event), None)
         self._latest[type(event)] = site_of(sys._getframe())
@@ -62,7 +62,3 @@ class ScalerOrder:
         if is_stale and isinstance(optimizer := failure.scene.frames[0][0].f_locals.get("optimizer"), Optimizer):
             cause = label_at(history_of(optimizer).created, "none of these weights has a gradient")
         return finding(SCALER_OUT_OF_ORDER, failure.scene, message, cause=cause, symptom="is refused", fix=fix)
-
-
-def _has_scaler() -> bool:
-    return any(isinstance(each, torch.amp.GradScaler) for each in list(core.of_probe(Built)))

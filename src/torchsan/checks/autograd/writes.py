@@ -65,7 +65,6 @@ def note_building(original: Callable[..., None], made: object, /, *args: Any, **
 
 
 def install(patches: Patches) -> None:
-    patches.wrap(torch.amp.GradScaler, "__init__", note_building)
     for kind in vars(nn).values():
         if isinstance(kind, type) and "inplace" in getattr(kind, "__constants__", ()):
             patches.wrap(kind, "__init__", note_building)

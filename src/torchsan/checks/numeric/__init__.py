@@ -5,7 +5,7 @@ from torchsan.checks.check import Covered, Observer
 from torchsan.numeric.events import NonFinite
 from torchsan.numeric.unwritten import Unwritten, UnwrittenUsed
 from torchsan.probe import bus, core
-from torchsan.probe.events.loop import Step, StepByHand
+from torchsan.probe.events.loop import CompiledStep, Step, StepByHand
 from torchsan.probe.patches import Patches
 
 
@@ -14,5 +14,5 @@ def _follow_unwritten(_: Patches) -> None:
         bus.attach(Unwritten)
 
 
-COVERED = Covered((Step, StepByHand), lambda: not core.current.options.full_size)
+COVERED = Covered((Step, StepByHand, CompiledStep), lambda: not core.current.options.full_size)
 OBSERVERS = [Observer(numeric.install, (NonFinite,)), Observer(_follow_unwritten, (UnwrittenUsed,))]

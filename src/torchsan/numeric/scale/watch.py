@@ -77,8 +77,8 @@ class ScaleWatch:
     def _judge_layers(self, site: Site | None, step: int, samples: list[Sample], norms: list[float]) -> None:
         if (stretch := steepest_stretch(samples, norms)) is None:
             return
-        edit = growth.fresh_edit_in(stretch, self._sampled_step + 1) if core.steps_done() or step == 0 else None
-        is_first, self._sampled_step = self._sampled_step < 0, core.steps_done()
+        edit = growth.fresh_edit_in(stretch, self._sampled_step + 1) if core.step_number() or step == 0 else None
+        is_first, self._sampled_step = self._sampled_step < 0, core.step_number()
         if is_first:
             self._input_scale = stretch.start
         if not (is_first or edit) or self._suspect or stretch.gain < growth.SUSPECT_LAYER_GAIN:

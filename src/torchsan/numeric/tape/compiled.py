@@ -12,6 +12,7 @@ from torchsan.compat.internals import no_torch_function, version_of
 from torchsan.numeric.tape import call_state
 from torchsan.numeric.tape.calls import Tapes
 from torchsan.numeric.tape.whole import WholeModule
+from torchsan.probe.loop.compiled import ends_of
 from torchsan.probe.loop.function_mode import COMPILED
 from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
 from torchsan.probe.patches import Patches
@@ -21,7 +22,7 @@ class CompiledCall:
     """One running call. The tape is suspended until it ends."""
 
     def __init__(self, tapes: Tapes, record: Callable[..., None], function: Any, args: Any, kwargs: Any) -> None:
-        self.passes = 0
+        self._passes = 0
         self._tapes, self._tape, self._function = tapes, tapes.current, function
         self._training, randomness = _state_of_training(), call_state.randomness()
         name, tapes.obstacle = getattr(function, "__name__", type(function).__name__), COMPILED
@@ -29,23 +30,24 @@ class CompiledCall:
 
     def end_at_backward(self, losses: list[Tensor]) -> bool:
         """Tape the call as far as it has come, if a replay can get there."""
-        self.passes += 1
-        if self.passes > 1 or isinstance(self._function, nn.Module) or not self._is_untouched():
+        self._passes += 1
+        if self._passes > 1 or isinstance(self._function, nn.Module) or not self._is_untouched():
             self._tapes.obstacle = self._tapes.obstacle or COMPILED
             return False
         self._tapes.obstacle, start = None, UpToBackward(self._function)
         self._record(WholeModule(lambda: start, was_training=True), losses)
         return True
 
-    def end(self, result: Any) -> bool:
-        """Tape the call. Return False if to run it again would train, or call other ranks."""
-        if self.passes:
+    def end(self, result: Any, is_update: bool) -> bool:
+        """Tape the call, unless it is an update. Return False if to run it again would train, or call other ranks."""
+        if self._passes:
             return self._tapes.obstacle is None
-        if not self._is_untouched() or self._training != _state_of_training():
+        if not self._is_untouched() or not (is_update or self._training == _state_of_training()):
             return False
         self._tapes.obstacle, function = None, self._function
-        is_module = isinstance(function, nn.Module)
-        self._record(WholeModule(weakref.ref(function), function.training) if is_module else function, result)
+        if not is_update:
+            is_module = isinstance(function, nn.Module)
+            self._record(WholeModule(weakref.ref(function), function.training) if is_module else function, result)
         return True
 
     def _is_untouched(self) -> bool:
@@ -86,6 +88,6 @@ class UpToBackward(nn.Module):
 def _state_of_training() -> list[object]:
     """Return what a backward pass or an update changes, for a weight at either end. Compiled, they publish nothing."""
     with no_torch_function():
-        trained = [weight for weight in parameters_of(*all_optimizers()) if weight.requires_grad and weight.is_leaf]
-        tensors = [each for weight in (*trained[:1], *trained[-1:]) for each in (weight, weight.grad)]
+        ends = [weight for optimizer in all_optimizers() for weight in ends_of(optimizer)]
+        tensors = [each for weight in ends for each in (weight, weight.grad)]
         return [None if each is None else (id(each), version_of(each)) for each in tensors]

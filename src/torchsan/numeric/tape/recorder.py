@@ -14,9 +14,8 @@ from torchsan.numeric.tape import call_state
 from torchsan.numeric.tape.call_state import Randomness
 from torchsan.numeric.tape.calls import Scope, TapedCall, Tapes
 from torchsan.numeric.tape.compiled import CompiledCall
-from torchsan.probe import bus, core, guard
+from torchsan.probe import core, guard
 from torchsan.probe.code.frames import Site, is_users_function, sites_of
-from torchsan.probe.events.loop import CompiledStepEnded
 from torchsan.probe.loop.function_mode import COMPILED, NO_KEYWORDS, MainMode, active_mode
 from torchsan.probe.loop.function_traits import Traits
 from torchsan.probe.values import NO_TENSORS
@@ -120,14 +119,12 @@ class TapeRecorder:
 
         return finish
 
-    def prepare_compiled(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any], None]:
+    def prepare_compiled(self, function: Any, args: Any, kwargs: Any) -> Callable[..., None]:
         """Suspend the tape for a compiled function or module. Return the function that takes its result."""
         call = self.compiled = CompiledCall(self.tapes, self.record, function, args, kwargs)
 
-        def finish(result: Any) -> None:
-            self.compiled, is_taped = None, call.end(result)
-            if call.passes:
-                bus.publish(CompiledStepEnded())
+        def finish(result: Any, is_update: bool) -> None:
+            self.compiled, is_taped = None, call.end(result, is_update)
             if not is_taped and self.tapes.obstacle == COMPILED:
                 stop_taping(self.tapes, COMPILED)
 

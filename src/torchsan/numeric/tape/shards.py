@@ -13,7 +13,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.compat.interception import Unobserved
 from torchsan.compat.internals import FSDP_GATHERING, FUNCTIONAL_COLLECTIVES, StorageBase, is_in_backward
-from torchsan.imports import AfterImport
 from torchsan.numeric.tape.calls import MOST_KEPT_BYTES, Tapes
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import outward
@@ -64,9 +63,7 @@ def install(patches: Patches) -> None:
         for *owners, name in (path.split(".") for path in paths):
             patches.wrap(functools.reduce(getattr, owners, module), name, _gather)
 
-    finder = AfterImport({name: functools.partial(wrap_all, paths) for name, paths in FSDP_GATHERING.items()})
-    finder.install()
-    patches.on_undo(lambda: sys.meta_path.remove(finder))
+    patches.after_import({name: functools.partial(wrap_all, paths) for name, paths in FSDP_GATHERING.items()})
     patches.wrap(torch.UntypedStorage, "resize_", _resize)
 
 

@@ -105,7 +105,7 @@ class Rank:
         with self.lock:
             stack = self.stack_id(_responsible(library, user_stack()), is_running=True)
             details = {
-                "step": core.steps_done(),
+                "step": core.step_number(),
                 "progress": [self.batch_position, *counters],
                 "path": self._take_path(),
                 "key": key and _masked_key(key, self._secrets),

@@ -137,8 +137,20 @@ class CompiledBackwardEnded:
     outputs: list[Tensor]
 
 
-class CompiledStepEnded:
-    """A compiled function has ended that made a backward pass, and may have updated the weights."""
+class BeforeCompiledUpdate:
+    """Gradients are waiting, and a compiled function is about to run that may update the weights."""
+
+
+@dataclass(slots=True)
+class CompiledTrainingEnded:
+    """A compiled function has ended that may have updated the weights."""
+
+    has_used_gradients: bool
+    """It made a backward pass, or is known to have updated them."""
+
+
+class CompiledStep:
+    """An optimizer has stepped within compiled code."""
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """Observe backward passes, and the scaling and clearing of gradients."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchsan.compat.internals import is_in_backward
-from torchsan.imports import AfterImport
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import site_of
 from torchsan.probe.events.faults import report_fault
@@ -34,14 +34,21 @@ MOST_PASSES_IN_STEP = 64
 """After this many backward passes the schedule moves on, even if no optimizer steps."""
 
 
+class _Scalers(weakref.WeakSet[torch.amp.GradScaler]):
+    pass
+
+
+def all_scalers() -> list[torch.amp.GradScaler]:
+    return list(core.of_probe(_Scalers))
+
+
 def install(patches: Patches) -> None:
     patches.wrap(torch.autograd, "backward", _backward)
     for owner in Optimizer, nn.Module:
         patches.wrap(owner, "zero_grad", _zero_grad)
+    patches.wrap(torch.amp.GradScaler, "__init__", _make_scaler)
     patches.wrap(torch.amp.GradScaler, "scale", _scale)
-    finder = AfterImport({SHARDED_SCALER: lambda module: patches.wrap(module.ShardedGradScaler, "scale", _scale)})
-    finder.install()
-    patches.on_undo(lambda: sys.meta_path.remove(finder))
+    patches.after_import({SHARDED_SCALER: lambda module: patches.wrap(module.ShardedGradScaler, "scale", _scale)})
     patches.wrap(torch.amp.GradScaler, "step", _step_scaler)
     if bus.is_wanted(GradientsReturned):
         patches.wrap(torch.autograd, "grad", _grad)
@@ -85,6 +92,12 @@ def _zero_grad(original: Callable[..., None], owner: Optimizer | nn.Module, /, *
     if not is_hidden():
         bus.publish(ZeroGrad(owner))
     unwatched(original, owner, *args, **kwargs)
+
+
+def _make_scaler(original: Callable[..., None], scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> None:
+    original(scaler, *args, **kwargs)
+    if not torch.compiler.is_dynamo_compiling():
+        core.of_probe(_Scalers).add(scaler)
 
 
 def _scale(original: Callable[..., Any], scaler: torch.amp.GradScaler, /, outputs: Any) -> Any:

@@ -11,15 +11,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from torchsan.compat import compiler, modes
-from torchsan.compat.internals import is_in_backward
+from torchsan.compat import modes
 from torchsan.compat.modes import MODE_DISPATCH_CODE, mode_at, mode_count, pop_mode, push_mode
 from torchsan.probe import bus, core, guard
 from torchsan.probe.events.loop import (
     CallFailed,
     CaptureStarting,
     Clipped,
-    CompiledBackwardEnded,
     LossCalled,
     ModeEnded,
     Swapping,
@@ -46,7 +44,7 @@ class Tape(Protocol):
 
     def record(self, function: Any, name: str, args: Any, kwargs: Any, result: Any) -> None: ...
     def prepare(self, function: Any, traits: Traits, args: Any, kwargs: Any) -> Callable[[Any], None]: ...
-    def prepare_compiled(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any], None]: ...
+    def prepare_compiled(self, function: Any, args: Any, kwargs: Any) -> Callable[..., None]: ...
     def fail(self, error: Exception) -> None: ...
     def on_error(self, error: Exception, arguments: object) -> None: ...
 
@@ -170,8 +168,6 @@ def install(patches: Patches) -> None:
     for name in "clip_grad_norm_", "clip_grad_value_":
         patches.wrap(torch.nn.utils, name, _clip)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
-    prepare = functools.cache(lambda: _watch_compiled_calls(patches))
-    patches.wrap(torch, "compile", functools.partial(_compile, prepare))
 
 
 def _clip(original: Callable[..., T], /, parameters: Any, *args: Any, **kwargs: Any) -> T:
@@ -184,53 +180,6 @@ def _clip(original: Callable[..., T], /, parameters: Any, *args: Any, **kwargs: 
     listed = [spare] if isinstance(spare, torch.Tensor) else list(spare)
     bus.publish(Clipped(parameters, listed, args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))))
     return result
-
-
-def _compile(prepare: Callable[[], None], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    prepare()
-    return original(*args, **kwargs)
-
-
-def _watch_compiled_calls(patches: Patches) -> None:
-    """Keep the mode from the compiler: pause it around each compiled call, or end it where that has not worked."""
-
-    def choose(original: Callable[[Any], Any], callback: Any) -> Any:
-        if (chosen := original(callback)) and not (main := core.of_episode(MainMode)).mode.has_ended:
-            main.mode.has_gaps = True
-            if any(type(mode_at(position)) is FunctionMode for position in range(mode_count())):
-                main.end(COMPILED)
-        return chosen
-
-    patches.wrap(compiler.context_class(), "__call__", _outside_mode)
-    patches.wrap(compiler.evaluator(), "_callback_from_stance", choose)
-    compiler.after_losses_backward(patches.set, guard.contained(_on_backward))
-
-
-def _on_backward(losses: list[torch.Tensor]) -> None:
-    if (tape := core.of_episode(MainMode).mode.tape) and tape.compiled and not (is_hidden() or is_in_backward()):
-        bus.publish(CompiledBackwardEnded(losses))
-
-
-def _outside_mode(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Make the compiled function pause the mode. The tape gets it as one call, to be replayed uncompiled."""
-    if not compiler.is_compiled_function(compiled := original(*args, **kwargs)):
-        return compiled
-    function = compiler.uncompiled(compiled)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not mode_count() or (mode := active_mode()) is None or compiler.is_forced_eager():
-            return compiled(*args, **kwargs)
-        pop_mode()
-        result, finish = None, mode.tape and guard.contained(mode.tape.prepare_compiled)(function, args, kwargs)
-        try:
-            result = compiled(*args, **kwargs)
-        finally:
-            if finish:
-                guard.contained(finish)(result)
-            resume(mode)
-        return result
-
-    return compiler.pass_for_compiled(call, compiled)
 
 
 def _has_torch_function(original: Callable[[Any], bool], values: Any) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from torchsan.compat.internals import TORCHS_MODULE_CALL, compiled_call_of, has_parts, hooked_call_of, is_in_backward
+from torchsan.compat.internals import has_parts, is_in_backward
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_stack
 from torchsan.probe.events.loop import InferenceCall, ModelCall, ModelFailed, ModelReturned, Wrote
@@ -24,7 +24,6 @@ from torchsan.probe.values import tensors_in
 
 def install(patches: Patches) -> None:
     stock = nn.Module.__call__
-    may_skip_stock = stock is TORCHS_MODULE_CALL  # It only passes the call on, but another tool's may do more.
 
     # Not `patches.wrap`: the profiler reads `self` from the frames of `Module.__call__`, and crashes without it.
     @functools.wraps(stock)
@@ -34,8 +33,7 @@ def install(patches: Patches) -> None:
         probe = core.current
         writes = probe.writes_from_gpu
         if thread.is_in_whole_call and (thread.is_in_users_call or not _is_called_by_user()):
-            inner = compiled_call_of(self) or hooked_call_of(self)
-            output = inner(*args, **kwargs) if may_skip_stock else stock(self, *args, **kwargs)
+            output = stock(self, *args, **kwargs)
             if writes != probe.writes_from_gpu:
                 _publish_return(self, args, kwargs, output)
             return output
