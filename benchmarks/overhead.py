@@ -49,9 +49,9 @@ TABLES = {
 def measure(workload, settings, turns, after):
     """Return pairs of turns for each setting: the plain process's and its own, which take the same CPU time."""
 
-    def take_turn(name, steps_of):
+    def take_turn(name):
         for each in "plain", name:
-            trainers[each].begin_turn(steps_of(each))
+            trainers[each].begin_turn(max(round(SECONDS_PER_TURN / latest[each].cpu), 1))
         pair = latest["plain"], latest[name] = trainers["plain"].end_turn(), trainers[name].end_turn()
         return pair
 
@@ -64,12 +64,12 @@ def measure(workload, settings, turns, after):
         latest = {name: [each.take_turn(after - 2), each.take_turn(2)][-1] for name, each in trainers.items()}
         pairs = {name: [] for name in settings if name != "plain"}
         for name in [*pairs] * turns:
-            pairs[name].append(take_turn(name, lambda each: max(round(SECONDS_PER_TURN / latest[each].cpu), 1)))
+            pairs[name].append(take_turn(name))
     return pairs
 
 
 def report(title, pairs_by_workload):
-    times, peaks = defaultdict(list), defaultdict(list)
+    times, means, peaks = defaultdict(list), defaultdict(list), defaultdict(list)
     for by_name in pairs_by_workload.values():
         plain = [plain for pairs in by_name.values() for plain, _ in pairs]
         times["plain"].append(f"{statistics.median(turn.cpu for turn in plain) * 1000:.2f} ms")
@@ -77,8 +77,10 @@ def report(title, pairs_by_workload):
         for name, pairs in by_name.items():
             times[name].append(spread(own.cpu / plain.cpu for plain, own in pairs))
             if "--gpus" in name:
+                means[name].append(f"{statistics.mean(own.mean_cpu / plain.mean_cpu for plain, own in pairs):.2f}")
                 peaks[name].append(f"{statistics.median(own.peak / plain.peak for plain, own in pairs):.2f}")
     print_table(f"Step time, {title}", list(pairs_by_workload), times)
+    print_table(f"Mean step time, {title}", list(pairs_by_workload), means)
     print_table(f"Peak memory, {title}", list(pairs_by_workload), peaks)
 
 

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchsan.compat import dispatcher, modes
 from torchsan.compat.internals import flatten_all
+from torchsan.numeric.measure import LEAST_POOLED, MOST_POOLED_ELEMENTS
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 
@@ -56,7 +57,7 @@ class BareTape(TorchFunctionMode):
 def floor_of_watch(model, optimizer):
     """All that a NaN's line needs, for this one loop: no guard, event or check, and no second thread or optimizer."""
     tape, backward, weights = BareTape(), torch.Tensor.backward, optimizer.param_groups[0]["params"]
-    is_small = len(weights) >= 16 and sum(weight.numel() for weight in weights) <= 1 << 17
+    is_small = len(weights) >= LEAST_POOLED and sum(weight.numel() for weight in weights) <= MOST_POOLED_ELEMENTS
 
     def outside_tape(function):
         def call(*args):
@@ -87,7 +88,7 @@ def floor_of_watch(model, optimizer):
 
 
 def floor_of_virtual_gpu(_, optimizer):
-    """A Python kernel that only passes each operator on, and the optimizer in the form that CUDA would choose."""
+    """A Python kernel that only passes each operator of the forward pass on, and the optimizer in CUDA's form."""
     from torchsan.probe.operators import BELOW
     from torchsan.virtual.ops.kernels import needs_kernel
 
@@ -97,6 +98,14 @@ def floor_of_virtual_gpu(_, optimizer):
         dispatcher.include(dispatcher.INNER, True)
         return result
 
+    def without_kernels(function):
+        def call(*args):
+            with dispatcher.excluded(dispatcher.INNER):
+                return function(*args)
+
+        return call
+
+    torch.Tensor.backward, optimizer.step = without_kernels(torch.Tensor.backward), without_kernels(optimizer.step)
     optimizer.registrations = registrations = dispatcher.Registrations()
     registrations.pass_through_by_default()
     for name in dispatcher.operator_names():

@@ -15,7 +15,7 @@ def long_run(setting, steps):
     with started("mlp", setting) as watched, started("mlp", setting._replace(gpus=None)) as plain:
         for done in range(CHUNK, steps + 1, CHUNK):
             turn = watched.take_turn(CHUNK)
-            ratios.append(turn.cpu / plain.take_turn(CHUNK // 10).cpu)
+            ratios.append(turn.mean_cpu / plain.take_turn(CHUNK // 10).mean_cpu)
             if done in (steps // 10, steps):
                 supervisor = psutil.Process(watched.process.pid).memory_info().rss / 2**20
                 disk = sum(file.stat().st_size for file in watched.run_dir.rglob("*") if file.is_file()) / 2**20

@@ -26,10 +26,13 @@ class Setting(NamedTuple):
 
 class Turn(NamedTuple):
     cpu: float
+    """Seconds for the median step."""
     wall: float
     """Seconds per step."""
     peak: float
     """MiB"""
+    mean_cpu: float
+    """Seconds for the mean step. Only this shows the few steps in which the checks run."""
 
 
 class Trainer(NamedTuple):
