@@ -468,6 +468,21 @@ def test_compiled_ddp_model_has_no_graph_break(tmp_path):
     assert (result.status, result.rules) == (0, [])
 
 
+@pytest.mark.cold
+def test_collectives_within_a_compiled_step_are_logged_and_not_compiled(tmp_path):
+    body = """
+        import warnings
+        warnings.filterwarnings("error", "Dynamo (does not know how to trace|detected a call)")
+        net.register_buffer("count", torch.zeros(1))
+        model, optimizer = DDP(net), torch.optim.SGD(net.parameters(), lr=0.01)
+        step = torch.compile(train, backend="eager")
+        for _ in range(3):
+            step(model, optimizer)
+    """
+    result = torchsan(tmp_path, "run", "--gpus", 0, write_job(tmp_path, body))
+    assert (result.status, result.rules) == (0, [])
+
+
 def test_batches_keeps_the_short_batch_and_uneven_ranks(tmp_path):
     body = """
         class Stream(torch.utils.data.IterableDataset):

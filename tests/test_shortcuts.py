@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from harness import marked_lines, watched
 from torch import nn
+from torch.autograd import forward_ad
 from torch.optim import SGD, AdamW
 from torch.utils.checkpoint import checkpoint
 
@@ -94,6 +95,13 @@ def test_steady_dropout_is_that_of_the_first_steps(two_gpus, share, view):
     Training()
     steady_name, *steady = dropped()
     assert (steady, steady_name != first_name) == (first, True)
+
+
+def test_the_tangent_of_a_steady_dropout_is_on_the_gpu(two_gpus):
+    Training()
+    with forward_ad.dual_level():
+        result = F.dropout(forward_ad.make_dual(*torch.ones(2, 8, device="cuda")), 0.3)
+        assert str(forward_ad.unpack_dual(result).tangent.device) == "cuda:0"
 
 
 class Halving(torch.optim.AdamW):

@@ -6,6 +6,7 @@ from types import CodeType
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
@@ -26,6 +27,11 @@ GLOBAL_MODULE_HOOKS: list[dict[Any, Any]] = [
     getattr(torch.nn.modules.module, f"_global_{name}_hooks")
     for name in ("forward", "forward_pre", "backward", "backward_pre")
 ]
+
+
+def is_in_dual_level() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return bool(forward_ad._current_level >= 0)
 
 
 def remove_modes(kind: type) -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, Kernel, KeySet, Operator, Registrations
 from torchsan.compat.gpus import is_coalescing
+from torchsan.compat.interception import hide_from_compiler
 from torchsan.compat.internals import (
     BROADCAST_OF_BUFFERS,
     DDP_PRE_FORWARD,
@@ -60,8 +61,11 @@ def install(patches: Patches, registrations: Registrations) -> None:
         if operator.namespace == "c10d" and operator.packet in OPERATORS:
             # This key is always on, so it needs no mode, no thread state and no virtual GPU.
             kernel = guarded(functools.partial(_log_and_run, operator), functools.partial(_run, operator))
+            kernel.__code__ = kernel.__code__.replace(co_name=operator.packet)  # So that it alone is hidden.
+            hide_from_compiler(kernel)  # DDP calls it from C++, which may be within a compiled function.
             registrations.add(name, BACKEND_SELECT, kernel)
     patches.wrap(dist, BROADCAST_OF_BUFFERS, unwatched)  # Else the function mode would see what our kernels do.
+    hide_from_compiler(getattr(dist, BROADCAST_OF_BUFFERS))
     if rank.logs_calls():
         patches.wrap(dist.Work, "wait", _wait)
 

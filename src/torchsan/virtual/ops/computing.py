@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torchsan.compat.dispatcher import Kernel, Operator
-from torchsan.compat.modes import dispatch_mode_count
+from torchsan.compat.modes import dispatch_mode_count, is_in_dual_level
 from torchsan.probe import core
 from torchsan.probe.operators import Operators
 from torchsan.probe.tensors.origins import Origin
@@ -41,7 +41,7 @@ def kernels_must_run() -> bool:
     probe = core.current
     is_observed = probe.on_stamp or probe.options.tracing or probe.state[Operators].has_listeners
     is_emulated = probe.state[Machine].is_bad_fork or not probe.state[Computing].has_values
-    return bool(is_observed or is_emulated or dispatch_mode_count())
+    return bool(is_observed or is_emulated or dispatch_mode_count() or is_in_dual_level())
 
 
 def is_routine() -> bool:
