@@ -454,22 +454,73 @@ def test_steps_within_compiled_code_are_counted_and_said_to_be_unchecked(source,
     assert any("inside compiled code" in remark for remark in verdict.remarks)
 
 
-def test_a_compiled_edit_of_the_weights_after_a_step_is_no_step(tmp_path):
-    source = """
+COMPILED_LOOP = """
+    torch.compiler.reset()
+    compiled = lambda function: torch.compile(function, backend="eager")
+    first, *others = model.parameters()
+    {prepare}
+    for number in range(5):
+        model.zero_grad()
+        for _ in range(8):
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+        update()
+"""
+COMPILED_LOOPS = {
+    "fused": ("update = compiled(torch.optim.AdamW(model.parameters(), fused=True).step); del optimizer", 5),
+    "an unused weight": (
+        "optimizer.add_param_group({'params': nn.Parameter(x.clone())}); update = compiled(optimizer.step)",
+        5,
+    ),
+    "two optimizers": (
+        "steps = [compiled(torch.optim.SGD(each).step) for each in ([first], others)]; del optimizer; "
+        "update = lambda: [step() for step in steps]",
+        10,
+    ),
+    "an earlier optimizer": (
+        "train(lambda _: model(x).square().mean(), 2); update = compiled(torch.optim.SGD(model.parameters()).step)",
+        7,
+    ),
+    "an edit before the step": (
+        "decay = compiled(lambda: torch._foreach_mul_([first.data, others[-1].data], 0.99)); "
+        "update = lambda: (decay(), optimizer.step())",
+        5,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", COMPILED_LOOPS)
+def test_each_step_around_compiled_code_counts_once(name, tmp_path):
+    prepare, steps = COMPILED_LOOPS[name]
+    verdict, _ = verdict_of(tmp_path, COMPILED_LOOP.format(prepare=prepare), NEVER, 0)
+    assert (verdict.findings, verdict.steps) == ([], steps)
+
+
+@pytest.mark.parametrize("compiled", ["model", "step"])
+def test_a_bad_loss_may_be_skipped_around_compiled_code(compiled, tmp_path):
+    source = f"""
         torch.compiler.reset()
-        @torch.compile(backend="aot_eager")
-        @torch.no_grad()
-        def clamp():
-            for weight in model.parameters():
-                weight.clamp_(-1, 1)
-        for number in range(5):
+        def step(extra):
             optimizer.zero_grad()
-            F.cross_entropy(model(x), y).backward()
-            optimizer.step()
-            clamp()
+            loss = F.cross_entropy(model(x), y) + extra
+            loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+        {compiled} = torch.compile({compiled}, backend="eager")
+        for number in range(6):
+            step(torch.tensor(float("inf") if number == 3 else 0.0))
     """
     verdict, _ = verdict_of(tmp_path, source, NEVER, 0)
-    assert (verdict.steps, verdict.remarks) == (5, [])
+    assert (verdict.findings, verdict.steps) == ([], 5)
+
+
+def test_the_step_limit_hides_no_error_of_a_compiled_call(tmp_path):
+    source = """
+        optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters())
+        torch.compile(lambda: (optimizer.step(), 1 / 0), backend="eager")()
+    """
+    result = torchsan(tmp_path, "run", "--gpus", 0, "--steps", 1, write_script(tmp_path, source))
+    assert result.report["outcome"] != "clean"
 
 
 @pytest.mark.parametrize("bad", [NEVER, LATE])

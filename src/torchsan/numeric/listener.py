@@ -21,7 +21,7 @@ from torchsan.probe.events.loop import (
     BeforeCompiledUpdate,
     BeforeUpdate,
     CompiledBackwardEnded,
-    CompiledTrainingEnded,
+    CompiledCallEnded,
     LossScaled,
     ModeEnded,
     OptimizerCreated,
@@ -76,14 +76,13 @@ class NumericListener:
             self._safely(self._watch.before_step, optimizer)
         self._readings.read()
         for optimizer in all_optimizers():
-            self._safely(self._watch.before_update, optimizer)
+            self._safely(self._watch.before_compiled_update, optimizer)
         self._modules.wholes.before_update()
 
-    @bus.on(CompiledTrainingEnded)
-    def after_compiled_training(self, ended: CompiledTrainingEnded) -> None:
-        for optimizer in all_optimizers():
-            self._safely(self._watch.after_update, optimizer)
-        if ended.has_used_gradients:
+    @bus.on(CompiledCallEnded)
+    def after_compiled_call(self, ended: CompiledCallEnded) -> None:
+        self._safely(self._watch.after_compiled_call, ended.stepped)
+        if ended.stepped or ended.has_passed:
             self.end_accumulation()
 
     @bus.on(BackwardFailed)

@@ -103,6 +103,8 @@ class Watch:
         """The backward pass after which the running step began, if that is not one of torch's."""
         self.were_gradients_cleared = True
         self._about_to_spoil: NonFinite | None = None
+        self._looked_at: dict[Optimizer, NonFinite | None] = {}
+        """The optimizers that the running compiled call may step, each with the bad loss that it would learn from."""
         self.follows_steps = False
         """The script edits gradients or takes them from `autograd.grad`, or its optimizer is not one of torch's."""
         self._readings = core.of_episode(Readings)
@@ -244,34 +246,56 @@ class Watch:
         """Trace a bad gradient now, the last moment at which the weights are still those of the tape."""
         if self._own_step_after == self.backward_count:
             return  # It is the one that another optimizer wraps or extends, whose step has begun.
-        tape, suspicion, is_own = self.tapes.current, self.suspicion, has_own_step(optimizer)
+        tape, is_own = self.tapes.current, has_own_step(optimizer)
         self._own_step_after = self.backward_count if is_own else None
         if (is_own or tape.may_change_gradients or tape.has_graph) and not self.follows_steps:
             self.follows_steps = True
             bus.refresh()
         found_inf = getattr(optimizer, "found_inf", None)
-        if suspicion is not None and found_inf is not None and found_inf.item():
+        if self.suspicion is not None and found_inf is not None and found_inf.item():
             return  # A fused optimizer skips the step itself.
-        is_edited = tape.may_change_gradients and found_inf is None
-        if suspicion is not None or (is_edited and self._finite_after != self.backward_count):
-            self._look_at_gradients(optimizer, suspicion)
+        if bad_loss := self._look_at_gradients(optimizer, may_be_edited=found_inf is None):
+            self.publish_first(bad_loss)
         self.updates.note_step(optimizer)
         if is_own:
             self.search.steps.before_update(optimizer)
 
-    def _look_at_gradients(self, optimizer: Optimizer, suspicion: Suspicion | None) -> None:
+    def before_compiled_update(self, optimizer: Optimizer) -> None:
+        """Trace a bad gradient, and hold the result back until the optimizer is known to have stepped."""
+        self._looked_at[optimizer] = self._look_at_gradients(optimizer, may_be_edited=True)
+
+    def after_compiled_call(self, stepped: list[Optimizer]) -> None:
+        looked_at, self._looked_at = self._looked_at, {}
+        for optimizer in stepped:
+            if optimizer in looked_at and not self.tapes.obstacle:  # Else its gradients may not have been finite.
+                self.updates.note_step(optimizer)
+            if bad_loss := looked_at.get(optimizer):
+                self.publish_first(bad_loss)
+            self.after_update(optimizer)
+        self._publish_if_spoiled()  # The update may be written by hand.
+
+    def _look_at_gradients(self, optimizer: Optimizer, may_be_edited: bool) -> NonFinite | None:
+        """Trace bad gradients, for `after_update`. If they are finite but the loss is not, return its trace."""
+        is_edited = may_be_edited and self.tapes.current.may_change_gradients
+        if (suspicion := self.suspicion) is None and not (is_edited and self._finite_after != self.backward_count):
+            return None
         gradients = _gradients_of(optimizer)
         if bad := measure.non_finite(gradients):
             core.of_episode(Progress).suspect()
             self._about_to_spoil = self.explain(suspicion or self.suspect(Harm.GRADIENT, bad, site_of(sys._getframe())))
         elif suspicion and suspicion.harm is Harm.LOSS and gradients and not suspicion.target.spoiled:
-            self.publish_first(self.explain(suspicion))
+            return self.explain(suspicion)
+        return None
 
-    def after_update(self, optimizer: Optimizer) -> None:
-        found, self._about_to_spoil, self._own_step_after = self._about_to_spoil, None, None
+    def _publish_if_spoiled(self) -> None:
+        found, self._about_to_spoil = self._about_to_spoil, None
         if found is not None and measure.non_finite(self.weights()):
             self.publish_first(found)
-        elif has_own_step(optimizer):  # Its arithmetic can be followed only while the gradients are there.
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._own_step_after = None
+        self._publish_if_spoiled()
+        if self.found is None and has_own_step(optimizer):  # It can be followed only while the gradients are there.
             self._blame_weights(self.updates.spoiled_weights(optimizer), site_of(sys._getframe()))
         self.search.steps.after_update()
         if self.tapes.current.has_graph and self._backward_count_at_update == self.backward_count:

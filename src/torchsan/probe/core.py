@@ -118,6 +118,7 @@ def of_episode(kind: type[T]) -> T:
 
 
 def steps_done() -> int:
+    """Return how many steps the checks have seen."""
     return current.episode.steps
 
 

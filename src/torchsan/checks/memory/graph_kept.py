@@ -198,7 +198,7 @@ def _finding(holder: Held | None, held: list[Held], kept: set[Birth], round_of: 
         notes=[forecast(size, unit) if size >= 512 else f"the graphs' nodes fill the host's memory, {unit} by {unit}"],
         fix=f"keep a `.detach()` of it, or {'its `.item()`' if is_used else 'compute it under `torch.no_grad()`'}",
         edits=_detached(keeper, held[0], kept) if keeper else [],
-        step=core.steps_done(),
+        step=core.step_number(),
     )
 
 

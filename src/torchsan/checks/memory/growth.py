@@ -271,7 +271,7 @@ def _finding(holding: Holding, growth: int, unit: str, stack: Stack, total: int)
     else:
         message = f"each {unit} leaves tensors on the GPU that none of the script's variables leads to"
         fix = "release what keeps them, such as a hook, a closure, a cached function or a library's registry"
-    return Finding(GROWTH, message, cause, fix, notes=[forecast(growth, unit)], step=core.steps_done())
+    return Finding(GROWTH, message, cause, fix, notes=[forecast(growth, unit)], step=core.step_number())
 
 
 def _is_given_something(use: keepers.Use) -> bool:

@@ -21,7 +21,7 @@ from torchsan.numeric.measure import start_norms
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.scene import Scene
-from torchsan.probe.events.loop import Backward, BackwardEnded, BeforeUpdate, StepByHand, Traced, ZeroGrad
+from torchsan.probe.events.loop import Backward, BackwardEnded, BeforeUpdate, CompiledStep, StepByHand, Traced, ZeroGrad
 from torchsan.probe.loop.optimizers import StepCount, all_optimizers, history_of, parameters_of, step_count_of
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.values import leaves_of, nodes_of
@@ -75,6 +75,8 @@ class Book:
         """Those since the last update."""
         self.updates: list[Update] = []
         self.count = step_count_of(optimizer) if optimizer else StepCount()
+        self.steps_unseen = False
+        """It steps within compiled code."""
         self.stepped: Stack = ()
         self.name: str | None = None
         """What the line that steps calls the optimizer."""
@@ -202,6 +204,10 @@ class Books:
             tensors = [each for each in tensors if not getattr(book.weights.get(id(each)), "has_learned", False)]
         book.look(tensors, functools.partial(book.update, book.cleared))
         book.is_fresh, book.cleared = False, ()
+
+    @on(CompiledStep)
+    def note_compiled_step(self, step: CompiledStep) -> None:
+        self.of(step.optimizer).steps_unseen = True
 
     @on(StepByHand)
     @early

@@ -68,12 +68,12 @@ def dropped(review: Review) -> Finding | None:
 @on(Review)
 def never_steps(review: Review) -> Finding | None:
     books = core.of_episode(Books).all[1:]
-    stepping = [book for book in books if book.steps]
+    stepping = [book for book in books if book.steps or book.steps_unseen]
     for book in books:
         passes = [each for each in book.passes if not each.is_excused]
         is_cleared = bool(book.cleared) and all(len(weight.waiting) < len(passes) for weight in book.weights.values())
         has_ended = review.is_last and not review.is_cut_short
-        if book.steps or _is_taken_over(book, stepping) or not (has_ended or (is_cleared and not stepping)):
+        if book in stepping or _is_taken_over(book, stepping) or not (has_ended or (is_cleared and not stepping)):
             continue
         if len(passes) >= (3 if is_cleared else PASSES_WITHOUT_STEP):
             backward = label_at(passes[0].stack, "computes gradients that this optimizer never uses")

@@ -12,7 +12,6 @@ from torchsan.compat.internals import no_torch_function, version_of
 from torchsan.numeric.tape import call_state
 from torchsan.numeric.tape.calls import Tapes
 from torchsan.numeric.tape.whole import WholeModule
-from torchsan.probe.loop.compiled import ends_of
 from torchsan.probe.loop.function_mode import COMPILED
 from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
 from torchsan.probe.patches import Patches
@@ -88,6 +87,6 @@ class UpToBackward(nn.Module):
 def _state_of_training() -> list[object]:
     """Return what a backward pass or an update changes, for a weight at either end. Compiled, they publish nothing."""
     with no_torch_function():
-        ends = [weight for optimizer in all_optimizers() for weight in ends_of(optimizer)]
-        tensors = [each for weight in ends for each in (weight, weight.grad)]
+        trained = [weight for weight in parameters_of(*all_optimizers()) if weight.requires_grad and weight.is_leaf]
+        tensors = [each for weight in (*trained[:1], *trained[-1:]) for each in (weight, weight.grad)]
         return [None if each is None else (id(each), version_of(each)) for each in tensors]

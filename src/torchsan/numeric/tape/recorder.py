@@ -119,7 +119,7 @@ class TapeRecorder:
 
         return finish
 
-    def prepare_compiled(self, function: Any, args: Any, kwargs: Any) -> Callable[..., None]:
+    def prepare_compiled(self, function: Any, args: Any, kwargs: Any) -> Callable[[Any, bool], None]:
         """Suspend the tape for a compiled function or module. Return the function that takes its result."""
         call = self.compiled = CompiledCall(self.tapes, self.record, function, args, kwargs)
 

@@ -138,19 +138,23 @@ class CompiledBackwardEnded:
 
 
 class BeforeCompiledUpdate:
-    """Gradients are waiting, and a compiled function is about to run that may update the weights."""
+    """A compiled function is about to run that may update the weights."""
 
 
 @dataclass(slots=True)
-class CompiledTrainingEnded:
-    """A compiled function has ended that may have updated the weights."""
+class CompiledCallEnded:
+    """A compiled function has ended that has trained, or was expected to."""
 
-    has_used_gradients: bool
-    """It made a backward pass, or is known to have updated them."""
+    stepped: list[Optimizer]
+    has_passed: bool
+    """It made a backward pass."""
 
 
+@dataclass(slots=True)
 class CompiledStep:
     """An optimizer has stepped within compiled code."""
+
+    optimizer: Optimizer
 
 
 @dataclass(eq=False)

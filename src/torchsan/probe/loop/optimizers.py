@@ -70,6 +70,13 @@ class _StepCounts(weakref.WeakKeyDictionary[Optimizer, StepCount]):
     pass
 
 
+class _CompiledSteps:
+    """Gets an attribute for each optimizer that steps. Compiled code repeats such a store, with no guard or break."""
+
+
+_compiled_steps = _CompiledSteps()
+
+
 def step_count_of(optimizer: Optimizer) -> StepCount:
     """Return the running count of the optimizer's steps in this episode."""
     counts = core.current.episode.state[_StepCounts]
@@ -81,6 +88,12 @@ def all_optimizers() -> list[Optimizer]:
     histories, trainer = core.current.state[_Histories], core.current.episode.state[Progress].trainer
     entries = histories.data.copy().items()  # type: ignore[attr-defined]  # Another thread may add one.
     return [optimizer for held, its in entries if (optimizer := held()) is not None and its.is_watched(trainer)]
+
+
+def take_compiled_steps() -> list[Optimizer]:
+    """Return the optimizers that have stepped within compiled code since the last call. A wrapped one is left out."""
+    stepped = [each for each in all_optimizers() if vars(_compiled_steps).pop(str(id(each)), False)]
+    return list({tuple(map(id, parameters_of(each)[:1])): each for each in stepped}.values())
 
 
 def history_of(optimizer: Optimizer) -> History:
@@ -118,6 +131,7 @@ def _disown() -> None:
 
 def _init(original: Callable[..., None], self: Optimizer, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
+    vars(_compiled_steps).pop(str(id(self)), None)  # An earlier optimizer may have had this id.
     stack, progress = outside_constructors(self, user_stack()), core.of_episode(Progress)
     core.of_probe(_Histories)[self] = History(stack, Placement("constructor", stack), thread=progress.working_thread())
     if not progress.is_in_other_thread():
@@ -203,6 +217,8 @@ def _observed(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...
 
 @contained
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    if torch.compiler.is_dynamo_compiling():
+        setattr(_compiled_steps, str(id(optimizer)), True)
     if torch.compiler.is_compiling() or bus.is_muted():
         return
     histories, progress = core.current.state[_Histories], core.of_episode(Progress)
