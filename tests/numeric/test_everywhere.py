@@ -393,6 +393,78 @@ def test_compiled_code_is_compiled_as_without_torchsan(tmp_path, capsys):
     assert (verdict.findings, verdict.outcome, watched) == ([], "clean", capsys.readouterr().out)
 
 
+COMPILED_ALIKE = {
+    "fetches batches": """
+        class Rows(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+            def __getitem__(self, index):
+                return torch.ones(4).cos()
+        @compiled
+        def accumulate():
+            for rows in torch.utils.data.DataLoader(Rows(), batch_size=2):
+                model(rows).square().mean().backward()
+        for _ in range(3):
+            optimizer.zero_grad()
+            accumulate()
+            optimizer.step()
+        """,
+    "breaks its graph in a loop": """
+        @compiled
+        def forward(rows):
+            for layer in model:
+                torch._dynamo.graph_break()
+                rows = layer(rows)
+            return rows
+        train(lambda _: forward(x).square().mean(), 3)
+        """,
+    "has more kinds of module than may be recompiled": """
+        def block(number):
+            scope = {}
+            exec(f"def forward(self, rows): return rows.sin() + {number}", scope)
+            return type("Block", (nn.Module,), {"forward": scope["forward"]})()
+        blocks = nn.Sequential(*(compiled(block(number), fullgraph=True) for number in range(12)))
+        train(lambda _: model(blocks(x)).square().mean(), 3)
+        """,
+    "is a function that torchsan wraps": """
+        clip, update = compiled(nn.utils.clip_grad_norm_), compiled(optimizer.step)
+        for _ in range(3):
+            compiled(optimizer.zero_grad)()
+            model(x).square().mean().backward()
+            clip(list(model.parameters()), 0.1)
+            update()
+        """,
+    "clips in a loop that is left to Python": """
+        @compiled
+        def epoch():
+            for _ in range(3):
+                optimizer.zero_grad()
+                model(x).square().mean().backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+        epoch()
+        """,
+}
+
+
+@pytest.mark.parametrize("name", COMPILED_ALIKE)
+def test_the_compiler_gets_the_graphs_that_it_gets_without_torchsan(name, tmp_path, capsys):
+    start = """
+        torch.compiler.reset()
+        graphs = []
+        def backend(graph, _):
+            graphs.append(sum(node.op.startswith("call") for node in graph.graph.nodes))
+            return graph.forward
+        def compiled(function, **options):
+            return torch.compile(function, backend=backend, **options)
+    """
+    parts = start, COMPILED_ALIKE[name], "print(graphs, model[0].weight.tolist())"
+    verdict, _ = verdict_of(tmp_path, "\n".join(map(textwrap.dedent, parts)), NEVER, 0)
+    watched = capsys.readouterr().out
+    runpy.run_path(str(tmp_path / "train.py"))
+    assert (verdict.findings, verdict.outcome, watched) == ([], "clean", capsys.readouterr().out)
+
+
 COMPILED_STEP = """
     torch.compiler.reset()
     @torch.compile(backend="eager")

@@ -12,10 +12,21 @@ from torchsan.compat.interception import hide_from_compiler
 from torchsan.compat.internals import COMPILED_CALL
 
 MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "forward")
+frame_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+"""It gives a true value within a compiled call, also in the frames that the compiler leaves to Python."""
+
+
+def is_in_compiled_code() -> bool:
+    return torch.compiler.is_compiling() or bool(frame_callback())
 
 
 def evaluator() -> Any:
     return importlib.import_module("torch._dynamo.eval_frame")
+
+
+def trace_rules() -> Any:
+    """Return the module whose `check` says, of a function or of a frame's code, that it is not to be compiled."""
+    return importlib.import_module("torch._dynamo.trace_rules")
 
 
 def context_class() -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchsan.compat.compiler import is_in_compiled_code
 from torchsan.compat.internals import tree_leaves, tree_map
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Site, hide_own_frames, user_stack
@@ -82,7 +83,7 @@ def watch_inputs(_: Patches) -> None:
 
 def _forward(original: Callable[..., Any], wrapper: "nn.DataParallel[Any]", /, *args: Any, **kwargs: Any) -> Any:
     run = functools.partial(original, wrapper, *args, **kwargs)
-    if not wrapper.device_ids or torch.compiler.is_compiling():
+    if not wrapper.device_ids or is_in_compiled_code():
         return run()
     return _record(run, wrapper.module, Arguments(args, kwargs), wrapper.dim, wrapper.device_ids)
 

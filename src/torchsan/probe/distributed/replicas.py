@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from torchsan.compat.compiler import is_in_compiled_code
 from torchsan.compat.internals import TensorBase, no_torch_function
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
@@ -76,7 +77,7 @@ class Replicas:
         self.shares_activations = self._chose_to_differ = False
 
     def forward(self, original: Callable[..., Any], ddp: DistributedDataParallel, /, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and ddp.training and torch.is_grad_enabled() and can_read():
+        if not is_in_compiled_code() and ddp.training and torch.is_grad_enabled() and can_read():
             if model := wrapped_by(ddp):
                 model.skips_sync = not ddp.require_backward_grad_sync
                 if model.skips_sync and (flag := assignment_of(ddp, "require_backward_grad_sync")):

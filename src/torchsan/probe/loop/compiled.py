@@ -2,6 +2,8 @@
 
 import functools
 from collections.abc import Callable
+from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -23,6 +25,8 @@ STEPS_UNSEEN = (
     "an optimizer steps inside compiled code, which the checks of training, memory and replicas cannot follow; "
     "run with TORCH_COMPILE_DISABLE=1 to have them"
 )
+WATCHING = tuple(str(Path(__file__).parents[2] / name) for name in ("checks", "compat", "numeric", "probe"))
+"""The packages that only watch. A script may compile the remedies, and `diff` compiles functions of its own."""
 
 
 class CompiledCalls:
@@ -85,7 +89,16 @@ def _watch_compiled_calls(patches: Patches) -> None:
 
     patches.wrap(compiler.context_class(), "__call__", _outside_mode)
     patches.wrap(compiler.evaluator(), "_callback_from_stance", choose)
+    patches.wrap(compiler.trace_rules(), "check", _is_skipped)
     compiler.after_losses_backward(patches.set, guard.contained(_on_backward))
+
+
+def _is_skipped(original: Callable[..., bool], made: object, /, *args: Any, **kwargs: Any) -> bool:
+    """Have the compiler start where it would without us: never at our frames, and at a wrapper as at its original."""
+    code = getattr(made, "__code__", made)
+    if isinstance(code, CodeType) and code.co_filename.startswith(WATCHING):
+        return code is made or _is_skipped(original, getattr(made, "__wrapped__", code), *args, **kwargs)
+    return original(made, *args, **kwargs)
 
 
 def _on_backward(losses: list[Tensor]) -> None:

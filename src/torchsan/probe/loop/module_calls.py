@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from torchsan.compat.compiler import frame_callback
 from torchsan.compat.internals import has_parts, is_in_backward
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import USER, hide_own_frames, owner_of, user_stack
@@ -28,7 +29,7 @@ def install(patches: Patches) -> None:
     # Not `patches.wrap`: the profiler reads `self` from the frames of `Module.__call__`, and crashes without it.
     @functools.wraps(stock)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or frame_callback():
             return stock(self, *args, **kwargs)
         probe = core.current
         writes = probe.writes_from_gpu

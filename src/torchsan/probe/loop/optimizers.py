@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from torchsan.compat.compiler import frame_callback
 from torchsan.compat.internals import STEP_WRAPPER_CODE
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
@@ -217,8 +218,9 @@ def _observed(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...
 
 @contained
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or frame_callback():
         setattr(_compiled_steps, str(id(optimizer)), True)
+        return
     if torch.compiler.is_compiling() or bus.is_muted():
         return
     histories, progress = core.current.state[_Histories], core.of_episode(Progress)

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from torchsan.compat.compiler import frame_callback
 from torchsan.compat.internals import shapes_of
 from torchsan.compat.modes import next_node_number
 from torchsan.probe import bus, core
@@ -146,8 +147,8 @@ def _is_sampled(age: int) -> bool:
 
 
 def is_hidden() -> bool:
-    """Whether the running code tells nothing about the loop: it is being compiled or captured, or is not its own."""
-    if is_compiling():
+    """Whether the running code tells nothing about the loop: it is compiled or being captured, or is not its own."""
+    if is_compiling() or frame_callback():
         return True
     progress = core.current.episode.state[Progress]
     if progress.has_captured and torch.cuda.is_current_stream_capturing():
