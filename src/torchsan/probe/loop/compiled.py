@@ -1,9 +1,9 @@
 """Observe the calls of compiled code from outside. The compiler must not see our mode, and we see nothing within."""
 
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
@@ -25,8 +25,9 @@ STEPS_UNSEEN = (
     "an optimizer steps inside compiled code, which the checks of training, memory and replicas cannot follow; "
     "run with TORCH_COMPILE_DISABLE=1 to have them"
 )
-WATCHING = tuple(str(Path(__file__).parents[2] / name) for name in ("checks", "compat", "numeric", "probe"))
-"""The packages that only watch. A script may compile the remedies, and `diff` compiles functions of its own."""
+PACKAGE = os.path.join(Path(__file__).parents[2], "")
+MAY_BE_COMPILED = PACKAGE + "remedies", PACKAGE + "diff"
+"""A script may compile the remedies, and `diff` compiles functions of its own."""
 
 
 class CompiledCalls:
@@ -96,7 +97,7 @@ def _watch_compiled_calls(patches: Patches) -> None:
 def _is_skipped(original: Callable[..., bool], made: object, /, *args: Any, **kwargs: Any) -> bool:
     """Have the compiler start where it would without us: never at our frames, and at a wrapper as at its original."""
     code = getattr(made, "__code__", made)
-    if isinstance(code, CodeType) and code.co_filename.startswith(WATCHING):
+    if (path := getattr(code, "co_filename", "")).startswith(PACKAGE) and not path.startswith(MAY_BE_COMPILED):
         return code is made or _is_skipped(original, getattr(made, "__wrapped__", code), *args, **kwargs)
     return original(made, *args, **kwargs)
 
