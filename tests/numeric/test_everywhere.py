@@ -367,33 +367,20 @@ def test_a_librarys_line_is_shown_beside_the_users(name, tmp_path):
     assert (finding.trail[0].file, finding.trail[0].line) == (str(library), 5)
 
 
-def test_compiled_code_is_compiled_as_without_torchsan(tmp_path, capsys):
-    source = """
+COMPILED_ALIKE = {
+    "is nested, disabled and copied": """
         import copy, pickle
-        torch.compiler.reset()
-        graphs = []
-        def backend(graph, _):
-            graphs.append(len(graph.graph.nodes))
-            return graph.forward
-        inner = torch.compile(lambda rows: rows.sin() * 2, backend=backend)
+        inner = compiled(lambda rows: rows.sin() * 2)
         @torch.compiler.disable
         def aside(rows):
             return inner(model(rows))
-        @torch.compile(backend=backend)
+        @compiled
         def outer(rows):
             return aside(inner(rows) + 1).cos()
         model[0].compile(backend=backend)
         whole = pickle.loads(pickle.dumps(copy.deepcopy(torch.compile(nn.Linear(4, 4), backend="eager"))))
         train(lambda _: whole(outer(x)).square().mean(), 20)
-        print(graphs, model[0].weight.tolist())
-    """
-    verdict, _ = verdict_of(tmp_path, source, NEVER, 0)
-    watched = capsys.readouterr().out
-    runpy.run_path(str(tmp_path / "train.py"))
-    assert (verdict.findings, verdict.outcome, watched) == ([], "clean", capsys.readouterr().out)
-
-
-COMPILED_ALIKE = {
+        """,
     "fetches batches": """
         class Rows(torch.utils.data.Dataset):
             def __len__(self):
@@ -444,6 +431,22 @@ COMPILED_ALIKE = {
                 optimizer.step()
         epoch()
         """,
+    "saves, loads and builds": """
+        @compiled
+        def epoch(rows):
+            model.load_state_dict(model.state_dict())
+            model.eval()
+            scale = torch.amp.GradScaler("cpu").scale(rows.sum())
+            torch.optim.lr_scheduler.StepLR(torch.optim.SGD(model.parameters()), 2)
+            return nn.ReLU(inplace=True)(model(rows)) * scale
+        epoch(x)
+        @compiled
+        def reload():
+            for _ in range(2):
+                torch._dynamo.graph_break()
+                model.load_state_dict(model.state_dict())
+        reload()
+        """,
 }
 
 
@@ -451,14 +454,15 @@ COMPILED_ALIKE = {
 def test_the_compiler_gets_the_graphs_that_it_gets_without_torchsan(name, tmp_path, capsys):
     start = """
         torch.compiler.reset()
-        graphs = []
+        graphs, warned = [], torch._dynamo.utils.warn_once_cache
+        warned.clear()
         def backend(graph, _):
             graphs.append(sum(node.op.startswith("call") for node in graph.graph.nodes))
             return graph.forward
         def compiled(function, **options):
             return torch.compile(function, backend=backend, **options)
     """
-    parts = start, COMPILED_ALIKE[name], "print(graphs, model[0].weight.tolist())"
+    parts = start, COMPILED_ALIKE[name], "print(graphs, warned, model[0].weight.tolist())"
     verdict, _ = verdict_of(tmp_path, "\n".join(map(textwrap.dedent, parts)), NEVER, 0)
     watched = capsys.readouterr().out
     runpy.run_path(str(tmp_path / "train.py"))
@@ -566,6 +570,32 @@ def test_each_step_around_compiled_code_counts_once(name, tmp_path):
     prepare, steps = COMPILED_LOOPS[name]
     verdict, _ = verdict_of(tmp_path, COMPILED_LOOP.format(prepare=prepare), NEVER, 0)
     assert (verdict.findings, verdict.steps) == ([], steps)
+
+
+COMPILED_WHOLE = """
+    import threading
+    torch.compiler.reset()
+    def step(word=""):
+        optimizer.zero_grad()
+        (F.cross_entropy(model(x), y) + len(word)).backward()
+        optimizer.step()
+    def epoch():
+        for _ in range(12):
+            step()
+    {run}
+"""
+COMPILED_WHOLES = {
+    "an epoch": 'torch.compile(epoch, backend="eager")()',
+    "in a thread": 'step = torch.compile(step, backend="eager"); (its := threading.Thread(target=epoch)).start(); '
+    "its.join()",
+    "past the limit of recompilations": '[*map(torch.compile(step, backend="eager"), "abcdefghijkl")]',
+}
+
+
+@pytest.mark.parametrize("name", COMPILED_WHOLES)
+def test_each_step_within_compiled_code_counts_once(name, tmp_path):
+    verdict, _ = verdict_of(tmp_path, COMPILED_WHOLE.format(run=COMPILED_WHOLES[name]), NEVER, 0)
+    assert (verdict.findings, verdict.steps, "training" in verdict.coverage.families) == ([], 12, False)
 
 
 @pytest.mark.parametrize("compiled", ["model", "step"])

@@ -57,6 +57,25 @@ def test_exact_restart_is_clean_and_leaves_the_files_as_they_were(tmp_path):
     assert (tmp_path / "state.pt").read_text() == "the user's"
 
 
+def test_model_may_be_compiled(tmp_path):
+    source = """
+        import os
+        model, done = nn.Linear(2, 2), 0
+        compiled, optimizer = torch.compile(model, backend="eager"), torch.optim.Adam(model.parameters())  # cause
+        if os.path.exists("state.pt"):
+            weights, done = torch.load("state.pt")
+            model.load_state_dict(weights)
+        for step in range(done, 6):
+            optimizer.zero_grad()
+            compiled(torch.ones(4, 2)).square().mean().backward()
+            optimizer.step()
+            torch.save((model.state_dict(), step + 1), "part")
+            os.replace("part", "state.pt")
+    """
+    result = resume(tmp_path, "--gpus", "0", script := write_script(tmp_path, source))
+    assert (result.rules, lines_of(result)) == (["resume/lost-state"], [*marked_lines(script, "cause")])
+
+
 def test_clean_run_that_loads_and_saves_mentions_the_command(tmp_path):
     source = """
         model = nn.Linear(1, 1)

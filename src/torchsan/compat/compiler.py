@@ -13,11 +13,12 @@ from torchsan.compat.internals import COMPILED_CALL
 
 MODULE_CALLS = ("_wrapped_call_impl", "_call_impl", "forward")
 frame_callback: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
-"""It gives a true value within a compiled call, also in the frames that the compiler leaves to Python."""
+"""It gives None only outside a compiled call: False where Dynamo has stopped compiling, and runs what it has."""
 
 
 def is_in_compiled_code() -> bool:
-    return torch.compiler.is_compiling() or bool(frame_callback())
+    """Whether this is being traced, or runs within a compiled call, be it in a frame that is left to Python."""
+    return torch.compiler.is_compiling() or frame_callback() is not None
 
 
 def evaluator() -> Any:

@@ -105,8 +105,7 @@ def _users_site() -> Site | None:
 
 def _from_numpy(original: Callable[..., Tensor], array: Any) -> Tensor:
     tensor = original(array)
-    if not torch.compiler.is_dynamo_compiling():
-        note_if_from_outside(tensor, ())
+    note_if_from_outside(tensor, ())
     return tensor
 
 

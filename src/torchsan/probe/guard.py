@@ -53,11 +53,14 @@ class Original:
 
 
 def guarded(around: Callable[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """Surround a function by `around`, which gets it as its first argument. Only the function's errors come out."""
+    """Surround a function by `around`, which gets it as its first argument. Only the function's errors come out.
+
+    The compiler is shown the function alone, since `around` would break its graph.
+    """
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
-            return around(function, *args, **kwargs)
+            return function(*args, **kwargs)
         original = Original(function)
         try:
             return around(original, *args, **kwargs)

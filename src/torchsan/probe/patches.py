@@ -23,7 +23,7 @@ class Patches:
         self._surround = guarded
 
     def unguarded(self) -> Self:
-        """Return these same patches, for wrappers that emulate. They raise on purpose, and torch cannot take over."""
+        """Return these same patches, for wrappers that emulate. Their errors come out, and they are compiled too."""
         twin = copy.copy(self)
         twin._surround = _unguarded  # noqa: SLF001
         return twin

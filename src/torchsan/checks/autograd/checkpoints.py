@@ -85,7 +85,7 @@ def ready_twice(failure: Failure) -> Finding | None:
 
 def _apply(original: Callable[..., Any], kind: type, /, *args: Any, **kwargs: Any) -> Any:
     result = original(kind, *args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling() and core.current.episode.pace:
+    if core.current.episode.pace:
         tell(kind.__name__, args, kwargs, result)
     return result
 

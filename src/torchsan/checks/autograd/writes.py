@@ -60,7 +60,7 @@ class Writes:
 
 def note_building(original: Callable[..., None], made: object, /, *args: Any, **kwargs: Any) -> None:
     original(made, *args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling() and getattr(made, "inplace", True):
+    if getattr(made, "inplace", True):
         core.of_probe(Built)[made] = user_stack()
 
 

@@ -27,7 +27,7 @@ class SharedRandom:
         self._seed = zlib.crc32(name.encode())
         torch.default_generator.manual_seed(self._seed)
         if torch.version.cuda:
-            patches.wrap(F, "scaled_dot_product_attention", _attend_with_visible_dropout)
+            patches.unguarded().wrap(F, "scaled_dot_product_attention", _attend_with_visible_dropout)
 
     def generator_of(self, case: OpCall) -> torch.Generator:
         given: torch.Generator | None = case.values.get("generator")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 
 from torchsan.compat.internals import CHILDREN_KEY, REPLICA_KEY, own_children, own_parameters, tree_leaves
 from torchsan.compat.modes import (
@@ -111,7 +110,7 @@ def _record_failure(
 
 
 def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or (recorder := active_recorder()) is None:
+    if (recorder := active_recorder()) is None:
         return original(kind, *args, **kwargs)
     if kind.__module__.startswith(DTENSOR) or all(isinstance(leaf, PLAIN_DATA) for leaf in tree_leaves((args, kwargs))):
         randomness = call_state.randomness()
@@ -130,7 +129,7 @@ def _apply(original: Callable[..., Any], kind: Any, /, *args: Any, **kwargs: Any
 
 
 def _call_script(original: Callable[..., Any], script: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or (recorder := active_recorder()) is None:
+    if (recorder := active_recorder()) is None:
         return original(script, *args, **kwargs)
     randomness = call_state.randomness()
     output = unwatched(original, script, *args, **kwargs)

@@ -96,8 +96,7 @@ def _zero_grad(original: Callable[..., None], owner: Optimizer | nn.Module, /, *
 
 def _make_scaler(original: Callable[..., None], scaler: torch.amp.GradScaler, /, *args: Any, **kwargs: Any) -> None:
     original(scaler, *args, **kwargs)
-    if not torch.compiler.is_dynamo_compiling():
-        core.of_probe(_Scalers).add(scaler)
+    core.of_probe(_Scalers).add(scaler)
 
 
 def _scale(original: Callable[..., Any], scaler: torch.amp.GradScaler, /, outputs: Any) -> Any:

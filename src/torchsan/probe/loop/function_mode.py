@@ -129,7 +129,7 @@ def active_mode() -> FunctionMode | None:
 
 def unwatched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call a function outside our mode."""
-    if is_dynamo_compiling() or not (count := mode_count()) or type(mode := mode_at(count - 1)) is not FunctionMode:
+    if not (count := mode_count()) or type(mode := mode_at(count - 1)) is not FunctionMode:
         return function(*args, **kwargs)
     pop_mode()
     try:
@@ -184,7 +184,7 @@ def _clip(original: Callable[..., T], /, parameters: Any, *args: Any, **kwargs: 
 
 def _has_torch_function(original: Callable[[Any], bool], values: Any) -> bool:
     """Hide our mode from attention's fast paths, which it would turn off. They round differently."""
-    if is_dynamo_compiling() or not mode_count():
+    if not mode_count():
         return original(values)
     with modes.without_modes(FunctionMode):
         return original(values)

@@ -218,7 +218,7 @@ def _observed(optimizer: Optimizer, closure: Callable[..., Any]) -> Callable[...
 
 @contained
 def _after_step(optimizer: Optimizer, *_: Any) -> None:
-    if torch.compiler.is_dynamo_compiling() or frame_callback():
+    if torch.compiler.is_dynamo_compiling() or frame_callback() is not None:
         setattr(_compiled_steps, str(id(optimizer)), True)
         return
     if torch.compiler.is_compiling() or bus.is_muted():

@@ -148,7 +148,7 @@ def _is_sampled(age: int) -> bool:
 
 def is_hidden() -> bool:
     """Whether the running code tells nothing about the loop: it is compiled or being captured, or is not its own."""
-    if is_compiling() or frame_callback():
+    if is_compiling() or frame_callback() is not None:
         return True
     progress = core.current.episode.state[Progress]
     if progress.has_captured and torch.cuda.is_current_stream_capturing():

@@ -79,7 +79,7 @@ class Snapshot:
 
     def _add_optimizers(self, optimizers: list[Optimizer]) -> None:
         weights, model = parameters_of(*optimizers), core.of_episode(Progress).model
-        names = {id(tensor): name for name, tensor in (tensors_of(model) if model else {}).items()}
+        names = {id(tensor): name for name, tensor in ({} if model is None else tensors_of(model)).items()}
         values = {f"{place} {names.get(id(each), '')}".strip(): summary(each) for place, each in enumerate(weights)}
         self.pieces["the weights"] = Piece(Kind.WEIGHTS, values, None)
         self._trained, self._shapes = set(map(id, weights)), Counter(each.shape for each in weights)

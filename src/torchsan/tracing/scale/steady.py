@@ -72,8 +72,8 @@ def _host_states() -> str:
 
 def install(patches: Patches) -> None:
     bus.attach(Steadiness)
-    patches.wrap(torch, "batch_norm", _batch_norm)
-    patches.wrap(nn.utils, "clip_grad_norm_", _clip)
+    patches.unguarded().wrap(torch, "batch_norm", _batch_norm)
+    patches.unguarded().wrap(nn.utils, "clip_grad_norm_", _clip)
     patches.set(nn.SyncBatchNorm, forward=vars(BatchNorm)["forward"])
 
 
