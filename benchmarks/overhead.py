@@ -14,7 +14,7 @@ from collections import defaultdict
 from trainers import Setting, print_table, spread, started
 
 WORKLOADS = ["mlp", "thin", "cnn", "transformer"]
-MORE_WORKLOADS = ["hand-mlp", "deep-mlp"]
+MORE_WORKLOADS = ["hand-mlp", "deep-mlp", "ema-thin"]
 QUICK = {"plain", "`--gpus 0`", "`--gpus 1`", "`--gpus 2`", "`TORCH_DISTRIBUTED_DEBUG=DETAIL`"}
 SECONDS_PER_TURN = 0.25
 DETAIL = (*Setting().environment, ("TORCH_DISTRIBUTED_DEBUG", "DETAIL"))

@@ -15,7 +15,7 @@ from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
 WIDENED = {torch.float16: torch.float32}
 """The dtypes in which a norm would overflow. CUDA widens as it reads, but the CPU makes a copy."""
 MEASURED = {*WIDENED, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-LEAST_POOLED, MOST_POOLED_ELEMENTS = 16, 1 << 17
+LEAST_POOLED, MOST_POOLED_ELEMENTS = 8, 1 << 17
 
 _dtype_of = TensorBase.dtype.__get__
 

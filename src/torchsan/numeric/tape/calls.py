@@ -1,5 +1,6 @@
 """The tape: one training step's calls, kept for a replay. It refers to their results only weakly."""
 
+import contextlib
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -232,5 +233,5 @@ def values_in(named: Any) -> Iterator[Value]:
 def copy_of_memory(tensor: Tensor) -> Tensor:
     """Copy the tensor's whole storage, which views may share."""
     count = storage_of(tensor).nbytes() // tensor.itemsize
-    with bus.muted(), memory.exempt():
+    with bus.muted(), memory.exempt() if memory.is_counting() else contextlib.nullcontext():
         return tensor.detach().as_strided((count,), (1,), 0).clone()

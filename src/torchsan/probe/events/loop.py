@@ -78,7 +78,10 @@ class CallFailed:
 
 @dataclass(slots=True)
 class Wrote:
-    """A function of torch's, or a module with `inplace=True`, has changed a tensor or a list of them."""
+    """A function of torch's, or a module with `inplace=True`, has changed a tensor or a list of them.
+
+    With gradients disabled, a function's write is told only in sampled steps.
+    """
 
     target: Any
     module: nn.Module | None = None

@@ -83,9 +83,10 @@ class FunctionMode(TorchFunctionMode):
                 finish(result)
             elif tape is not None:
                 tape.record(function, traits.name, args, kwargs, result)
-            if (traits.writes or "out" in kwargs or kwargs.get("inplace")) and traits.name not in ("data", "grad"):
-                bus.publish(Wrote(kwargs.get("out", args[:1])))
             episode = core.current.episode
+            writes = (traits.writes or "out" in kwargs or kwargs.get("inplace")) and traits.name not in ("data", "grad")
+            if writes and (episode.pace or torch.is_grad_enabled()):
+                bus.publish(Wrote(kwargs.get("out", args[:1])))
             is_told = (episode.calls_to_tell or episode.pace) and not self.has_gaps
             if is_told and (traits.is_taped or traits.name in TOLD_UNTAPED):
                 tell(traits.name, args, kwargs, result, writes=traits.writes)
