@@ -573,7 +573,6 @@ def test_each_step_around_compiled_code_counts_once(name, tmp_path):
 
 
 COMPILED_WHOLE = """
-    import threading
     torch.compiler.reset()
     def step(word=""):
         optimizer.zero_grad()
@@ -586,8 +585,6 @@ COMPILED_WHOLE = """
 """
 COMPILED_WHOLES = {
     "an epoch": 'torch.compile(epoch, backend="eager")()',
-    "in a thread": 'step = torch.compile(step, backend="eager"); (its := threading.Thread(target=epoch)).start(); '
-    "its.join()",
     "past the limit of recompilations": '[*map(torch.compile(step, backend="eager"), "abcdefghijkl")]',
 }
 
@@ -596,6 +593,38 @@ COMPILED_WHOLES = {
 def test_each_step_within_compiled_code_counts_once(name, tmp_path):
     verdict, _ = verdict_of(tmp_path, COMPILED_WHOLE.format(run=COMPILED_WHOLES[name]), NEVER, 0)
     assert (verdict.findings, verdict.steps, "training" in verdict.coverage.families) == ([], 12, False)
+
+
+@pytest.mark.parametrize(
+    "switch",
+    ["mock.patch.dict('os.environ', TORCHDYNAMO_DISABLE='1')", "torch._dynamo.config.patch(disable=True)"],
+)
+def test_a_compiled_epoch_is_watched_once_the_compiler_is_off(switch, tmp_path):
+    source = f"""
+        from unittest import mock
+        def loss_of(step):
+            return (model(x).tanh() + 4 * ok(step) - 2).sqrt().mean()  # cause
+        with {switch}:
+            torch.compile(train, backend="eager")(loss_of, STEPS)
+    """
+    verdict, marked = verdict_of(tmp_path, source, LATE, 0)
+    assert [(each.rule.id, each.cause.line in marked, each.step) for each in verdict.findings] == [(VALUE, True, LATE)]
+
+
+def test_an_optimizer_that_calls_compiled_code_is_not_blamed_for_a_bad_gradient(tmp_path):
+    source = """
+        torch.compiler.reset()
+        normalised = torch.compile(lambda gradient: gradient / gradient.norm(), backend="eager")
+        class Normalised(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    weight.sub_(normalised(weight.grad), alpha=0.01)
+        optimizer = Normalised(model.parameters(), {})
+        train(lambda _: (model(x) * 0).square().sqrt().mean(), 2)  # cause
+    """
+    verdict, marked = verdict_of(tmp_path, source, 0, 0)
+    assert [(each.rule.id, each.cause.line in marked) for each in verdict.findings] == [(GRADIENT, True)]
 
 
 @pytest.mark.parametrize("compiled", ["model", "step"])

@@ -35,8 +35,10 @@ def context_class() -> Any:
     return evaluator()._TorchDynamoContext
 
 
-def is_forced_eager() -> bool:
-    return bool(evaluator()._stance.stance == "force_eager")
+def is_switched_off() -> bool:
+    """Whether compiled functions run as they are written: by a stance, or by `TORCH_COMPILE_DISABLE=1`."""
+    dynamo = evaluator()
+    return bool(dynamo._stance.stance == "force_eager" or dynamo.config.disable)
 
 
 def is_compiled_function(made: object) -> bool:

@@ -28,7 +28,7 @@ from torchsan.probe.patches import Patches
 
 STEPS_UNSEEN = (
     "an optimizer steps inside compiled code, which the checks of training, memory and replicas cannot follow; "
-    "run with TORCH_COMPILE_DISABLE=1 to have them"
+    "run with TORCHDYNAMO_DISABLE=1 to have them"
 )
 PACKAGE = os.path.join(Path(__file__).parents[2], "")
 MAY_BE_COMPILED = PACKAGE + "remedies", PACKAGE + "diff"
@@ -99,6 +99,8 @@ def _watch_compiled_calls(patches: Patches) -> None:
     """Keep the mode from the compiler: pause it around each compiled call, or end it where that has not worked."""
 
     def choose(original: Callable[[Any], Any], callback: Any) -> Any:
+        if compiler.is_switched_off():
+            return None  # So that the call does not pass for compiled.
         if (chosen := original(callback)) and not (main := core.of_episode(MainMode)).mode.has_ended:
             main.mode.has_gaps = True
             if any(type(mode_at(position)) is FunctionMode for position in range(mode_count())):
@@ -142,24 +144,19 @@ def _outside_mode(original: Callable[..., Any], /, *args: Any, **kwargs: Any) ->
     function = compiler.uncompiled(compiled)
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or compiler.is_forced_eager():
+        if is_dynamo_compiling() or (mode := active_mode()) is None or compiler.is_switched_off():
             return compiled(*args, **kwargs)
-        calls = core.of_episode(CompiledCalls)
-        if (mode := active_mode()) is not None:
-            pop_mode()
-        elif calls.is_running or is_hidden() or bus.is_muted():
-            return compiled(*args, **kwargs)
+        pop_mode()
         result, finish, has_returned = None, None, False
         try:
-            finish = guard.contained(calls.begin)(function, mode and mode.tape, args, kwargs)
+            finish = guard.contained(core.of_episode(CompiledCalls).begin)(function, mode.tape, args, kwargs)
             result, has_returned = compiled(*args, **kwargs), True
         finally:
             try:
                 if finish:
                     guard.contained(finish)(result, has_returned)
             finally:  # `--steps` may end the run here.
-                if mode is not None:
-                    resume(mode)
+                resume(mode)
         return result
 
     return compiler.pass_for_compiled(call, compiled)

@@ -32,7 +32,7 @@ from torchsan.probe.patches import Patches
 
 T = TypeVar("T")
 NO_KEYWORDS: dict[str, Any] = {}
-COMPILED = "this compiled code cannot be replayed; run with TORCH_COMPILE_DISABLE=1"
+COMPILED = "this compiled code cannot be replayed; run with TORCHDYNAMO_DISABLE=1"
 CAPTURED = "a CUDA graph cannot be replayed"
 TOLD_UNTAPED = ("grad", "_set_grad_enabled")
 UNKNOWN = Traits("", is_taped=False)
