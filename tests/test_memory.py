@@ -150,9 +150,9 @@ def test_nothing_of_a_finished_training_is_counted(check):
             model.load_state_dict(model.state_dict())
             optimizer.load_state_dict(optimizer.state_dict())
         gc.collect()
-        left_by_other_tests = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()  # A count that resumes would find what other tests have left.
         train()
         gc.collect()
-        assert torch.cuda.memory_allocated() == left_by_other_tests
+        assert torch.cuda.memory_allocated() == 0
     """)
     assert (verdict.has_failed, verdict.problems) == (False, [])
