@@ -457,7 +457,7 @@ def test_the_compiler_gets_the_graphs_that_it_gets_without_torchsan(name, tmp_pa
         graphs, warned = [], torch._dynamo.utils.warn_once_cache
         warned.clear()
         def backend(graph, _):
-            graphs.append(sum(node.op.startswith("call") for node in graph.graph.nodes))
+            graphs.append([node.op for node in graph.graph.nodes])
             return graph.forward
         def compiled(function, **options):
             return torch.compile(function, backend=backend, **options)
