@@ -139,6 +139,35 @@ def test_mlflow_writes_locally_and_reads_from_the_server(service):
 
 
 @needs("mlflow")
+@pytest.mark.parametrize("writer", ["MLflow's queue", "a thread", "a process"])
+def test_mlflow_reads_no_half_written_metric(service, writer):
+    source = f"""
+        import mlflow, multiprocessing, threading, time
+        from mlflow.store.tracking import file_store
+
+        def append_slowly(path, line):
+            with open(path, "a") as file:
+                opened.set()
+                time.sleep(0.3)
+                file.write(line)
+
+        forks = multiprocessing.get_context("fork")
+        opened, file_store.append_to = forks.Event(), append_slowly
+        client = mlflow.MlflowClient(ADDRESS)
+        run = client.create_run("0").info.run_id
+        if {writer!r} == "MLflow's queue":
+            client.log_metric(run, "loss", 1.0, synchronous=False)
+        else:
+            kind = threading.Thread if {writer!r} == "a thread" else forks.Process
+            kind(target=client.log_metric, args=(run, "loss", 1.0)).start()
+        assert opened.wait(60)
+        assert client.get_run(run).data.metrics == {{"loss": 1.0}}
+        client.set_terminated(run)
+    """
+    assert "MLflow: a run" in service.run(source, MLFLOW_TRACKING_URI="")
+
+
+@needs("mlflow")
 @needs("alembic")
 def test_mlflow_leaves_a_database_without_runs(service):
     source = """

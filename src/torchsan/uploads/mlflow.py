@@ -1,11 +1,14 @@
 """Send MLflow's writes to a local folder, and leave its reads with the real server or database."""
 
 import contextlib
+import fcntl
 import functools
 import os
 import re
 import sys
 import tempfile
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from torchsan.uploads.hold import CaughtCall, Hold
@@ -15,6 +18,7 @@ FOLDER_VARIABLE = "TORCHSAN_MLFLOW_FOLDER"
 READS = re.compile(r"_?(get(?!_or_)|search|list|load|batch_get|query|calculate|supports|validate)_")
 BOOKKEEPING = re.compile(r"_|(end|flush|shut_down)_async")
 ARTIFACT_WRITES = ("log_artifact", "log_artifacts", "delete_artifacts", "upload_trace_data", "upload_attachment")
+_lock_holders: set[tuple[int, int]] = set()  # Process and thread.
 
 
 def patch(hold: Hold, mlflow: Any) -> None:
@@ -58,12 +62,40 @@ def _folder(hold: Hold) -> str:
     return os.environ[FOLDER_VARIABLE]
 
 
+@contextlib.contextmanager
+def _locked(hold: Hold) -> Iterator[None]:
+    """Keep other threads and processes out of the local folder.
+
+    A server shows a write whole or not at all. MLflow's file store fails on a file that is half written.
+    """
+    holder = os.getpid(), threading.get_ident()
+    if holder in _lock_holders:
+        yield
+        return
+    folder = os.open(_folder(hold), os.O_RDONLY)
+    try:
+        _lock_holders.add(holder)
+        fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        fcntl.flock(folder, fcntl.LOCK_UN)  # Closing would leave it to a child that was forked meanwhile.
+        _lock_holders.remove(holder)
+        os.close(folder)
+
+
 def _stand_in_for(hold: Hold, kind: str) -> Any:
     @functools.cache
     def local_store() -> Any:
         hold.set_variable("MLFLOW_ALLOW_FILE_STORE", "true")
         module = __import__(f"mlflow.store.{kind}.file_store", fromlist=["FileStore"])
-        return module.FileStore(os.path.join(_folder(hold), kind))
+
+        class LocalStore(module.FileStore):  # type: ignore[name-defined,misc]
+            def log_batch(self, *args: Any, **kwargs: Any) -> Any:
+                with _locked(hold):  # The threads that log in the background call this directly.
+                    return super().log_batch(*args, **kwargs)
+
+        with _locked(hold):
+            return LocalStore(os.path.join(_folder(hold), kind))
 
     def get_store(call: CaughtCall) -> Any:
         real = call.proceed()
@@ -90,7 +122,9 @@ class StandInStore:
         empty, failure = [], None
         for store in stores:
             try:
-                if result := getattr(store, name)(*args, **kwargs):
+                with _locked(self._hold) if store is self._local else contextlib.nullcontext():
+                    result = getattr(store, name)(*args, **kwargs)
+                if result:
                     return result
                 empty.append(result)
             except Exception as error:
@@ -107,9 +141,12 @@ class StandInStore:
             return None
         call = CaughtCall(getattr(self._local, name), args, kwargs)
         if name in ("create_run", "create_logged_model") and call["experiment_id"]:
-            self._copy_experiment(str(call["experiment_id"]))
+            with _locked(self._hold):
+                self._copy_experiment(str(call["experiment_id"]))
         try:
-            return call.proceed()
+            # A call about logging in the background may wait for the threads that do it.
+            with contextlib.nullcontext() if "async" in name else _locked(self._hold):
+                return call.proceed()
         except Exception as error:
             # What only the real store has, such as a resumed run, is left as it is. A wrong value still raises.
             if isinstance(error, NotImplementedError) or _is_missing(error):
