@@ -21,7 +21,7 @@ from torchsan.findings import Finding
 from torchsan.findings.rules.replica import STALE_OPTIMIZER
 from torchsan.numeric.tape import recorder
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import user_stack
+from torchsan.probe.code.frames import locals_of, user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
 from torchsan.probe.loop import readings
@@ -188,3 +188,9 @@ def test_torchscript_forgets_a_stand_in_that_is_gone():
     assert table[address] == "aten::relu"
     del stand_in
     assert address not in table
+
+
+def test_a_frames_variables_are_read_although_it_calls_vars_and_eval():
+    vars(torch), eval("1")
+    step = 3
+    assert locals_of(sys._getframe())["step"] == step

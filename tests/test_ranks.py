@@ -293,6 +293,23 @@ REMEDIES = {
     "parted in a function that all call now and then": remedies.AGREE,
 }
 CORRECT = {
+    "what a rank drops is freed, and its variables stay its own": """
+        import weakref
+        model, optimizer = wrap()
+        def remember():
+            settings = locals()
+            for step in range(2):
+                train(model, optimizer)
+            assert "step" not in settings
+        vars(optimizer)
+        for step in range(3):
+            alive = weakref.ref(large := torch.ones(8, device=device))
+            assert eval("train(model, optimizer) or step") == step
+            train(model, optimizer)
+            del large
+            assert alive() is None
+        remember()
+    """,
     "local sgd": """
         model, optimizer = wrap()
         for step in range(6):

@@ -1,5 +1,6 @@
 """Tell the user's frames from those of libraries, torch and torchsan, and find the user's current line."""
 
+import dis
 import functools
 import inspect
 import itertools
@@ -194,13 +195,25 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     Before Python 3.13, `f_locals` fills a snapshot on a function's frame. It would keep deleted tensors alive, so we
     empty it again. It is also what `locals()` returns, so we keep away from a function that may be using it.
     """
-    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_function and not SHARE_THE_SNAPSHOT.isdisjoint(frame.f_code.co_names):
+    if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return dict(frame.f_locals)
+    if not SHARE_THE_SNAPSHOT.isdisjoint(frame.f_code.co_names) and _shares_snapshot(frame.f_code):
         return {}
     variables = dict(snapshot := frame.f_locals)
-    if is_function and type(snapshot) is dict and frame.f_trace is None:
+    # The frame, this variable and the argument refer to it. A fourth may be a running `eval`.
+    if frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
         snapshot.clear()
     return variables
+
+
+@functools.lru_cache(maxsize=256)
+def _shares_snapshot(code: CodeType) -> bool:
+    """Whether the function calls `locals`, `exec`, or `vars` without an argument."""
+    return any(
+        load.argval != "vars" or "CALL" in following.opname
+        for load, following in itertools.pairwise(dis.get_instructions(code))
+        if load.opname == "LOAD_GLOBAL" and load.argval in SHARE_THE_SNAPSHOT
+    )
 
 
 def best_sites(sites: Iterable[Site]) -> Stack:

@@ -100,10 +100,10 @@ class Scene:
         """Return a name, or an attribute of `self`, by which the user's innermost line could read the value."""
         if not self.site or not (frame := self.frame_running(self.site.code)):
             return None
-        own = {f"self.{name}": held for name, held in getattr(frame.f_locals.get("self"), "__dict__", {}).items()}
+        own = {f"self.{name}": held for name, held in getattr(locals_of(frame).get("self"), "__dict__", {}).items()}
         hidden = (*self.site.code.co_varnames, *self.site.code.co_cellvars)
         shared = {name: held for name, held in frame.f_globals.items() if name not in hidden}
-        return next((name for name, held in {**frame.f_locals, **own, **shared}.items() if held is value), None)
+        return next((name for name, held in {**locals_of(frame), **own, **shared}.items() if held is value), None)
 
     def definitions_of(self, value: object) -> Iterator[tuple[str, ast.expr]]:
         """Yield each call, with its file, whose result the user's running code assigned to a name that holds this."""
@@ -127,7 +127,7 @@ class Scene:
         for frame, site in self.frames:
             if site == self.site:
                 break
-            values += (*frame.f_locals.values(), *(value for _, value in _read_at(site, frame)))
+            values += (*locals_of(frame).values(), *(value for _, value in _read_at(site, frame)))
         values += (value for _, value in self.named_values())
         return tensors_in(values)
 
@@ -153,4 +153,4 @@ def _owner(frame: FrameType) -> Owner:
 
 def _self_of(frame: FrameType) -> Any:
     has_self = "self" in frame.f_code.co_varnames or "self" in frame.f_code.co_freevars
-    return frame.f_locals.get("self") if has_self else None
+    return locals_of(frame).get("self") if has_self else None

@@ -15,7 +15,7 @@ from torch import nn
 from torchsan.compat.internals import is_in_backward
 from torchsan.probe import core
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import LIBRARY, USER, Site, Stack, outward, owner_of, user_stack
+from torchsan.probe.code.frames import LIBRARY, USER, Site, Stack, locals_of, outward, owner_of, user_stack
 from torchsan.probe.distributed.conditions import values_in_conditions
 from torchsan.probe.loop.constructions import built_at
 from torchsan.runlog.marks import outline
@@ -162,7 +162,7 @@ def _responsible(library: list[FrameType], stack: Stack) -> Stack:
     """
     outer = stack if _is_users(stack) else ()
     for frame in library:
-        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := locals_of(frame).get("self"), nn.Module):
             built = built_at(owner)
             if _is_users(built) and len(built) > len(outer) and built[len(built) - len(outer) :] == outer:
                 return built
@@ -179,8 +179,8 @@ def _loop_variables(library: list[FrameType]) -> tuple[list[int], str]:
     keys: dict[bool, str] = {}
     for frame in outward(sys._getframe()):
         if (is_users := owner_of(frame.f_code.co_filename) is USER) or frame in library:
-            for name in _loop_targets(Site(frame.f_code, frame.f_lasti)):
-                value = frame.f_locals.get(name)
+            names = _loop_targets(Site(frame.f_code, frame.f_lasti))
+            for value in map(locals_of(frame).get, names) if names else ():
                 if type(value) is int and is_users:
                     counters.append(value)
                 elif type(value) is str and value:  # A token that is cut short may not be recognised as a secret.
