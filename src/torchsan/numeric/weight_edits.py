@@ -2,18 +2,20 @@
 
 import os
 import sys
-from typing import NamedTuple
+from dataclasses import dataclass
+from types import FrameType
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.probe import core
-from torchsan.probe.code.frames import Owner, Site, outward, owner_of, site_of
+from torchsan.probe.code.frames import USER, Owner, Site, owner_of, site_of
 
 TORCH_WRAPPERS = (os.path.join("torch", "_tensor.py"), os.path.join("torch", "nn", "init.py"))
 
 
-class WeightEdit(NamedTuple):
+@dataclass
+class WeightEdit:
     site: Site
     function: str
     first_step: int
@@ -31,17 +33,17 @@ def is_weight(tensor: Tensor) -> bool:
 
 def note(weight: Tensor, function: str) -> bool:
     """Record a write to a weight. Return whether the user's own code made it."""
-    site, step = _users_call(), core.step_number()
+    site, step, writes = _users_call(), core.step_number(), core.of_episode(_Writes)
     if site is None:
         if function == "copy_":  # Loaded: the edit is gone.
-            core.of_episode(_Writes).edits.pop(weight, None)
-            core.of_episode(_Writes).loads[weight] = site_of(sys._getframe())
+            writes.edits.pop(weight, None)
+            writes.loads[weight] = site_of(sys._getframe())
         return False
-    earlier = edit_of(weight)
-    is_repeat = earlier is not None and (earlier.site.code, earlier.site.line) == (site.code, site.line)
-    core.of_episode(_Writes).edits[weight] = WeightEdit(
-        site, function, earlier.first_step if earlier and is_repeat else step, step
-    )
+    edit = writes.edits.get(weight)
+    if edit and (edit.site == site or (edit.site.code, edit.site.line) == (site.code, site.line)):
+        edit.site, edit.function, edit.last_step = site, function, step
+    else:
+        writes.edits[weight] = WeightEdit(site, function, step, step)
     return True
 
 
@@ -64,8 +66,12 @@ def forget() -> None:
 
 
 def _users_call() -> Site | None:
-    for frame in outward(sys._getframe()):
-        file = frame.f_code.co_filename
-        if owner_of(file) is not Owner.TORCHSAN and not file.endswith(TORCH_WRAPPERS):
-            return Site(frame.f_code, frame.f_lasti) if owner_of(file) is Owner.USER else None
+    """Return the site that has called the function mode, if it is the user's. The first frames are the tape's."""
+    frame: FrameType | None = sys._getframe(4)
+    while frame is not None:  # Runs for each write to a weight, hence no generator.
+        if (owner := owner_of(file := frame.f_code.co_filename)) is USER:
+            return Site(frame.f_code, frame.f_lasti)
+        if owner is not Owner.TORCHSAN and not file.endswith(TORCH_WRAPPERS):
+            return None
+        frame = frame.f_back
     return None

@@ -109,8 +109,8 @@ class ScaleWatch:
             if self._published
             else max(self._updates.recent(), key=_largest_weight, default=None)
         )
-        edit = next(filter(None, map(weight_edits.edit_of, self._weights())), None)
-        return Explosion(self._suspect, self.history, optimizer, edit and edit.site, symptom, self._input_scale)
+        edited = next((edit.site for edit in map(weight_edits.edit_of, self._weights()) if edit), None)
+        return Explosion(self._suspect, self.history, optimizer, edited, symptom, self._input_scale)
 
     def _publish_once(self, explosion: Explosion) -> None:
         if self._published is None:

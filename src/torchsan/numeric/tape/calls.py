@@ -115,7 +115,7 @@ class Tape:
                 self._owners[id(storage)] = value
         storage = storage_of(tensor)
         owner = self._owners[id(storage)]() if id(storage) in self._owners else None
-        return owner if owner is not None and storage_of(owner) is storage else None
+        return owner if owner is tensor or (owner is not None and storage_of(owner) is storage) else None
 
     def expect_new_memory(self, value: Value) -> None:
         if not value.is_result:

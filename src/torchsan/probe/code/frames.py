@@ -34,6 +34,9 @@ class Owner(IntEnum):
 USER, LIBRARY = Owner.USER, Owner.LIBRARY  # Looking up a member of an enum is slow.
 
 
+Position = tuple[int | None, int | None, int | None, int | None]
+
+
 class Site(NamedTuple):
     """The place of one bytecode instruction. Its line and columns are worked out only on demand."""
 
@@ -49,9 +52,8 @@ class Site(NamedTuple):
         return _absolute(self.code.co_filename)
 
     @property
-    def position(self) -> tuple[int | None, int | None, int | None, int | None]:
-        positions = itertools.islice(self.code.co_positions(), max(self.instruction, 0) // 2, None)
-        return next(positions, (None, None, None, None))
+    def position(self) -> Position:
+        return _position_of(self)
 
     @property
     def line(self) -> int:
@@ -60,6 +62,13 @@ class Site(NamedTuple):
 
 Stack = tuple[Site, ...]
 """Innermost first."""
+
+
+@functools.lru_cache(maxsize=4096)
+def _position_of(site: Site) -> Position:
+    """Look up a site's lines and columns, which takes as long as its function is."""
+    positions = itertools.islice(site.code.co_positions(), max(site.instruction, 0) // 2, None)
+    return next(positions, (None, None, None, None))
 
 
 def _folders(*paths: str) -> tuple[str, ...]:
