@@ -10,11 +10,11 @@ from torchsan.compat.internals import no_torch_function, own_parameters
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import GraphUsed, Traced
+from torchsan.probe.loop.progress import MOST_CALLS_FOLLOWED
 from torchsan.probe.tensors.facts import StorageFacts, facts_of
 from torchsan.probe.tensors.origins import storages_of
 from torchsan.probe.values import tensors_among
 
-MOST_CALLS_IN_PASS = 20_000
 TO_HOST = ("item", "__float__", "tolist", "numpy")
 FROM_HOST = ("tensor", "as_tensor", "new_tensor")
 FREEZE = ("requires_grad", "requires_grad_")
@@ -52,7 +52,7 @@ class Cuts:
             self._switched_off = None
         elif self._switched_off is None:
             self._switched_off = user_stack()
-        if self._calls > MOST_CALLS_IN_PASS or call.name == "grad":
+        if self._calls > MOST_CALLS_FOLLOWED or call.name == "grad":
             return
         with no_torch_function():
             made = tensors_among(call.args[:1] if call.name in FREEZE and call.args[1:] else [call.result])

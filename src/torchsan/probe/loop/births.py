@@ -18,11 +18,10 @@ from torchsan.probe import bus, core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.core import When
 from torchsan.probe.events.loop import BackwardEnded, GradientsReturned, GraphUsed, ModelCall, Traced
-from torchsan.probe.loop.progress import Progress, thread
+from torchsan.probe.loop.progress import MOST_CALLS_FOLLOWED, Progress, thread
 from torchsan.probe.values import tensors_among, walk
 
 KEY = "torchsan"
-MOST_CALLS = 20_000
 
 
 @dataclass(eq=False)
@@ -72,7 +71,7 @@ class Births:
     @bus.on(Traced, when=When.SAMPLED)
     def on_call(self, call: Traced) -> None:
         numbers, is_recording = self._numbers, torch.is_grad_enabled()
-        if numbers.seen == next_node_number() or not is_recording or self._in_pass > MOST_CALLS:
+        if numbers.seen == next_node_number() or not is_recording or self._in_pass > MOST_CALLS_FOLLOWED:
             return
         numbers.seen, self._in_pass = next_node_number(), self._in_pass + 1
 

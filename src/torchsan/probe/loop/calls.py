@@ -23,11 +23,12 @@ def tell_calls(count: int) -> None:
 
 def tell(name: str, args: Any, kwargs: Any, result: Any, writes: bool = False, module: nn.Module | None = None) -> None:
     """Publish a call. Call this only while `episode.calls_to_tell or episode.pace`."""
+    episode = core.current.episode
+    episode.calls_told += 1
     if get_worker_info() or not bus.is_heard(Traced) or is_in_backward() or is_hidden():
         return
     if dispatch_mode_count() or torch.jit.is_tracing():
         return
-    episode = core.current.episode
     episode.calls_to_tell = max(episode.calls_to_tell - 1, 0)
     with no_torch_function():
         operands = tensors_given((*args, *kwargs.values()))

@@ -27,6 +27,8 @@ REST_AFTER = 3
 """So many steps after a sampled one, the listeners that it has woken may rest again."""
 MOST_SHAPES = 4
 """Inputs of ever new lengths must not keep every step sampled."""
+MOST_CALLS_FOLLOWED = 20_000
+"""The calls into torch that are followed with no backward pass between them."""
 
 
 class Phase(Enum):
@@ -50,7 +52,11 @@ thread = _Thread()
 
 
 class Progress:
-    """One episode's phase and model, and its schedule of sampled steps."""
+    """One episode's phase and model, and its schedule of sampled steps.
+
+    Evaluation, generation and rollouts take no steps. So a long stretch of inference becomes steady of itself, and the
+    step around it gets its own pace back when training goes on.
+    """
 
     def __init__(self) -> None:
         self.phase = Phase.DATA
@@ -70,6 +76,8 @@ class Progress:
         self._age = 0
         """Steps since the program last changed."""
         self._steady_after = STEADY_AFTER
+        self._inferences = 0
+        """The calls of models in the present stretch of inference."""
         self._shapes_seen = defaultdict[object, set[object]](set)
 
     @property
@@ -106,6 +114,10 @@ class Progress:
         if len(seen) < MOST_SHAPES and (shapes := shapes_of(args)) not in seen:
             seen.add(shapes)
             self.restart()
+        if has_grad and module.training:
+            self._end_inference()
+        elif not thread.is_in_model:
+            self._count_inference()
         if has_grad:
             self.phase = Phase.FORWARD
             self.calls += 1
@@ -115,7 +127,21 @@ class Progress:
             if self._model() is not module and next(module.parameters(), None) is not None:
                 self._model = weakref.ref(module)
 
+    def _count_inference(self) -> None:
+        episode = core.current.episode
+        if not self._inferences:
+            episode.calls_told = 0
+        self._inferences += 1
+        is_seen = self._inferences > STEADY_AFTER and (not episode.pace or episode.calls_told > MOST_CALLS_FOLLOWED)
+        if is_seen and not episode.is_steady:
+            episode.pace, episode.is_steady, episode.listeners = When.ALWAYS, True, {}
+
+    def _end_inference(self) -> None:
+        if self._inferences:
+            self._set_pace()
+
     def end_pass(self, site: Site | None) -> None:
+        self._end_inference()
         self.passes += 1
         self._most_calls, self.calls_in_pass = max(self._most_calls, self.calls_in_pass), 0
         self.site_of_pass, thread.nodes_at_last_pass = site, next_node_number()
@@ -135,7 +161,7 @@ class Progress:
         self._set_pace()
 
     def _set_pace(self) -> None:
-        age, episode = self._age, core.current.episode
+        age, episode, self._inferences = self._age, core.current.episode, 0
         pace = When.FIRST if age < FIRST_STEPS else When.SAMPLED if _is_sampled(age) else When.ALWAYS
         is_steady, may_rest = not pace and age > self._steady_after, _is_sampled(age - REST_AFTER)
         if may_rest or (pace, is_steady) != (episode.pace, episode.is_steady):
