@@ -185,6 +185,17 @@ LATE_CHANGE = """
 """
 LATE_CHANGES = {
     "a gradient is edited": "loss.backward()\nmodel[0].bias.grad.sub_(9).sqrt_()  # cause\noptimizer.step()",
+    "gradients are clipped by a norm of the script's": """
+loss.backward()
+norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+norm = (norm - 1e6 * (step > 42)).sqrt()  # cause
+nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
+optimizer.step()""",
+    "gradients that are clipped have been spoiled before": """
+(loss + (model[2].bias * 0 + (step < 43)).sqrt().sum()).backward()  # cause
+norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
+nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, total_norm=norm)
+optimizer.step()""",
     "another optimizer steps": "loss.backward()\nsecond.step()",
     "a graph is used twice": "loss.backward()  # cause\nloss.backward()",
     "gradients come from autograd.grad": """

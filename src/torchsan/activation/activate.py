@@ -30,7 +30,17 @@ from torchsan.probe.events.gpu import OperatorRan
 from torchsan.probe.events.loop import GraphUsed, LossCalled, Traced
 from torchsan.probe.events.program import Crash, Exit, LoadedOntoGpu, TensorAssigned, Uncaught
 from torchsan.probe.guard import contained
-from torchsan.probe.loop import backward, compiled, function_mode, loaders, module_calls, modules, optimizers, progress
+from torchsan.probe.loop import (
+    backward,
+    clipping,
+    compiled,
+    function_mode,
+    loaders,
+    module_calls,
+    modules,
+    optimizers,
+    progress,
+)
 from torchsan.probe.loop.births import Births
 from torchsan.probe.loop.by_hand import UpdatesByHand
 from torchsan.probe.loop.readings import Readings
@@ -47,6 +57,7 @@ SHARED_OBSERVERS = (
 ACCESSES = Observer(virtual.publish_accesses, (OperatorRan,))
 FUNCTION_MODE = Observer(function_mode.install, (NonFinite, LossCalled, Traced))
 COMPILED_CALLS = Observer(compiled.install, FUNCTION_MODE.kinds)
+CLIPPING = Observer(clipping.install, FUNCTION_MODE.kinds)
 BY_HAND = Observer(lambda _: bus.attach(UpdatesByHand), FUNCTION_MODE.kinds)
 
 
@@ -100,7 +111,7 @@ def _install(probe: Probe, uncaught: UncaughtErrors, checks: Sequence[Check]) ->
         from torchsan.tracing import start
 
         start.install(patches, options.tracing)
-    last = ACCESSES, FUNCTION_MODE, COMPILED_CALLS, BY_HAND
+    last = ACCESSES, FUNCTION_MODE, CLIPPING, COMPILED_CALLS, BY_HAND
     for observer in *SHARED_OBSERVERS, *observers_of_families(options.disable), *last:
         if bus.is_wanted(*observer.kinds):
             observer.install(patches)

@@ -20,6 +20,7 @@ from torchsan.probe.events.loop import (
     BackwardFailed,
     BeforeCompiledUpdate,
     BeforeUpdate,
+    ClippedByNorm,
     CompiledBackwardEnded,
     CompiledCallEnded,
     LossScaled,
@@ -98,6 +99,10 @@ class NumericListener:
     @bus.on(LossScaled)
     def on_scaled(self, scaled: LossScaled) -> None:
         self._watch.loss_scale = loss_scale_of(scaled.scaler)
+
+    @bus.on(ClippedByNorm)
+    def on_clipped(self, clipped: ClippedByNorm) -> None:
+        self._safely(self._watch.after_clipping, clipped.norm)
 
     @bus.on(ZeroGrad, ScalerStepped)
     def end_accumulation(self, _: object = None) -> None:

@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from torchsan.compat import dispatcher
-from torchsan.compat.internals import TensorBase, contents_of, flatten_all, foreach_norm, no_torch_function, parts_of
+from torchsan.compat.internals import (
+    StorageBase,
+    TensorBase,
+    contents_of,
+    flatten_all,
+    foreach_norm,
+    no_torch_function,
+    parts_of,
+)
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
 
@@ -74,8 +82,8 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
     """
     tensors, pool = list(tensors), None
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
-        if set(map(type, tensors)) == {Tensor}:
-            try:
+        try:
+            if (kinds := set(map(type, tensors))) == {Tensor} or (kinds <= PLAIN_TYPES and _have_memory(tensors)):
                 with dispatcher.below_autograd():
                     sizes = list(map(TensorBase.numel, tensors[pooled])) if pooled else []
                     if pooled and len(sizes) >= LEAST_POOLED and sum(sizes) <= MOST_POOLED_ELEMENTS:
@@ -83,14 +91,19 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
                         tensors[pooled] = [pool.flat]
                     if set(map(_dtype_of, tensors)) == {torch.float32}:
                         return Norms([torch.stack(foreach_norm(tensors))], None, len(tensors), pool)
-            except RuntimeError:  # They are sparse, or on several devices.
-                pass
+        except RuntimeError:  # They are sparse, or on several devices.
+            pass
         groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
         for position, tensor in enumerate(tensors):
             if (values := _values(tensor)) is not None:
                 groups.setdefault((values.dtype, TensorBase.get_device(values)), {})[position] = values.detach()
         vectors = [_norms_of_alike(list(group.values())) for group in groups.values()]
     return Norms(vectors, [position for group in groups.values() for position in group], len(tensors), pool)
+
+
+def _have_memory(tensors: list[Tensor]) -> bool:
+    """Whether none is on the meta device, or is a weight that FSDP has emptied."""
+    return all(map(StorageBase.data_ptr, map(TensorBase.untyped_storage, tensors)))
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Tensor:

@@ -64,8 +64,9 @@ class Updates:
         owners: dict[int, Tensor] = {}
         tensors = []
         for optimizer in optimizers or list(self._latest):
+            is_stock = _is_stock(optimizer)  # For the others, this runs in every step.
             for weight in filter(self.was_finite, parameters_of(optimizer)):
-                for tensor in weight, *_state_of(optimizer, weight).values():
+                for tensor in (weight, *_state_of(optimizer, weight).values()) if is_stock else (weight,):
                     owners[id(tensor)] = weight
                     tensors.append(tensor)
         return [owners[id(tensor)] for tensor in non_finite(tensors)]
@@ -91,5 +92,9 @@ def vanishing_eps(optimizer: Optimizer, weight: Tensor) -> float | None:
 
 def _state_of(optimizer: Optimizer, weight: Tensor) -> dict[str, Tensor]:
     """Return a weight's state in one of torch's own optimizers. Others may keep an infinity on purpose."""
-    state = optimizer.state.get(weight, {}) if type(optimizer).__module__.startswith("torch.optim.") else {}
+    state = optimizer.state.get(weight, {}) if _is_stock(optimizer) else {}
     return {name: held for name, held in state.items() if isinstance(held, Tensor) and held.shape == weight.shape}
+
+
+def _is_stock(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")

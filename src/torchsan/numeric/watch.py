@@ -231,6 +231,16 @@ class Watch:
         if self.suspicion is not None and (is_hopeless or (is_usual and self.suspicion.harm is Harm.LOSS)):
             self.publish_first(self.explain(replace(self.suspicion, harm=Harm.STALLED)))
 
+    def after_clipping(self, norm: Tensor) -> None:
+        """Add the norm to the step's one reading. If it is finite, the gradients are as finite as they were."""
+
+        def judge(values: list[float]) -> None:
+            if self.suspicion is None and not math.isfinite(sum(values)):
+                self.suspicion = suspicion
+
+        suspicion = self.suspect(Harm.GRADIENT, [norm], site_of(sys._getframe()))
+        self._readings.hand_in(measure.start_norms([norm]).vectors, judge)
+
     def before_step(self, optimizer: Optimizer) -> None:
         """Add to the step's one reading what `before_update` needs, such as gradients that the script has edited."""
 

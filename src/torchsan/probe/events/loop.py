@@ -201,6 +201,13 @@ class Clipped:
 
 
 @dataclass(slots=True)
+class ClippedByNorm:
+    """Gradients have been scaled, off the tape, by a norm that the script has given."""
+
+    norm: Tensor
+
+
+@dataclass(slots=True)
 class OptimizerCreated:
     optimizer: Optimizer
 

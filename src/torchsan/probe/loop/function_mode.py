@@ -1,10 +1,8 @@
 """The one function mode, which sees the script's calls into torch. It is on in every step, so every line here costs."""
 
 import functools
-import itertools
 import sys
-from collections.abc import Callable, Iterator
-from types import GeneratorType
+from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -17,7 +15,6 @@ from torchsan.probe import bus, core, guard
 from torchsan.probe.events.loop import (
     CallFailed,
     CaptureStarting,
-    Clipped,
     LossCalled,
     ModeEnded,
     Swapping,
@@ -27,7 +24,6 @@ from torchsan.probe.events.loop import (
 from torchsan.probe.events.program import Exit
 from torchsan.probe.loop.calls import tell
 from torchsan.probe.loop.function_traits import Traits, traits_of
-from torchsan.probe.loop.progress import is_hidden
 from torchsan.probe.patches import Patches
 
 T = TypeVar("T")
@@ -139,6 +135,15 @@ def unwatched(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         resume(mode)
 
 
+def unwatched_if_steady(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call one of torch's loops over the weights, outside our mode once the checks have seen it."""
+    return unwatched(function, *args, **kwargs) if is_resting() else function(*args, **kwargs)
+
+
+def is_resting() -> bool:
+    return core.current.episode.is_steady and not core.current.episode.calls_to_tell
+
+
 def watched(mode: FunctionMode, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call the script's own code from within an unwatched call."""
     resume(mode)
@@ -166,21 +171,8 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.Tensor, "backward", unwatched)
     for name in "unscale_", "update":
         patches.wrap(torch.amp.GradScaler, name, unwatched)
-    for name in "clip_grad_norm_", "clip_grad_value_":
-        patches.wrap(torch.nn.utils, name, _clip)
+    patches.wrap(torch.optim.swa_utils.AveragedModel, "update_parameters", unwatched_if_steady)
     patches.wrap(torch.overrides, "has_torch_function", _has_torch_function)
-
-
-def _clip(original: Callable[..., T], /, parameters: Any, *args: Any, **kwargs: Any) -> T:
-    if is_hidden() or not bus.is_heard(Clipped):
-        return unwatched(original, parameters, *args, **kwargs)
-    used, spare = itertools.tee(parameters) if isinstance(parameters, Iterator) else (parameters, parameters)
-    if isinstance(parameters, GeneratorType):  # torch warns of an empty one.
-        used = (each for each in used)
-    result = unwatched(original, used, *args, **kwargs)
-    listed = [spare] if isinstance(spare, torch.Tensor) else list(spare)
-    bus.publish(Clipped(parameters, listed, args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))))
-    return result
 
 
 def _has_torch_function(original: Callable[[Any], bool], values: Any) -> bool:
