@@ -16,6 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchsan.activation import activate
 from torchsan.checks.check import checks_of, on
 from torchsan.checks.labels import label
+from torchsan.checks.training import opening
+from torchsan.checks.training.marks import Marks
 from torchsan.compat.internals import script_as
 from torchsan.findings import Finding
 from torchsan.findings.rules.replica import STALE_OPTIMIZER
@@ -23,8 +25,18 @@ from torchsan.numeric.tape import recorder
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import locals_of, user_stack
 from torchsan.probe.core import When
-from torchsan.probe.events.loop import Backward, Batch, LossCalled, ModelCall, SchedulerStepped, Step, ZeroGrad
-from torchsan.probe.loop import readings
+from torchsan.probe.events.loop import (
+    Backward,
+    Batch,
+    GradientsReturned,
+    LossCalled,
+    ModelCall,
+    SchedulerStepped,
+    Step,
+    Traced,
+    ZeroGrad,
+)
+from torchsan.probe.loop import progress, readings
 
 LOOP = """
     model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
@@ -194,3 +206,95 @@ def test_a_frames_variables_are_read_although_it_calls_vars_and_eval():
     vars(torch), eval("1")
     step = 3
     assert locals_of(sys._getframe())["step"] == step
+
+
+def evaluate(model):
+    with torch.no_grad():
+        model.eval()(torch.randn(4, 8)).sum().item()
+
+
+def prepare(_):
+    torch.ones(2).unsqueeze(0)
+
+
+def train_a_client(model):
+    train(model, 2)
+
+
+def update_by_hand(model):
+    weights = list(model.parameters())
+    gradients = torch.autograd.grad(model(torch.randn(4, 8)).square().mean(), weights)
+    with torch.no_grad():
+        torch._foreach_add_(weights, gradients, alpha=-0.01)
+
+
+def attack(model):
+    x = torch.randn(4, 8, requires_grad=True)
+    torch.autograd.grad(model.eval()(x).sum(), x)
+
+
+@pytest.mark.parametrize("repeat", [evaluate, prepare, train_a_client, update_by_hand, attack])
+def test_no_loop_has_all_its_calls_published_for_ever(tmp_path, monkeypatch, repeat):
+    for name, value in {"MOST_CALLS_FOLLOWED": 200, "MOST_REPEATS": 20, "MOST_PASSES_IN_STEP": 2}.items():
+        monkeypatch.setattr(progress, name, value)
+    monkeypatch.setattr(opening, "CALLS_IN_PASS", 100)
+    told = []
+    with watched(tmp_path, 0):
+        bus.subscribe(Traced, lambda call: told.append(call.name))
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 1))
+        if repeat in (evaluate, attack):
+            optimizer = torch.optim.SGD(model.parameters())
+            for _ in range(6):
+                model(torch.randn(4, 8)).sum().backward()
+                optimizer.step()
+        for turn in range(200):
+            if turn == 190:
+                assert told
+                told.clear()
+            repeat(model)
+    assert set(told) <= {"_set_grad_enabled", "_foreach_add_"}  # An update by hand is awaited.
+
+
+def test_training_gets_its_first_steps_back_after_a_long_evaluation(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "MOST_CALLS_FOLLOWED", 50)
+    paces = []
+    with watched(tmp_path, 0):
+        bus.subscribe(ModelCall, lambda _: paces.append(core.current.episode.pace))
+        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            for _ in range(20):
+                evaluate(model)
+            model.train()(torch.randn(4, 8)).sum().backward()
+            optimizer.step()
+    assert paces == [*[When.FIRST] * 16, *[When.ALWAYS] * 4, When.FIRST] * 3
+
+
+def test_a_new_line_is_followed_after_a_long_set_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "MOST_CALLS_FOLLOWED", 50)
+    monkeypatch.setattr(progress, "MOST_REPEATS", 5)
+    monkeypatch.setattr(opening, "CALLS_IN_PASS", 10)
+    told = []
+    with watched(tmp_path, 0):
+        bus.subscribe(Traced, lambda call: told.append(call.name))
+        for _ in range(100):
+            torch.zeros(2)
+        torch.ones(2)
+    assert told == ["zeros"] * 55 + ["ones"]
+
+
+def test_a_call_of_grad_is_one_pass(tmp_path):
+    returned = []
+    with watched(tmp_path, 0):
+        bus.subscribe(GradientsReturned, returned.append)
+        attack(nn.Linear(8, 1))
+    assert len(returned) == 1
+
+
+def test_marks_are_swept_ever_more_rarely():
+    marks, tensors, sweeps = Marks[int](), torch.zeros(20_000).unbind(), 0
+    for tensor in tensors:
+        before = marks._marks
+        marks.put(tensor, [1])
+        sweeps += marks._marks is not before
+    assert (sweeps, marks.of(tensors[:1])) == (3, {1})

@@ -62,8 +62,6 @@ class Episode:
         """The present step is not sampled, and the program has run unchanged for long enough to be trusted."""
         self.calls_to_tell = 0
         """How many more calls are published as `Traced`, if the step is not sampled."""
-        self.calls_told = 0
-        """How many calls the present stretch of inference has had published."""
         self.listeners: dict[type, list[tuple[Subscription, Callable[[Any], object]]]] = {}
         """A cache of who listens to each kind of event at the present pace."""
         self.failed: list[Subscription] = []

@@ -12,7 +12,7 @@ from torchsan.probe.events.loop import Traced
 from torchsan.probe.values import tensors_given
 
 T = TypeVar("T")
-MOST_KEPT = 4096
+FIRST_SWEEP = 4096
 FUNCTIONS_IN_PYTHON = nn.functional.__file__, inspect.getfile(Tensor)
 TAKE_ONLY_THE_SHAPE = ("new_", "zeros_like", "ones_like", "empty_like", "full_like", "rand_like", "randn_like")
 
@@ -20,6 +20,7 @@ TAKE_ONLY_THE_SHAPE = ("new_", "zeros_like", "ones_like", "empty_like", "full_li
 class Marks(Generic[T]):
     def __init__(self) -> None:
         self._marks: dict[int, tuple[weakref.ref[Tensor], frozenset[T]]] = {}
+        self._sweep_at = FIRST_SWEEP
 
     def of(self, tensors: Iterable[Tensor]) -> frozenset[T]:
         found: frozenset[T] = frozenset()
@@ -31,8 +32,9 @@ class Marks(Generic[T]):
     def put(self, value: object, marks: Iterable[T]) -> None:
         if not (given := frozenset(marks)):
             return
-        if len(self._marks) > MOST_KEPT:
+        if len(self._marks) > self._sweep_at:
             self._marks = {key: entry for key, entry in self._marks.items() if entry[0]() is not None}
+            self._sweep_at = max(FIRST_SWEEP, 2 * len(self._marks))  # A script may keep any number of them.
         for tensor in tensors_given([value]):
             if not isinstance(tensor, nn.Parameter):  # `swap_tensors` refuses one that has a weak reference.
                 self._marks[id(tensor)] = weakref.ref(tensor), given

@@ -87,6 +87,8 @@ class Opening:
             self._steps[step.optimizer] = count = self._steps.get(step.optimizer, 0) + 1
             if count >= MOST_STEPS or all(self._steps.get(each, 0) >= STEPS for each in all_optimizers()):
                 self._close()
+        elif self.is_open and step.count >= MOST_STEPS and not all_optimizers():  # With `autograd.grad`.
+            self._close()
         if self.is_open or core.current.episode.pace:
             bus.publish(Review())
 

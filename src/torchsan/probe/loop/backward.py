@@ -24,14 +24,12 @@ from torchsan.probe.events.loop import (
 )
 from torchsan.probe.loop import optimizers
 from torchsan.probe.loop.function_mode import unwatched
-from torchsan.probe.loop.progress import Phase, Progress, is_hidden
+from torchsan.probe.loop.progress import Phase, Progress, is_hidden, thread
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 
 NOT_A_SCALAR = "grad can be implicitly created only for scalar outputs"
 SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
-MOST_PASSES_IN_STEP = 64
-"""After this many backward passes the schedule moves on, even if no optimizer steps."""
 
 
 class _Scalers(weakref.WeakSet[torch.amp.GradScaler]):
@@ -74,17 +72,27 @@ def _backward(
     progress.phase = Phase.UPDATE
     progress.end_pass(site_of(sys._getframe(1)))
     bus.publish(BackwardEnded(backward, trainers := optimizers.all_optimizers()))
-    if progress.passes_in_step >= MOST_PASSES_IN_STEP or not trainers:
+    if progress.is_step_overdue(has_optimizer=bool(trainers)):
         progress.end_step()
     return None
 
 
 def _grad(original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    if thread.is_in_grad:  # A function mode calls it again.
+        return original(outputs, inputs, *args, **kwargs)
     inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
-    gradients = original(outputs, inputs, *args, **kwargs)
+    try:
+        thread.is_in_grad = True
+        gradients = original(outputs, inputs, *args, **kwargs)
+    finally:
+        thread.is_in_grad = False
     if not (is_hidden() or is_in_backward() or bus.is_muted()):
-        core.of_episode(Progress).end_pass(site_of(sys._getframe(1)))
+        progress = core.of_episode(Progress)
+        follows_forward = progress.calls_in_pass > 0  # The further rows of a Jacobian do not.
+        progress.end_pass(site_of(sys._getframe(1)))
         bus.publish(GradientsReturned(inputs, gradients, outputs))
+        if follows_forward and progress.is_step_overdue(has_optimizer=bool(optimizers.all_optimizers())):
+            progress.move_on()
     return gradients
 
 

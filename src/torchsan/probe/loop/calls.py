@@ -11,7 +11,7 @@ from torchsan.compat.internals import is_in_backward, no_torch_function
 from torchsan.compat.modes import dispatch_mode_count
 from torchsan.probe import bus, core
 from torchsan.probe.events.loop import Traced
-from torchsan.probe.loop.progress import is_hidden
+from torchsan.probe.loop.progress import Progress, is_hidden
 from torchsan.probe.values import tensors_given
 
 
@@ -24,7 +24,8 @@ def tell_calls(count: int) -> None:
 def tell(name: str, args: Any, kwargs: Any, result: Any, writes: bool = False, module: nn.Module | None = None) -> None:
     """Publish a call. Call this only while `episode.calls_to_tell or episode.pace`."""
     episode = core.current.episode
-    episode.calls_told += 1
+    if not episode.state[Progress].follows_call() and not episode.calls_to_tell:
+        return
     if get_worker_info() or not bus.is_heard(Traced) or is_in_backward() or is_hidden():
         return
     if dispatch_mode_count() or torch.jit.is_tracing():

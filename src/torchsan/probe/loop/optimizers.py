@@ -136,7 +136,7 @@ def _init(original: Callable[..., None], self: Optimizer, *args: Any, **kwargs: 
     stack, progress = outside_constructors(self, user_stack()), core.of_episode(Progress)
     core.of_probe(_Histories)[self] = History(stack, Placement("constructor", stack), thread=progress.working_thread())
     if not progress.is_in_other_thread():
-        progress.restart()
+        progress.note_optimizer(stack)
         bus.publish(OptimizerCreated(self))
 
 

@@ -1,8 +1,9 @@
 """Where the training loop stands, and the schedule that says which steps are sampled."""
 
+import sys
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from enum import Enum, auto
 from threading import current_thread, get_ident
@@ -16,7 +17,7 @@ from torchsan.compat.compiler import frame_callback
 from torchsan.compat.internals import shapes_of
 from torchsan.compat.modes import next_node_number
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import Site
+from torchsan.probe.code.frames import Site, Stack, site_of
 from torchsan.probe.core import When
 from torchsan.probe.dataparallel.data_parallel import running_replica
 from torchsan.probe.events.loop import CaptureStarting
@@ -27,8 +28,12 @@ REST_AFTER = 3
 """So many steps after a sampled one, the listeners that it has woken may rest again."""
 MOST_SHAPES = 4
 """Inputs of ever new lengths must not keep every step sampled."""
-MOST_CALLS_FOLLOWED = 20_000
-"""The calls into torch that are followed with no backward pass between them."""
+MOST_OPTIMIZERS = 16
+"""Nor must a line that makes ever new optimizers, as for the clients in federated learning."""
+MOST_PASSES_IN_STEP = 64
+"""After this many passes the schedule moves on, even if no optimizer steps."""
+MOST_CALLS_FOLLOWED, MOST_REPEATS = 20_000, 1000
+"""After this many calls into torch with no training among them, each line is followed only this many more times."""
 
 
 class Phase(Enum):
@@ -43,7 +48,7 @@ class _Thread(threading.local):
     is_in_users_call = False
     is_in_whole_call = False
     """The running module is taped as one call, and its parts are not observed."""
-    is_loading = False
+    is_loading = is_in_grad = False
     nodes_at_last_pass = 0
     """Each thread numbers autograd's nodes on its own."""
 
@@ -76,8 +81,10 @@ class Progress:
         self._age = 0
         """Steps since the program last changed."""
         self._steady_after = STEADY_AFTER
-        self._inferences = 0
-        """The calls of models in the present stretch of inference."""
+        self._passes_at_age = 0
+        self._inferences = self._followed = 0
+        """The calls of models for inference, and those into torch that were followed, since training last went on."""
+        self._repeats, self._optimizers = Counter[Site | None](), Counter[Stack]()
         self._shapes_seen = defaultdict[object, set[object]](set)
 
     @property
@@ -115,7 +122,7 @@ class Progress:
             seen.add(shapes)
             self.restart()
         if has_grad and module.training:
-            self._end_inference()
+            self._go_on_training()
         elif not thread.is_in_model:
             self._count_inference()
         if has_grad:
@@ -129,26 +136,46 @@ class Progress:
 
     def _count_inference(self) -> None:
         episode = core.current.episode
-        if not self._inferences:
-            episode.calls_told = 0
         self._inferences += 1
-        is_seen = self._inferences > STEADY_AFTER and (not episode.pace or episode.calls_told > MOST_CALLS_FOLLOWED)
+        is_seen = self._inferences > STEADY_AFTER and (not episode.pace or self._followed > MOST_CALLS_FOLLOWED)
         if is_seen and not episode.is_steady:
             episode.pace, episode.is_steady, episode.listeners = When.ALWAYS, True, {}
 
-    def _end_inference(self) -> None:
-        if self._inferences:
+    def _go_on_training(self) -> None:
+        if self._inferences or self._followed:
             self._set_pace()
 
+    def follows_call(self) -> bool:
+        """Count a call into torch in a sampled step. Return False within a long loop, as one that prepares data."""
+        self._followed += 1
+        if self._followed <= MOST_CALLS_FOLLOWED:
+            return True
+        self._repeats[site := site_of(sys._getframe(2))] += 1
+        return self._repeats[site] <= MOST_REPEATS
+
+    def note_optimizer(self, made: Stack) -> None:
+        self._optimizers[made] += self._age > 0
+        if self._optimizers[made] <= MOST_OPTIMIZERS or self._age >= THEN_EVERY:
+            self.restart()
+        bus.refresh()
+
     def end_pass(self, site: Site | None) -> None:
-        self._end_inference()
+        self._go_on_training()
         self.passes += 1
         self._most_calls, self.calls_in_pass = max(self._most_calls, self.calls_in_pass), 0
         self.site_of_pass, thread.nodes_at_last_pass = site, next_node_number()
 
+    def is_step_overdue(self, *, has_optimizer: bool) -> bool:
+        """Count a pass. Return whether the schedule must move on without a step."""
+        self._passes_at_age += 1
+        return self._passes_at_age >= MOST_PASSES_IN_STEP or not has_optimizer
+
     def end_step(self) -> None:
         self.phase, self.passes_in_step = Phase.DATA, 0
-        self._age += 1
+        self.move_on()
+
+    def move_on(self) -> None:
+        self._age, self._passes_at_age = self._age + 1, 0
         self._set_pace()
 
     def restart(self) -> None:
@@ -161,7 +188,9 @@ class Progress:
         self._set_pace()
 
     def _set_pace(self) -> None:
-        age, episode, self._inferences = self._age, core.current.episode, 0
+        age, episode = self._age, core.current.episode
+        self._inferences = self._followed = 0
+        self._repeats.clear()
         pace = When.FIRST if age < FIRST_STEPS else When.SAMPLED if _is_sampled(age) else When.ALWAYS
         is_steady, may_rest = not pace and age > self._steady_after, _is_sampled(age - REST_AFTER)
         if may_rest or (pace, is_steady) != (episode.pace, episode.is_steady):
