@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torchsan.compat.internals import (
 )
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
+from torchsan.probe.values import blocks_of
 
 WIDENED = {torch.float16: torch.float32}
 """The dtypes in which a norm would overflow. CUDA widens as it reads, but the CPU makes a copy."""
@@ -124,31 +125,57 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
 def non_finite(tensors: Sequence[Tensor], their_norms: Sequence[float] | None = None) -> list[Tensor]:
     """Return the tensors that hold NaN or Inf. An infinite norm proves nothing, as it may have overflowed."""
     measured = zip(tensors, norms(tensors) if their_norms is None else their_norms, strict=True)
-    return [tensor for tensor, norm in measured if not math.isfinite(norm) and not extent_of(tensor).is_finite]
+    return [tensor for tensor, norm in measured if not math.isfinite(norm) and not is_finite(tensor)]
+
+
+def is_finite(tensor: Tensor) -> bool:
+    with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
+        return (values := _real_values(tensor)) is None or all(map(math.isfinite, _ends(values)))
 
 
 def extent_of(tensor: Tensor) -> Extent:
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         extent = Extent(tensor.dtype, () if tensor.is_nested else tuple(tensor.shape))
-        values = _values(tensor)
-        if values is None or not values.numel():
+        if (values := _real_values(tensor)) is None:
             return extent
-        values = values.detach().abs() if values.is_complex() else values.detach()
-        low, high = (end.item() for end in values.aminmax())
+        low, high = _ends(values)
         if math.isfinite(low) and math.isfinite(high):
             return extent._replace(low=low, high=high)
-        infinities = tuple(end for end in (-math.inf, math.inf) if (values == end).any())
-        extent = extent._replace(has_nan=bool(values.isnan().any()), infinities=infinities)
-        finite = values[values.isfinite()]
-        return extent._replace(low=finite.min().item(), high=finite.max().item()) if finite.numel() else extent
+        ends: list[float] = []
+        for part in (values[block] for block in blocks_of(values.shape)):
+            is_good = part.isfinite()
+            ends += (end for some in (part[is_good], part[part.isinf()], part[~is_good]) for end in _ends(some))
+    finite = list(filter(math.isfinite, ends)) or [math.nan]
+    infinities = tuple(end for end in (-math.inf, math.inf) if end in ends)
+    return extent._replace(low=min(finite), high=max(finite), has_nan=any(map(math.isnan, ends)), infinities=infinities)
 
 
 def bad_places(tensor: Tensor) -> tuple[tuple[int, ...], int]:
     """The index of the first non-finite element, and how many there are."""
+    first: tuple[int, ...] = ()
+    count = 0
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
-        values = _values(tensor)
-        places: Any = [] if values is None else values.isfinite().logical_not().nonzero()
-        return tuple(places[0].tolist()) if len(places) else (), len(places)
+        if (values := _values(tensor)) is None:
+            return first, count
+        for block in blocks_of(values.shape):
+            places = values.detach()[block].isfinite().logical_not().nonzero()
+            if len(places) and not count:
+                first = tuple(side.start + at for side, at in zip(block, places[0].tolist(), strict=True))
+            count += len(places)
+    return first, count
+
+
+def _ends(values: Tensor) -> list[float]:
+    """The lowest and the highest element, if there is one. `aminmax` would copy what is not contiguous."""
+    if not values.numel():
+        return []
+    return [end.item() for end in (values.aminmax() if values.is_contiguous() else (values.amin(), values.amax()))]
+
+
+def _real_values(tensor: Tensor) -> Tensor | None:
+    if (values := _values(tensor)) is None or not values.numel():
+        return None
+    return values.detach().abs() if values.is_complex() else values.detach()
 
 
 def _values(tensor: Tensor) -> Tensor | None:

@@ -405,7 +405,7 @@ def _is_spoiled(weight: Tensor, norm: float, has_bad_loss: bool) -> bool:
     """Whether the weight's gradient was non-finite. An infinite norm may be the overflow of finite elements."""
     if math.isfinite(norm) or math.isnan(norm) or has_bad_loss:
         return not math.isfinite(norm)
-    return (gradient := _gradient_of(weight)) is not None and not measure.extent_of(gradient).is_finite
+    return (gradient := _gradient_of(weight)) is not None and not measure.is_finite(gradient)
 
 
 def _is_deliberate(source: NanSource, buffer: measure.Extent) -> bool:

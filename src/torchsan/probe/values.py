@@ -1,6 +1,8 @@
 """Look into what scripts hold: tensors in any nesting of containers, on whatever device."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torchsan.compat.internals import tree_leaves
 NUMBERS = frozenset({int, float, bool})
 NO_TENSORS = NUMBERS | {type(None), str, torch.dtype}
 """For hot paths: asking `isinstance` about anything but a tensor is slow."""
+MOST_AT_ONCE = 1 << 20
+"""How many elements of a tensor to compute with at a time. The script may have no room for another of its size."""
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -37,6 +41,21 @@ def tensors_given(arguments: Iterable[Any]) -> list[torch.Tensor]:
         elif (type(value) is list or isinstance(value, tuple)) and value and type(value[-1]) not in NUMBERS:
             found += tensors_given(value)
     return found
+
+
+def blocks_of(shape: Sequence[int], *, keeps_rows: bool = False) -> Iterator[tuple[slice, ...]]:
+    """Yield the indices that cut a tensor into small views, in order. `keeps_rows` leaves the last dimension whole."""
+    cut = shape[:-1] if keeps_rows else shape
+    steps = (MOST_AT_ONCE // (math.prod(shape[dim + 1 :]) or 1) or 1 for dim in range(len(cut)))
+    sides = ([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(cut, steps, strict=True))
+    return itertools.product(*sides)
+
+
+def by_blocks(
+    reduce: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, *, keeps_rows: bool = False
+) -> torch.Tensor:
+    """Return what a reduction makes of each block of a tensor that is not empty, as one vector."""
+    return torch.cat([reduce(tensor[block]).flatten() for block in blocks_of(tensor.shape, keeps_rows=keeps_rows)])
 
 
 def walk(roots: Iterable[Node | None], enters: Callable[[Node], object] = bool) -> Iterator[Node]:

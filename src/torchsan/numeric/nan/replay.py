@@ -23,7 +23,7 @@ from torchsan.compat.internals import (
     with_contents,
 )
 from torchsan.compat.modes import only_default_device
-from torchsan.numeric.measure import bad_places, extent_of, non_finite
+from torchsan.numeric.measure import bad_places, extent_of, is_finite, non_finite
 from torchsan.numeric.models import Models
 from torchsan.numeric.nan.hooks import Hooks
 from torchsan.numeric.nan.replay_mode import CannotReplay, ReplayMode, earliest, is_distributed
@@ -112,7 +112,7 @@ class Replay:
     def source_of(self, value: Value) -> NanSource | None:
         """Return the source of what is non-finite in the tensor, as the tape left it."""
         tensor = self.resolve(value)
-        if value.is_result and extent_of(tensor).is_finite:
+        if value.is_result and is_finite(tensor):
             # A stock module updates the stand-in for its buffer, even for one that was made on this tape.
             return self.mode.source_of(self._stand_ins[id(value())][1]) if id(value()) in self._stand_ins else None
         return self.mode.source_of(tensor)

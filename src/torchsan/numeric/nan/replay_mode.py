@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.compat.internals import number_of_node, schema_of_overload, tree_leaves, tree_map
 from torchsan.compat.modes import TorchDispatchMode, next_node_number, running_node
-from torchsan.numeric.measure import Extent, bad_places, extent_of
+from torchsan.numeric.measure import Extent, bad_places, extent_of, is_finite
 from torchsan.numeric.nan.sources import NanSource, Operation, SourceKind
 from torchsan.probe.tensors.origins import origin_of, set_origin, storage_of, storages_of
 
@@ -132,7 +132,7 @@ class ReplayMode(TorchDispatchMode):
         self._own[_memory(result := received.detach().clone())] = True
         set_origin(result, origin_of(args[0]).derived)
         if not (made := extent_of(received)).is_finite:
-            own = None if extent_of(args[0]).is_finite else self.source_of(args[0])
+            own = None if is_finite(args[0]) else self.source_of(args[0])
             self.blame(result, own or self._source_of_input(received, made, self._locate(name, sys._getframe(1))))
         return result
 
