@@ -1,14 +1,19 @@
 """torchsan makes no large temporaries, and keeps nothing that the script has dropped."""
 
 import contextlib
+import gc
 import math
+import weakref
 
 import pytest
 import torch
+from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 from torchsan.numeric import measure
 from torchsan.probe import values
+from torchsan.probe.dataparallel.parallel_call import Arguments, ParallelCall
+from torchsan.probe.dataparallel.rerun import rerun
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -17,6 +22,20 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 def small_blocks(monkeypatch):
     monkeypatch.setattr(values, "MOST_AT_ONCE", 1 << 12)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def no_gc():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def train(model, x, steps=3):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(steps):
+        model(x).mean().backward()
+        optimizer.step(), optimizer.zero_grad()
 
 
 @contextlib.contextmanager
@@ -45,3 +64,29 @@ def test_non_finite_values_are_described_without_a_mask_of_them_all(is_transpose
         assert measure.extent_of(tensor)[2:] == (-2, 3, True, (math.inf,))
         assert measure.bad_places(tensor) == ((7, 5000), 3)
     assert 0 < max(sizes) < tensor.numel() // 2
+
+
+class Routes(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        self.note(weakref.ref(hidden.untyped_storage()))
+        return hidden.topk(self.count).values
+
+
+def routes(count):
+    model, made = Routes(8, 8).cuda(), []
+    model.count, model.note = count, made.append
+    return model, made
+
+
+def test_an_experiment_that_is_given_up_frees_its_activations(two_gpus, no_gc):
+    model, made = routes(4)
+    train(model, torch.randn(8, 8).cuda())
+    assert [each() for each in made] == [None] * 4
+
+
+def test_a_failed_rerun_frees_its_activations(two_gpus, no_gc):
+    model, made = routes(99)
+    call = ParallelCall(model, Arguments((torch.randn(8, 8),), {}), 0, [0, 1], (), 0)
+    record = rerun(call, call.arguments)
+    assert "out of range" in str(record.error) and [each() for each in made] == [None]
