@@ -90,3 +90,29 @@ def test_a_failed_rerun_frees_its_activations(two_gpus, no_gc):
     call = ParallelCall(model, Arguments((torch.randn(8, 8),), {}), 0, [0, 1], (), 0)
     record = rerun(call, call.arguments)
     assert "out of range" in str(record.error) and [each() for each in made] == [None]
+
+
+@pytest.mark.parametrize("is_training", [True, False])
+def test_data_parallel_keeps_neither_model_nor_batch(two_gpus, no_gc, is_training):
+    model, x = nn.DataParallel(nn.Linear(8, 2).cuda()), torch.randn(8, 8).cuda()
+    batch, module = weakref.ref(x.untyped_storage()), weakref.ref(model.module)
+    if is_training:
+        train(model, x, steps=6)
+    else:
+        model(x).sum().item()
+    del x
+    assert batch() is None
+    del model
+    gc.collect()
+    assert module() is None
+
+
+def test_a_gather_is_blamed_after_the_script_has_dropped_model_batch_and_output(check):
+    source = """
+        class Model(nn.Linear):
+            def forward(self, x):
+                return super().forward(x).T
+        doubled = nn.DataParallel(Model(4, 3).cuda())(torch.randn(8, 4).cuda()) * 2
+        doubled + torch.ones(3, 8).cuda()
+    """
+    assert [each.rule.id for each in check(source).findings] == ["dataparallel/ungatherable-output"]

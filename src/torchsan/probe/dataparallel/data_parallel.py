@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from torchsan.probe.dataparallel.parallel_call import (
 )
 from torchsan.probe.dataparallel.watched_sequences import WATCHED
 from torchsan.probe.events import faults
+from torchsan.probe.events.loop import Step, StepByHand
 from torchsan.probe.guard import for_script, guarded
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import How, Origin, origin_of, set_origin
@@ -40,8 +42,25 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+class _Outputs:
+    """Lives in the origin of a call's outputs, and so for as long as anything that is computed from them."""
+
+
 class _Latest:
+    """Keeps a call, with its module and its batch, only while the script can still fail on its outputs."""
+
     call: ParallelCall | None = None
+    _outputs: weakref.ref[_Outputs] | None = None
+
+    def keep(self, call: ParallelCall, outputs: _Outputs) -> None:
+        if self._outputs is None:
+            bus.refresh()
+        self.call, self._outputs = call, weakref.ref(outputs, self.drop)
+
+    @bus.on(Step, StepByHand)
+    @bus.only_while(lambda self: self._outputs)
+    def drop(self, _: object) -> None:
+        self.call = None
 
 
 class _Inputs:
@@ -49,7 +68,7 @@ class _Inputs:
 
 
 def latest_call() -> ParallelCall | None:
-    """Return the last DataParallel call that succeeded. Its outputs can still make the script fail."""
+    """Return the last DataParallel call that succeeded, if its outputs can still make the script fail."""
     return core.of_episode(_Latest).call
 
 
@@ -74,6 +93,7 @@ def install(patches: Patches) -> None:
     patches.wrap(nn.DataParallel, "forward", _forward)
     patches.wrap(nn.parallel, "data_parallel", _functional)
     patches.wrap(stock, "parallel_apply", _apply)
+    bus.attach(_Latest)
 
 
 def watch_inputs(_: Patches) -> None:
@@ -117,8 +137,8 @@ def _record(run: Callable[[], Any], module: nn.Module, arguments: Arguments, dim
         args, kwargs = moved_to(device, tuple(arguments))
         return for_script(module.to(device), *args, **kwargs)
     if call.replicas:
-        _note_gathered(call, output)
-        episode.state[_Latest].call = call
+        _note_gathered(call, output, outputs := _Outputs())
+        episode.state[_Latest].keep(call, outputs)
     return output
 
 
@@ -126,11 +146,11 @@ def moved_to(device: int, values: Any) -> Any:
     return tree_map(lambda leaf: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf, values)
 
 
-def _note_gathered(call: ParallelCall, output: Any) -> None:
+def _note_gathered(call: ParallelCall, output: Any, outputs: _Outputs) -> None:
     for tensor, part in zip(tensors_in(output), tensors_in(call.replicas[0].output), strict=False):
         call.output_shapes.append(tensor.shape)
         gathered = Origin(origin_of(tensor).place, How.GATHERED, call.stack, was_scalar=part.dim() == 0)
-        set_origin(tensor, gathered.noted())
+        set_origin(tensor, gathered.noted(token=outputs))
     # The call is kept for a while, and must not keep the replicas or the graph alive.
     call.replicas = []
     detached = tree_map(lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf, tuple(call.arguments))

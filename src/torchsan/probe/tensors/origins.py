@@ -71,6 +71,8 @@ class Origin:
     is_pinned = False
     was_scalar = False
     """Gathered from replicas that each returned a 0-dim tensor."""
+    token: object = None
+    """Dies with the last tensor that has this origin, or one derived from it."""
     attribute: Attribute | None = None
     write: Write | None = None
     copies: tuple["Origin", ...] = ()
