@@ -337,6 +337,21 @@ CORRECT = {
         dist.all_reduce(flat)
         nn.utils.vector_to_parameters(flat, net.parameters())
     """,
+    "local sgd through one flat copy, of a model that is then dropped": """
+        import gc, weakref
+        model, optimizer = wrap()
+        for step in range(3):
+            with model.no_sync():
+                train(model, optimizer)
+        flat = nn.utils.parameters_to_vector(net.parameters()).detach() / 2
+        dist.all_reduce(flat)
+        nn.utils.vector_to_parameters(flat, net.parameters())
+        alive = weakref.ref(flat.untyped_storage())
+        model = optimizer = net = flat = None
+        gc.collect()
+        dist.barrier()
+        assert alive() is None
+    """,
     "a small head that is sharded over the ranks": """
         model, optimizer = wrap()
         head = nn.Linear(1, 2).to(device)

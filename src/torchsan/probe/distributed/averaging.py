@@ -8,10 +8,11 @@ from torch import nn
 
 from torchsan.probe import bus, core
 from torchsan.probe.distributed import rank
-from torchsan.probe.distributed.fingerprints import digest_of, hand_in_fingerprints
+from torchsan.probe.distributed.fingerprints import can_read, digest_of, hand_in_fingerprints
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.events.loop import BeforeUpdate, ModelCall
 from torchsan.probe.events.program import RankLeaving
+from torchsan.probe.guard import contained
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.tensors.origins import PLAIN_TYPES
 from torchsan.runlog.ranks import Rewrote
@@ -30,8 +31,8 @@ class Averaging:
         self._sizes: set[int] = set()
         self._before: list[str] = []
         """Filled by the next reading."""
-        self._held: list[torch.Tensor] = []
-        """The weights, until they are compared. The script's last act may be to average them."""
+        self._held: list[torch.Tensor | None] = []
+        """The weights, until they are compared or their module dies. The script's last act may be to average them."""
         self._records = 0
 
     def watch(self, module: weakref.ref[nn.Module]) -> None:
@@ -39,8 +40,8 @@ class Averaging:
             compare = bus.only_while(lambda _: self._held)(functools.partial(self._compare))
             for kind in BeforeUpdate, ModelCall, RankLeaving:
                 bus.subscribe(kind, compare)
-        if module not in self._modules:
-            self._modules.append(module)
+        if module not in self._modules and (alive := module()) is not None:
+            self._modules.append(weakref.ref(alive, self._let_go))
         self._sizes = {weight.numel() for weight in self._weights() if weight.dim() > 1}
 
     def on_exchange(self, tensor: torch.Tensor) -> None:
@@ -48,7 +49,7 @@ class Averaging:
         if self._sizes and not self._held and self._records < MOST_RECORDS:
             is_flat = tensor.dim() == 1 and tensor.numel() >= min(self._sizes)
             if is_flat or tensor.numel() in self._sizes:
-                self._held, self._before = self._weights(), []
+                self._held, self._before = [*self._weights()], []
                 hand_in_fingerprints(self._held, self._before.extend)
                 bus.refresh()
 
@@ -61,8 +62,16 @@ class Averaging:
             if isinstance(event, RankLeaving):
                 core.of_episode(Readings).read()
 
+    @contained
+    def _let_go(self, _: object) -> None:
+        """Take a last look at the weights of a module that has died."""
+        if self._held and (me := rank.current()) is not None and can_read():
+            hand_in_fingerprints(self._held, functools.partial(self._log, me, self._before))
+        alive = set(map(id, self._weights()))
+        self._held = [weight if id(weight) in alive else None for weight in self._held]
+
     def _log(self, me: Rank, before: list[str], after: list[str]) -> None:
-        if changed := [pair for pair in zip(before, after, strict=True) if pair[0] != pair[1]]:
+        if changed := [pair for pair in zip(before, after, strict=True) if pair[1] and pair[0] != pair[1]]:
             me.write(Rewrote(*map(digest_of, zip(*changed, strict=True))))
             self._records += 1
 
