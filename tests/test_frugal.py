@@ -7,8 +7,11 @@ import weakref
 
 import pytest
 import torch
+import torch.nn.functional as F
+from harness import watched
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import DataLoader
 
 from torchsan.numeric import measure
 from torchsan.probe import values
@@ -116,3 +119,20 @@ def test_a_gather_is_blamed_after_the_script_has_dropped_model_batch_and_output(
         doubled + torch.ones(3, 8).cuda()
     """
     assert [each.rule.id for each in check(source).findings] == ["dataparallel/ungatherable-output"]
+
+
+class Thumbnails(nn.Linear):
+    def forward(self, x):
+        return super().forward(x[:, ::1000].float())
+
+
+def test_a_large_batch_is_looked_at_in_blocks(tmp_path):
+    x, y = torch.randint(256, (8, 32_000), dtype=torch.uint8), torch.zeros(8, dtype=torch.long)
+    with watched(tmp_path, 0), allocations() as sizes:
+        model = Thumbnails(32, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-6)
+        for _ in range(3):
+            images, labels = next(iter(DataLoader([(x, y)], batch_size=None)))
+            F.cross_entropy(model(images), labels).backward()
+            optimizer.step(), optimizer.zero_grad()
+    assert max(sizes) < x.nbytes // 2

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset
 
 from torchsan.checks.check import on
@@ -26,7 +26,7 @@ from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.events.loop import Batch, LossCalled, ModelCall, Traced
 from torchsan.probe.loop.loaders import creation_of
 from torchsan.probe.loop.progress import thread
-from torchsan.probe.values import tensors_given, tensors_in
+from torchsan.probe.values import blocks_of, by_blocks, tensors_given, tensors_in
 
 LOSSY = ("long", "int", "byte", "to", "type", "argmax", "floordiv", "floor_divide", "round", "floor")
 CLASSIFYING = ("cross_entropy", "nll_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits")
@@ -67,9 +67,13 @@ class Workers:
         return None
 
 
+def _holds_only(tensor: Tensor, value: float) -> bool:
+    return all((tensor[block] == value).all() for block in blocks_of(tensor.shape))
+
+
 def _sums_of(tensor: Tensor) -> list[complex]:
-    """Return a sum for each sample."""
-    return list(tensor.reshape(len(tensor) if tensor.dim() else 1, -1).sum(1).tolist())
+    """Return a sum for each sample, or several for a large one."""
+    return by_blocks(lambda rows: rows.sum(1), tensor.reshape(len(tensor) if tensor.dim() else 1, -1)).tolist()
 
 
 @dataclass
@@ -113,10 +117,10 @@ class Variety:
             return
         is_lossy = operation_of(call) in LOSSY and not thread.is_in_model and is_readable(result)
         is_lossy = is_lossy and result.numel() >= LEAST_ROWS and is_readable(given := call.operands[0])
-        if is_lossy and (given.dtype != result.dtype or "div" in call.name):
+        if is_lossy and (given.dtype != result.dtype or "div" in call.name) and not isinstance(given, nn.Parameter):
             marks |= {stack := user_stack()}
             with measuring():
-                is_flattened = _are_alike(result.flatten()) & ~_are_alike(given.flatten())
+                is_flattened = _are_alike(result, result.dim()) & ~_are_alike(given, given.dim())
                 read_later(lambda is_so: self._flattening.update([stack] * int(is_so)), is_flattened)
         self._sources.put(result, marks)
 
@@ -128,7 +132,7 @@ class Variety:
         if labels.values and labels.sources and not labels.has_varied and core.steps_done() < RIPE:
             with measuring():
                 tensors = [each for each in tensors_in(batch.batch) if is_readable(each) and each.is_cpu]
-                count, key = sum(bool((each == min(labels.values)).all()) for each in tensors), id(batch.loader)
+                count, key = sum(_holds_only(each, min(labels.values)) for each in tensors), id(batch.loader)
             labels.has_varied = count < self._constant_parts.setdefault(key, count)
 
     @on(ModelCall, LossCalled)
@@ -167,5 +171,7 @@ class Variety:
         return None
 
 
-def _are_alike(rows: Tensor) -> Tensor:
-    return (rows == rows[:1]).all()
+def _are_alike(tensor: Tensor, dims: int = 1) -> Tensor:
+    """Whether nothing varies along this many leading dimensions."""
+    first = tensor[(0,) * dims].expand_as(tensor)
+    return torch.stack([(tensor[block] == first[block]).all() for block in blocks_of(tensor.shape)]).all()
