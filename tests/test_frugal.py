@@ -136,3 +136,29 @@ def test_a_large_batch_is_looked_at_in_blocks(tmp_path):
             F.cross_entropy(model(images), labels).backward()
             optimizer.step(), optimizer.zero_grad()
     assert max(sizes) < x.nbytes // 2
+
+
+LOSSES = {
+    "bfloat16 logits": (torch.bfloat16, lambda scores, y: F.cross_entropy(scores, y.argmax(1))),
+    "soft targets": (torch.float32, F.cross_entropy),
+    "distance": (torch.bfloat16, lambda scores, y: F.mse_loss(scores.sigmoid(), y)),
+    "float16 gradients": (torch.float16, lambda scores, y: scores[0, 0]),
+}
+
+
+@pytest.mark.parametrize(("dtype", "loss_of"), LOSSES.values(), ids=LOSSES)
+def test_the_first_steps_copy_no_logits_targets_or_gradients(tmp_path, dtype, loss_of):
+    x, y = torch.randn(256, 2, dtype=dtype), torch.rand(256, 1000, dtype=dtype).softmax(1)
+
+    def large_allocations():
+        model = nn.Linear(2, 1000, dtype=dtype)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        with allocations() as sizes:
+            for _ in range(3):
+                loss_of(model(x), y).backward()
+                optimizer.step(), optimizer.zero_grad()
+        return [size for size in sizes if size >= y.numel()]
+
+    plain = large_allocations()
+    with watched(tmp_path, 0):
+        assert large_allocations() == plain

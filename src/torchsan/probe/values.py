@@ -58,6 +58,15 @@ def by_blocks(
     return torch.cat([reduce(tensor[block]).flatten() for block in blocks_of(tensor.shape, keeps_rows=keeps_rows)])
 
 
+def share_of(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    return by_blocks(lambda part: test(part).count_nonzero(), tensor).sum() / tensor.numel()
+
+
+def has_nonzero(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, `any` first copies all the elements as booleans."""
+    return by_blocks(torch.Tensor.any, tensor).any()
+
+
 def walk(roots: Iterable[Node | None], enters: Callable[[Node], object] = bool) -> Iterator[Node]:
     """Yield, once each, the nodes that the roots lead to. One that `enters` refuses is left out, with what it hides."""
     waiting, seen = list(roots), set[Node]()

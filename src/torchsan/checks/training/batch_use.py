@@ -24,7 +24,7 @@ from torchsan.probe.code.frames import Stack, user_caller, user_stack
 from torchsan.probe.events.loop import Backward, Batch, LossCalled, Traced
 from torchsan.probe.loop.loaders import TrainingPass, creation_of
 from torchsan.probe.loop.progress import Progress
-from torchsan.probe.values import nodes_of, tensors_given, tensors_in
+from torchsan.probe.values import by_blocks, nodes_of, tensors_given, tensors_in
 
 LEAST_ROWS, LEAST_BATCHES, LEAST_RESTARTS = 8, 4, 6
 
@@ -187,7 +187,7 @@ def _note_values(feed: Feed, tensors: list[Tensor], position: int) -> None:
     if position > 1:
         feed.has_advanced = True
     elif not feed.has_advanced and user_caller() and _is_single_fetch(stack := user_stack()):
-        feed.firsts.append((step, [each.sum().item() for each in tensors]))
+        feed.firsts.append((step, [by_blocks(Tensor.sum, each).sum().item() for each in tensors]))
         feed.started = stack
 
 

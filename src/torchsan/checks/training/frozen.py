@@ -25,7 +25,7 @@ from torchsan.probe.loop.modules import assignment_of
 from torchsan.probe.loop.optimizers import parameters_of
 from torchsan.probe.loop.progress import Progress
 from torchsan.probe.tensors.origins import storage_of
-from torchsan.probe.values import nodes_of
+from torchsan.probe.values import by_blocks, has_nonzero, nodes_of
 
 INERTIA = ("weight_decay", "momentum", "betas")
 MASKING = ("setitem", "mul", "zero", "masked_fill", "index_fill", "fill")
@@ -73,7 +73,7 @@ class MaskedRows:
                     and is_readable(weight)
                     and weight.shape[:1] == held.rows.shape
                 ):
-                    moved = held.rows & (_rows(weight).sum(1, dtype=torch.float64) != held.sums)
+                    moved = held.rows & (_row_sums(weight) != held.sums)
                     read_later(functools.partial(self._judge, key, held.book), moved.sum())
         self._gradients, self._held = {}, {}
         for node in nodes_of(backward.outputs) if self._masked else ():
@@ -89,7 +89,7 @@ class MaskedRows:
     def _note_rows(self, key: int, position: int, gradients: tuple[Tensor, ...], _: Any) -> None:
         with measuring():
             if is_readable(gradients[position]) and gradients[position].dim():
-                rows = _rows(gradients[position]).any(1)
+                rows = _nonzero_rows(gradients[position])
                 self._given[key, len(rows)] = rows | self._given.get((key, len(rows)), False)
 
     @on(BeforeUpdate)
@@ -100,7 +100,7 @@ class MaskedRows:
             for weight in parameters_of(update.optimizer):
                 given = self._given.pop((id(weight), len(weight)), None) if self._given and weight.dim() > 1 else None
                 if given is not None and weight.grad is not None and is_readable(weight.grad):
-                    rows, sums = given & ~_rows(weight.grad).any(1), _rows(weight).sum(1, dtype=torch.float64)
+                    rows, sums = given & ~_nonzero_rows(weight.grad), _row_sums(weight)
                     self._held[id(weight)] = Held(weakref.ref(weight), rows, sums, book)
 
     def _judge(self, key: int, book: Book, moved: float) -> None:
@@ -156,7 +156,7 @@ class Frozen:
             if weight.grad is not None and is_readable(weight.grad) and core.of_episode(Books).records_of(weight):
                 name = core.of_episode(Layers).name_of(weight)
                 with measuring():
-                    return read_later(functools.partial(self._judge, name, user_stack()), weight.grad.any())
+                    return read_later(functools.partial(self._judge, name, user_stack()), has_nonzero(weight.grad))
         return None
 
     def _judge(self, name: str, stepped: Stack, has_gradient: float) -> None:
@@ -174,5 +174,9 @@ class Frozen:
         return self._found
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.reshape(len(tensor), -1)
+def _row_sums(tensor: Tensor) -> Tensor:
+    return by_blocks(lambda rows: rows.sum(1, dtype=torch.float64), tensor.reshape(len(tensor), -1), keeps_rows=True)
+
+
+def _nonzero_rows(tensor: Tensor) -> Tensor:
+    return by_blocks(lambda rows: rows.any(1), tensor.reshape(len(tensor), -1), keeps_rows=True)

@@ -33,6 +33,7 @@ from torchsan.probe.events.loop import (
 )
 from torchsan.probe.guard import contained
 from torchsan.probe.loop.optimizers import all_optimizers, parameters_of
+from torchsan.probe.values import by_blocks, share_of
 
 LEAST_FACTOR = 16
 """A limit that is nearer than this to the loss scale has been multiplied by it."""
@@ -175,8 +176,9 @@ class LossScale:
 
         with measuring():
             if not self._has_scaled and (gradient := gradients[0]) is not None and is_readable(gradient):
-                size = gradient.abs()
-                read_later(note, size.max(), (size < FEW_BITS).float().mean(), (size == 0).float().mean())
+                largest = by_blocks(lambda part: part.abs().max(), gradient).max()
+                tiny = share_of(gradient, lambda part: part.abs() < FEW_BITS)
+                read_later(note, largest, tiny, share_of(gradient, lambda part: part == 0))
 
     @on(BackwardEnded)
     @early

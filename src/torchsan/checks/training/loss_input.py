@@ -20,6 +20,7 @@ from torchsan.findings.rules.training import WRONG_LOSS_INPUT
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.events.loop import LossCalled, Traced
+from torchsan.probe.values import by_blocks
 
 RANGES = {"softmax": (0, 1), "sigmoid": (0, 1), "tanh": (-1, 1), "relu": (0, math.inf), "logsoftmax": (-math.inf, 0)}
 RESHAPING = (
@@ -86,10 +87,12 @@ class LossInput:
         if is_readable(given) and given.dim() > 1 and given.size(1) > 1 and not is_lookup:
             with measuring():
                 if loss.name in EXPECT_LOGARITHMS:
-                    read_later(functools.partial(self._judge_range, loss.name, user_stack()), *given.aminmax())
+                    read_later(
+                        functools.partial(self._judge_range, loss.name, user_stack()), given.amin(), given.amax()
+                    )
                 elif loss.name == "cross_entropy":
-                    gap = (given.sum(1, dtype=torch.float32) - 1).abs().max()
-                    read_later(functools.partial(self._judge_sums, user_stack()), given.min(), gap)
+                    gap = gap_of_sums(given, 1, torch.float32)
+                    read_later(functools.partial(self._judge_sums, user_stack()), given.amin(), gap)
         return None
 
     def _judge_range(self, name: str, stack: Stack, low: float, high: float) -> None:
@@ -114,6 +117,12 @@ class LossInput:
     @on(Review)
     def wrong_values(self, _: Review) -> Finding | None:
         return self._found
+
+
+def gap_of_sums(tensor: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Return how far from 1 a sum along the dimension is, at most."""
+    rows = tensor.movedim(dim, -1)
+    return by_blocks(lambda part: (part.sum(-1, dtype=dtype) - 1).abs().max(), rows, keeps_rows=True).max()
 
 
 def _squashed_twice(name: str, marks: frozenset[Squash]) -> Finding | None:

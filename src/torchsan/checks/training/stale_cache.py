@@ -15,7 +15,7 @@ from torchsan.findings.rules.training import IGNORES_INPUT
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.events.loop import ModelCall, ModelReturned, Traced
-from torchsan.probe.values import tensors_given
+from torchsan.probe.values import by_blocks, tensors_given
 
 
 @dataclass(eq=False)
@@ -107,4 +107,4 @@ def _compare_later(argument: Argument, tensor: Tensor) -> None:
 
     shape = tensor.shape
     with measuring():
-        read_later(compare, tensor.abs().sum() if tensor.is_complex() else tensor.sum())
+        read_later(compare, by_blocks(lambda part: (part.abs() if part.is_complex() else part).sum(), tensor).sum())

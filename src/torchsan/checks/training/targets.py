@@ -9,13 +9,14 @@ from torch import Tensor
 
 from torchsan.checks.check import on
 from torchsan.checks.labels import label_at
-from torchsan.checks.training.loss_input import RANGES, LossInput, Squash
+from torchsan.checks.training.loss_input import RANGES, LossInput, Squash, gap_of_sums
 from torchsan.checks.training.opening import Review, early, is_readable, measuring, read_later
 from torchsan.findings import Finding
 from torchsan.findings.rules.training import WRONG_TARGET
 from torchsan.probe import core
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.events.loop import LossCalled
+from torchsan.probe.values import by_blocks, share_of
 
 DISTANCES = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 CTC_ARGUMENTS = ("log_probs", "targets", "input_lengths", "target_lengths", "blank")
@@ -48,14 +49,15 @@ class Targets:
             with measuring():
                 if loss.name == "cross_entropy":
                     judge = functools.partial(_no_distribution, list(given.shape), is_swapped)
-                    gaps = ((target.sum(dim) - 1).abs().max() for dim in (min(1, target.dim() - 1), -1))
-                    self._judge(judge, *gaps, target.min(), target.all(), target.frac().any())
+                    gaps = (gap_of_sums(target, dim) for dim in (min(1, target.dim() - 1), -1))
+                    has_fractions = by_blocks(lambda part: part.frac().any(), target).any()
+                    self._judge(judge, *gaps, target.amin(), by_blocks(Tensor.all, target).all(), has_fractions)
                 elif loss.name == "binary_cross_entropy_with_logits":
-                    self._judge(functools.partial(_no_probability, is_swapped), *target.aminmax())
+                    self._judge(functools.partial(_no_probability, is_swapped), target.amin(), target.amax())
                 elif loss.name in DISTANCES and squash and not target.requires_grad:
                     low, high = RANGES[squash.kind]
-                    outside = ((target < low - MARGIN) | (target > high + MARGIN)).mean(dtype=torch.float32)
-                    self._judge(functools.partial(_out_of_reach, squash), outside, *target.aminmax())
+                    outside = share_of(target, lambda part: (part < low - MARGIN) | (part > high + MARGIN))
+                    self._judge(functools.partial(_out_of_reach, squash), outside, target.amin(), target.amax())
 
     @on(LossCalled)
     @early

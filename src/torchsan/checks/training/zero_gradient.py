@@ -20,7 +20,7 @@ from torchsan.probe.events.loop import BeforeUpdate, Traced
 from torchsan.probe.guard import contained
 from torchsan.probe.loop.optimizers import parameters_of
 from torchsan.probe.loop.readings import Readings
-from torchsan.probe.values import leaves_of
+from torchsan.probe.values import has_nonzero, leaves_of
 
 MOST_HOOKS = 2000
 
@@ -61,7 +61,7 @@ class ZeroGradient:
                 for tensor in parameters_of(update.optimizer):
                     weight, gradient = weights.get(id(tensor)), tensor.grad
                     if weight and weight in self._suspects and gradient is not None and is_readable(gradient):
-                        read_later(functools.partial(self._clear, weight), gradient.any())
+                        read_later(functools.partial(self._clear, weight), has_nonzero(gradient))
 
     def _clear(self, weight: Weight, has_gradient: float) -> None:
         if has_gradient:
@@ -71,7 +71,7 @@ class ZeroGradient:
     def _note_if_zero(self, weight: Weight, tensor: Tensor, edited: Stack) -> None:
         stack = edited or core.of_episode(Layers).birth_of(tensor).stack
         with measuring():
-            read_later(lambda has_values: has_values or self._zeroed.setdefault(weight, stack), tensor.any())
+            read_later(lambda has_values: has_values or self._zeroed.setdefault(weight, stack), has_nonzero(tensor))
 
     @on(Traced)
     @early
@@ -93,7 +93,7 @@ class ZeroGradient:
 
         with measuring():
             if is_readable(given[0]) and (readable := list(filter(is_readable, passed))):
-                read_later(note, *(each.any() for each in (given[0], *readable)))
+                read_later(note, *map(has_nonzero, (given[0], *readable)))
 
     @on(Review)
     def dead(self, review: Review) -> Finding | None:
