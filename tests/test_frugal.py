@@ -23,7 +23,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(values, "MOST_AT_ONCE", 1 << 12)
+    for module in values, measure:
+        monkeypatch.setattr(module, "MOST_AT_ONCE", 1 << 12)
     torch.manual_seed(0)
 
 
@@ -72,7 +73,7 @@ def test_non_finite_values_are_described_without_a_mask_of_them_all(is_transpose
 class Routes(nn.Linear):
     def forward(self, x):
         hidden = super().forward(x)
-        self.note(weakref.ref(hidden.untyped_storage()))
+        self.note(weakref.ref(hidden))
         return hidden.topk(self.count).values
 
 
@@ -162,3 +163,10 @@ def test_the_first_steps_copy_no_logits_targets_or_gradients(tmp_path, dtype, lo
     plain = large_allocations()
     with watched(tmp_path, 0):
         assert large_allocations() == plain
+
+
+def test_the_norm_of_a_float16_tensor_takes_no_float32_copy():
+    large = torch.full((400, 400), 6e4, dtype=torch.float16)
+    with allocations() as sizes:
+        assert measure.norms([large, large[:0], large[0, :4]]) == pytest.approx([24e6, 0, 12e4], rel=1e-3)
+    assert max(sizes) < large.numel()

@@ -1,5 +1,6 @@
 """Look at tensors' values without the script, its modes or the virtual GPUs noticing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from torchsan.compat.internals import (
 )
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
-from torchsan.probe.values import blocks_of
+from torchsan.probe.values import MOST_AT_ONCE, blocks_of, by_blocks
 
 WIDENED = {torch.float16: torch.float32}
 """The dtypes in which a norm would overflow. CUDA widens as it reads, but the CPU makes a copy."""
@@ -108,7 +109,11 @@ def _have_memory(tensors: list[Tensor]) -> bool:
 
 
 def _norms_of_alike(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(foreach_norm(tensors, 2, dtype=WIDENED.get(tensors[0].dtype)))
+    wide = WIDENED.get(tensors[0].dtype)
+    if wide and TensorBase.get_device(tensors[0]) < 0 and max(map(TensorBase.numel, tensors)) > MOST_AT_ONCE:
+        norm = functools.partial(torch.linalg.vector_norm, dtype=wide)
+        return torch.stack([norm(by_blocks(norm, each) if each.numel() else each) for each in tensors])
+    return torch.stack(foreach_norm(tensors, 2, dtype=wide))
 
 
 def _apart(flat: Tensor, sizes: list[int]) -> list[float]:
