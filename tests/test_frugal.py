@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import math
 import weakref
 
@@ -13,7 +14,9 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
+from torchsan.checks.training.experiment import Experiment
 from torchsan.numeric import measure
+from torchsan.numeric.tape import call_state
 from torchsan.probe import values
 from torchsan.probe.dataparallel.parallel_call import Arguments, ParallelCall
 from torchsan.probe.dataparallel.rerun import rerun
@@ -170,3 +173,44 @@ def test_the_norm_of_a_float16_tensor_takes_no_float32_copy():
     with allocations() as sizes:
         assert measure.norms([large, large[:0], large[0, :4]]) == pytest.approx([24e6, 0, 12e4], rel=1e-3)
     assert max(sizes) < large.numel()
+
+
+def experiment_on(model, x):
+    experiment = Experiment(model, Arguments((x,), {}), x, call_state.autocast())
+    experiment.start()
+    return experiment
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "rows", "most"), [(4, 5000, 64, 2.5), (5000, 4, 64, 1.5), (640, 500, 4, 0.5)]
+)
+def test_an_experiment_holds_one_input_two_outputs_and_no_weights(two_gpus, inputs, outputs, rows, most):
+    model, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
+    with allocations() as sizes:
+        experiment = experiment_on(model, x)
+        change = experiment.changes(lambda: x.index_fill(0, torch.tensor([rows - 2]), 9))(experiment.output)
+    assert change.along[0] == {rows - 2} and max(change.along[1]) == outputs - 1
+    assert max(itertools.accumulate(sizes)) < most * 64 * 5000 * 4
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: weight.data.zero_(),
+        lambda weight: weight.T[0].zero_(),
+        lambda weight: weight.detach().numpy().fill(0),
+        lambda weight: torch._foreach_zero_([weight]),
+        lambda weight: torch.zeros(4, 4, out=weight),
+        lambda weight: F.embedding(torch.arange(4), weight, None, 0.01),
+    ],
+)
+@pytest.mark.parametrize("method", ["train", "forward"])
+def test_a_copy_that_writes_into_its_weights_leaves_the_original_alone(two_gpus, write, method):
+    def writing(self, value):
+        write(self[0].weight)
+        return getattr(nn.Sequential, method)(self, value)
+
+    model = type("Writes", (nn.Sequential,), {method: writing})(nn.Linear(4, 4))
+    before = model[0].weight.detach().clone()
+    experiment_on(model, torch.randn(4, 4))
+    assert torch.equal(model[0].weight, before)

@@ -3,6 +3,7 @@
 This is measured once for each model, in rehearsals only, and after two steps: layers that start at zero would hide it.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -195,15 +196,18 @@ def _first_to_blame(experiment: Experiment, is_wrong: Callable[[int], bool | Non
 
 def _rolled(tensor: Tensor, dim: int, part: slice) -> Tensor:
     """Give each index of the part the values of the next one."""
-    index = (slice(None),) * dim + (part,)
     changed = tensor.clone()
-    changed[index] = tensor.roll(-1, dim)[index]
+    rows, given = changed.movedim(dim, 0), tensor.movedim(dim, 0)
+    rows[:-1][part] = given[1:][part]
+    if part.stop is None:
+        rows[-1] = given[0]
     return changed
 
 
 def _mixing(experiment: Experiment, dim: int) -> int | None:
     """Return the operation after which no dimension keeps the first sample apart from the others."""
-    first, others = (experiment.changes(_rolled(experiment.input, dim, part)) for part in (slice(1), slice(1, None)))
+    makers = (functools.partial(_rolled, experiment.input, dim, part) for part in (slice(1), slice(1, None)))
+    first, others = map(experiment.changes, makers)
 
     def is_mixed(number: int) -> bool:
         pairs = list(zip(first(number).along, others(number).along, strict=False))
@@ -273,7 +277,7 @@ def _leaked(experiment: Experiment, text: Text) -> Finding | None:
     changed = text.tokens.clone()
     future = changed.narrow(text.time, start, length - start)
     future.copy_(torch.where(future == high, low, high))
-    changes, rows = experiment.changes(changed), text.tokens.size(1 - text.time)
+    changes, rows = experiment.changes(changed.clone), text.tokens.size(1 - text.time)
 
     def is_early(number: int) -> bool | None:
         shape, along = experiment.operations[number].shape, changes(number).along
@@ -312,7 +316,7 @@ def _unshifted(experiment: Experiment, text: Text) -> Finding | None:
     length, changed = text.tokens.size(text.time), text.tokens.clone()
     token, low, high = changed.select(text.time, length // 2), text.tokens.min(), text.tokens.max()
     token.copy_(torch.where(token == high, low, high))
-    positions = _changed_positions(experiment, text, experiment.changes(changed))
+    positions = _changed_positions(experiment, text, experiment.changes(changed.clone))
     if len(positions) < 2 or min(positions) != length // 2:
         return None
     return Finding(
@@ -347,8 +351,14 @@ def _mask_after(operations: list[Operation], number: int, length: int) -> Operat
 
 def _ignored(experiment: Experiment) -> Finding | None:
     """Confirm in training mode, since BatchNorm's first statistics can make any signal vanish in eval mode."""
-    other = experiment.input.flatten().roll(1 + experiment.input[0].numel()).view(experiment.input.shape)
-    flat = torch.full_like(other, other.flatten()[0].item())  # A model of sets ignores the order of its input.
+
+    def other() -> Tensor:
+        return experiment.input.flatten().roll(1 + experiment.input[0].numel()).view(experiment.input.shape)
+
+    def flat() -> Tensor:
+        """A model of sets ignores the order of its input."""
+        return (changed := other()).fill_(changed.flatten()[0].item())
+
     if any(experiment.changes(each)(experiment.output).largest for each in (other, flat)):
         return None
     again = Experiment(experiment.model, experiment.arguments, experiment.input, experiment.autocast, is_training=True)

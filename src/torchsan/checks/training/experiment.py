@@ -14,20 +14,24 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.checks.training.opening import is_readable
-from torchsan.compat.internals import no_torch_function, tree_map
+from torchsan.compat.internals import no_torch_function
 from torchsan.compat.modes import only_default_device
 from torchsan.numeric.tape import call_state
 from torchsan.probe.code.frames import Owner, Stack, owner_of, user_stack
 from torchsan.probe.dataparallel.parallel_call import Arguments
-from torchsan.probe.dataparallel.rerun import run_copy
+from torchsan.probe.dataparallel.rerun import Copies, run_copy
 from torchsan.probe.loop.function_traits import LOSS_ENDINGS
 from torchsan.probe.patches import Patches
-from torchsan.probe.values import tensors_given, tensors_in
+from torchsan.probe.values import blocks_of, tensors_given, tensors_in
 
 T = TypeVar("T")
 MOST_BYTES = 256 << 20
 """The limit for the model's weights, and for the results that are kept to compare with."""
 ROUTING = ("topk", "sort", "argsort", "nonzero", "bincount", "unique", "masked_select", "index_add", "index_add_")
+READING = ("linear", "embedding", "conv1d", "conv2d", "conv3d", "shape", "size", "dtype", "device")
+LENDERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+Maker = Callable[[], Tensor]
+"""Makes an input anew for each run, which may write into it."""
 
 
 class Unfit(BaseException):
@@ -70,9 +74,9 @@ class Experiment:
     def start(self) -> None:
         """Record the operations on the unchanged input."""
         self.operations, self._unchanged = [Operation("input", (), [], [], self.input.shape, True, [])], {}
-        self._run(self.input, _Recorder(self, None))
+        self._run(self.input.clone(), _Recorder(self, None))
 
-    def changes(self, changed: Tensor) -> Callable[[int], Change]:
+    def changes(self, changed: Maker) -> Callable[[int], Change]:
         """Return a function that tells how an operation's result differs for another input.
 
         A sound model is asked only about its output. To compare the other results takes more memory than training.
@@ -80,13 +84,13 @@ class Experiment:
         compared = functools.cache(functools.partial(self._compare, changed))
         return lambda number: compared(number if number == self.output else None)[number]
 
-    def _compare(self, changed: Tensor, only: int | None) -> dict[int, Change]:
+    def _compare(self, changed: Maker, only: int | None) -> dict[int, Change]:
         if only not in self._unchanged:
-            self._unchanged[only] = self._results(self.input, only, lambda _, value: value.clone())
-        return self._results(changed, only, lambda number, value: _change(self._unchanged[only][number], value))
+            self._unchanged[only] = self._results(self.input.clone(), only, lambda _, value: value.clone())
+        return self._results(changed(), only, lambda number, value: _change(self._unchanged[only][number], value))
 
     def _results(self, given: Tensor, only: int | None, take: Callable[[int, Tensor], T]) -> dict[int, T]:
-        taken = {0: take(0, given)}
+        taken = {} if only else {0: take(0, given)}
 
         def note(number: int, value: Tensor) -> None:
             if number >= len(self.operations) or self.operations[number].shape != value.shape:
@@ -101,17 +105,16 @@ class Experiment:
 
     def _run(self, given: Tensor, recorder: "_Recorder") -> None:
         def run(twin: nn.Module, args: Any, kwargs: Any) -> None:
-            twin.train(self.is_training)
-            copies = zip(arguments.tensors(), tensors_in((args, kwargs)), strict=True)
-            for copy in (each for original, each in copies if original is given):
-                recorder.numbers[copy] = 0
-            with recorder:
-                output = twin(*args, **kwargs)
+            with loans:
+                twin.train(self.is_training)
+                with recorder:
+                    output = twin(*args, **kwargs)
             predictions = [each for each in tensors_in(output) if each.dim() and each.is_floating_point()]
             if not self.output and predictions:
                 self.output = recorder.numbers.get(predictions[0], 0)
 
-        arguments = Arguments(*tree_map(lambda each: given if each is self.input else each, tuple(self.arguments)))
+        copies, recorder.numbers[given] = Copies(), 0
+        copies[id(self.input)] = given, self.input
         with contextlib.ExitStack() as stack:
             stack.callback((patches := Patches()).undo)
             if torch.distributed.is_available():  # Every collective asks this first.
@@ -120,7 +123,8 @@ class Experiment:
             for context in only_default_device(), torch.no_grad(), call_state.under(self.autocast):
                 stack.enter_context(context)
             try:
-                run_copy(self.model, arguments, run)
+                loans = _Loans(self.model, copies)
+                run_copy(self.model, self.arguments, run, copies)
             except Exception as error:
                 raise Unfit from error
 
@@ -151,6 +155,28 @@ def _refuse_in(thread: threading.Thread, original: Callable[..., Any], /, *args:
     if threading.current_thread() is thread:
         raise Unfit
     return original(*args)
+
+
+class _Loans(TorchFunctionMode):
+    """Lets the copy use the memory of the stock layers' weights, until it does anything but read one."""
+
+    def __init__(self, model: nn.Module, copies: Copies) -> None:
+        super().__init__()
+        layers = (each for each in model.modules() if type(each) in LENDERS)
+        weights = {id(each): each for layer in layers for each in layer.parameters(recurse=False)}
+        copies |= {key: (nn.Parameter(each.detach(), each.requires_grad), each) for key, each in weights.items()}
+        self._lent = {id(copies[key][0]) for key in weights}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
+        if name not in READING or kwargs.get("max_norm") is not None or "out" in kwargs:
+            for operand in tensors_given((*args, *kwargs.values())):
+                if id(operand) in self._lent:
+                    self._lent.remove(id(operand))
+                    with no_torch_function():
+                        operand.data = operand.detach().clone()
+        return func(*args, **kwargs)
 
 
 class _Recorder(TorchFunctionMode):
@@ -194,14 +220,24 @@ class _Recorder(TorchFunctionMode):
 
 def _change(before: Tensor, after: Tensor) -> Change:
     """Compare two results. What differs by a thousandth of the largest change, or in its last bits, is rounding."""
-    if before.is_floating_point():
-        gaps = (after.float() - before.float()).abs_().nan_to_num_(0.0, 1.0)
-        largest = gaps.max().item() if gaps.numel() else 0.0
-        rounding = before.float().abs().nan_to_num_(0.0, 0.0).mul_(4 * torch.finfo(before.dtype).eps)
-        differs = gaps > rounding.add_(largest / 1000)
-    else:
-        largest = float((differs := before != after).any())
-    if not differs.any():
-        return Change([], largest)
-    indices = (differs.movedim(dim, 0).reshape(size, -1).any(1).nonzero() for dim, size in enumerate(differs.shape))
-    return Change([set(each.flatten().tolist()) for each in indices] or [{0}], largest)
+    blocks = list(blocks_of(before.shape))
+    is_floating = before.is_floating_point()
+
+    def gaps(block: tuple[slice, ...]) -> Tensor:
+        if not is_floating:
+            return before[block] != after[block]
+        return (after[block].float() - before[block].float()).abs_().nan_to_num_(0.0, 1.0)
+
+    largest = max((float(gaps(block).max()) for block in blocks), default=0.0)
+    along: list[set[int]] = []
+    for block in blocks if largest else ():
+        differs = gaps(block)
+        if is_floating:
+            rounding = before[block].float().abs().nan_to_num_(0.0, 0.0).mul_(4 * torch.finfo(before.dtype).eps)
+            differs = differs > rounding.add_(largest / 1000)
+        if differs.any():
+            along = along or [set() for _ in block] or [{0}]
+            for dim, side in enumerate(block):
+                indices = differs.movedim(dim, 0).reshape(differs.size(dim), -1).any(1).nonzero()
+                along[dim].update((indices.flatten() + side.start).tolist())
+    return Change(along, largest)
