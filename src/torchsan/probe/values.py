@@ -51,11 +51,19 @@ def blocks_of(shape: Sequence[int], *, keeps_rows: bool = False) -> Iterator[tup
     return itertools.product(*sides)
 
 
-def by_blocks(
-    reduce: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor, *, keeps_rows: bool = False
-) -> torch.Tensor:
-    """Return what a reduction makes of each block of a tensor that is not empty, as one vector."""
-    return torch.cat([reduce(tensor[block]).flatten() for block in blocks_of(tensor.shape, keeps_rows=keeps_rows)])
+def by_blocks(reduce: Callable[..., torch.Tensor], *tensors: torch.Tensor, keeps_rows: bool = False) -> torch.Tensor:
+    """Return, as one vector, what a reduction makes of each block of tensors that are of one shape and not empty.
+
+    A list of the parts would lie between the blocks' temporaries, and keep malloc from using their memory again.
+    """
+    blocks, end = list(blocks_of(tensors[0].shape, keeps_rows=keeps_rows)), 0
+    for block in blocks:
+        part = reduce(*(each[block] for each in tensors)).flatten()
+        if not end:
+            results = part.repeat(len(blocks))
+        results[end : end + len(part)] = part
+        end += len(part)
+    return results[:end]
 
 
 def share_of(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:

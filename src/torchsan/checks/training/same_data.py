@@ -174,4 +174,4 @@ class Variety:
 def _are_alike(tensor: Tensor, dims: int = 1) -> Tensor:
     """Whether nothing varies along this many leading dimensions."""
     first = tensor[(0,) * dims].expand_as(tensor)
-    return torch.stack([(tensor[block] == first[block]).all() for block in blocks_of(tensor.shape)]).all()
+    return by_blocks(lambda part, alike: (part == alike).all(), tensor, first).all()
