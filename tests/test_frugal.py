@@ -193,6 +193,15 @@ def test_an_experiment_holds_one_input_two_outputs_and_no_weights(two_gpus, inpu
     assert max(itertools.accumulate(sizes)) < most * 64 * 5000 * 4
 
 
+def test_an_experiment_keeps_no_soft_targets(two_gpus):
+    model, x, y = nn.Linear(2, 1000), torch.randn(64, 2), torch.rand(64, 1000).softmax(1)
+    train(model, x, steps=2)
+    scores = model(x)
+    with allocations() as sizes:
+        F.cross_entropy(scores, y)
+    assert sum(sizes) < y.nbytes // 2
+
+
 @pytest.mark.parametrize(
     "write",
     [

@@ -83,7 +83,8 @@ class Dependence:
     def note_targets(self, loss: LossCalled) -> None:
         target = loss.args[1] if loss.args[1:] else loss.kwargs.get("target")
         if self._due and loss.name in ("cross_entropy", "nll_loss") and target is not None and is_readable(target):
-            self._targets.append((target.detach().clone(), loss.kwargs.get("ignore_index", -100), user_stack()))
+            kept = target.new_empty(0) if target.is_floating_point() else target.detach().clone()  # Only text is read.
+            self._targets.append((kept, loss.kwargs.get("ignore_index", -100), user_stack()))
 
     @on(BackwardEnded)
     @bus.only_while(lambda self: is_looking() or self._due)
