@@ -38,6 +38,13 @@ def no_gc():
     gc.enable()
 
 
+@pytest.fixture
+def no_tape(tmp_path):
+    """Two virtual GPUs, without the numeric checks, which keep a small batch."""
+    with watched(tmp_path, 2, disable=("numeric",)):
+        yield
+
+
 def train(model, x, steps=3):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for _ in range(steps):
@@ -100,7 +107,7 @@ def test_a_failed_rerun_frees_its_activations(two_gpus, no_gc):
 
 
 @pytest.mark.parametrize("is_training", [True, False])
-def test_data_parallel_keeps_neither_model_nor_batch(two_gpus, no_gc, is_training):
+def test_data_parallel_keeps_neither_model_nor_batch(no_tape, no_gc, is_training):
     model, x = nn.DataParallel(nn.Linear(8, 2).cuda()), torch.randn(8, 8).cuda()
     batch, module = weakref.ref(x.untyped_storage()), weakref.ref(model.module)
     if is_training:
@@ -220,6 +227,6 @@ def test_a_copy_that_writes_into_its_weights_leaves_the_original_alone(two_gpus,
         return getattr(nn.Sequential, method)(self, value)
 
     model = type("Writes", (nn.Sequential,), {method: writing})(nn.Linear(4, 4))
-    before = model[0].weight.detach().clone()
+    before, version = model[0].weight.detach().clone(), model[0].weight._version
     experiment_on(model, torch.randn(4, 4))
-    assert torch.equal(model[0].weight, before)
+    assert torch.equal(model[0].weight, before) and model[0].weight._version == version

@@ -164,7 +164,8 @@ class _Loans(TorchFunctionMode):
         super().__init__()
         layers = (each for each in model.modules() if type(each) in LENDERS)
         weights = {id(each): each for layer in layers for each in layer.parameters(recurse=False)}
-        copies |= {key: (nn.Parameter(each.detach(), each.requires_grad), each) for key, each in weights.items()}
+        with no_torch_function():  # `detach` would share the count of writes, too.
+            copies |= {key: (nn.Parameter(each.data, each.requires_grad), each) for key, each in weights.items()}
         self._lent = {id(copies[key][0]) for key in weights}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
