@@ -1,6 +1,8 @@
 """Look into what scripts hold: tensors in any nesting of containers, on whatever device."""
 
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from torchsan.compat.internals import tree_leaves
 NUMBERS = frozenset({int, float, bool})
 NO_TENSORS = NUMBERS | {type(None), str, torch.dtype}
 """For hot paths: asking `isinstance` about anything but a tensor is slow."""
+MOST_AT_ONCE = 1 << 20
+"""How many elements of a tensor to compute with at a time. The script may have no room for another of its size."""
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
@@ -37,6 +41,38 @@ def tensors_given(arguments: Iterable[Any]) -> list[torch.Tensor]:
         elif (type(value) is list or isinstance(value, tuple)) and value and type(value[-1]) not in NUMBERS:
             found += tensors_given(value)
     return found
+
+
+def blocks_of(shape: Sequence[int], *, keeps_rows: bool = False) -> Iterator[tuple[slice, ...]]:
+    """Yield the indices that cut a tensor into small views, in order. `keeps_rows` leaves the last dimension whole."""
+    cut = shape[:-1] if keeps_rows else shape
+    steps = (MOST_AT_ONCE // (math.prod(shape[dim + 1 :]) or 1) or 1 for dim in range(len(cut)))
+    sides = ([slice(at, at + step) for at in range(0, size, step)] for size, step in zip(cut, steps, strict=True))
+    return itertools.product(*sides)
+
+
+def by_blocks(reduce: Callable[..., torch.Tensor], *tensors: torch.Tensor, keeps_rows: bool = False) -> torch.Tensor:
+    """Return, as one vector, what a reduction makes of each block of tensors that are of one shape and not empty.
+
+    A list of the parts would lie between the blocks' temporaries, and keep malloc from using their memory again.
+    """
+    blocks, end = list(blocks_of(tensors[0].shape, keeps_rows=keeps_rows)), 0
+    for block in blocks:
+        part = reduce(*(each[block] for each in tensors)).flatten()
+        if not end:
+            results = part.repeat(len(blocks))
+        results[end : end + len(part)] = part
+        end += len(part)
+    return results[:end]
+
+
+def share_of(tensor: torch.Tensor, test: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    return by_blocks(lambda part: test(part).count_nonzero(), tensor).sum() / tensor.numel()
+
+
+def has_nonzero(tensor: torch.Tensor) -> torch.Tensor:
+    """On the CPU, `any` first copies all the elements as booleans."""
+    return by_blocks(torch.Tensor.any, tensor).any()
 
 
 def walk(roots: Iterable[Node | None], enters: Callable[[Node], object] = bool) -> Iterator[Node]:

@@ -3,6 +3,7 @@
 This is measured once for each model, in rehearsals only, and after two steps: layers that start at zero would hide it.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,6 +26,7 @@ from torchsan.probe import bus, core
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.dataparallel.parallel_call import Arguments
+from torchsan.probe.dataparallel.rerun import without_frames
 from torchsan.probe.events.loop import BackwardEnded, Batch, LossCalled, ModelCall
 from torchsan.probe.loop.function_mode import unwatched
 from torchsan.runlog import Kind
@@ -81,7 +83,8 @@ class Dependence:
     def note_targets(self, loss: LossCalled) -> None:
         target = loss.args[1] if loss.args[1:] else loss.kwargs.get("target")
         if self._due and loss.name in ("cross_entropy", "nll_loss") and target is not None and is_readable(target):
-            self._targets.append((target.detach().clone(), loss.kwargs.get("ignore_index", -100), user_stack()))
+            kept = target.new_empty(0) if target.is_floating_point() else target.detach().clone()  # Only text is read.
+            self._targets.append((kept, loss.kwargs.get("ignore_index", -100), user_stack()))
 
     @on(BackwardEnded)
     @bus.only_while(lambda self: is_looking() or self._due)
@@ -98,7 +101,8 @@ class Dependence:
             return None
         try:
             found = self._judge(experiment, targets)
-        except Unfit:
+        except Unfit as error:
+            without_frames(error)
             self._note_obstacle("its copy fails, routes samples by their values, or needs other ranks")
             return None
         self._note_obstacle("" if experiment.output else "it returns no prediction that comes from its input")
@@ -193,15 +197,18 @@ def _first_to_blame(experiment: Experiment, is_wrong: Callable[[int], bool | Non
 
 def _rolled(tensor: Tensor, dim: int, part: slice) -> Tensor:
     """Give each index of the part the values of the next one."""
-    index = (slice(None),) * dim + (part,)
     changed = tensor.clone()
-    changed[index] = tensor.roll(-1, dim)[index]
+    rows, given = changed.movedim(dim, 0), tensor.movedim(dim, 0)
+    rows[:-1][part] = given[1:][part]
+    if part.stop is None:
+        rows[-1] = given[0]
     return changed
 
 
 def _mixing(experiment: Experiment, dim: int) -> int | None:
     """Return the operation after which no dimension keeps the first sample apart from the others."""
-    first, others = (experiment.changes(_rolled(experiment.input, dim, part)) for part in (slice(1), slice(1, None)))
+    makers = (functools.partial(_rolled, experiment.input, dim, part) for part in (slice(1), slice(1, None)))
+    first, others = map(experiment.changes, makers)
 
     def is_mixed(number: int) -> bool:
         pairs = list(zip(first(number).along, others(number).along, strict=False))
@@ -271,7 +278,7 @@ def _leaked(experiment: Experiment, text: Text) -> Finding | None:
     changed = text.tokens.clone()
     future = changed.narrow(text.time, start, length - start)
     future.copy_(torch.where(future == high, low, high))
-    changes, rows = experiment.changes(changed), text.tokens.size(1 - text.time)
+    changes, rows = experiment.changes(changed.clone), text.tokens.size(1 - text.time)
 
     def is_early(number: int) -> bool | None:
         shape, along = experiment.operations[number].shape, changes(number).along
@@ -310,7 +317,7 @@ def _unshifted(experiment: Experiment, text: Text) -> Finding | None:
     length, changed = text.tokens.size(text.time), text.tokens.clone()
     token, low, high = changed.select(text.time, length // 2), text.tokens.min(), text.tokens.max()
     token.copy_(torch.where(token == high, low, high))
-    positions = _changed_positions(experiment, text, experiment.changes(changed))
+    positions = _changed_positions(experiment, text, experiment.changes(changed.clone))
     if len(positions) < 2 or min(positions) != length // 2:
         return None
     return Finding(
@@ -345,8 +352,14 @@ def _mask_after(operations: list[Operation], number: int, length: int) -> Operat
 
 def _ignored(experiment: Experiment) -> Finding | None:
     """Confirm in training mode, since BatchNorm's first statistics can make any signal vanish in eval mode."""
-    other = experiment.input.flatten().roll(1 + experiment.input[0].numel()).view(experiment.input.shape)
-    flat = torch.full_like(other, other.flatten()[0].item())  # A model of sets ignores the order of its input.
+
+    def other() -> Tensor:
+        return experiment.input.flatten().roll(1 + experiment.input[0].numel()).view(experiment.input.shape)
+
+    def flat() -> Tensor:
+        """A model of sets ignores the order of its input."""
+        return (changed := other()).fill_(changed.flatten()[0].item())
+
     if any(experiment.changes(each)(experiment.output).largest for each in (other, flat)):
         return None
     again = Experiment(experiment.model, experiment.arguments, experiment.input, experiment.autocast, is_training=True)
