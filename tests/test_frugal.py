@@ -188,10 +188,8 @@ def experiment_on(model, x):
     return experiment
 
 
-@pytest.mark.parametrize(
-    ("inputs", "outputs", "rows", "most"), [(4, 5000, 64, 2.5), (5000, 4, 64, 1.5), (640, 500, 4, 0.5)]
-)
-def test_an_experiment_holds_one_input_two_outputs_and_no_weights(two_gpus, inputs, outputs, rows, most):
+@pytest.mark.parametrize(("inputs", "outputs", "rows", "most"), [(4, 5000, 64, 2.5), (5000, 4, 64, 1.5)])
+def test_an_experiment_holds_one_input_and_two_outputs(two_gpus, inputs, outputs, rows, most):
     model, x = nn.Linear(inputs, outputs), torch.randn(rows, inputs)
     with allocations() as sizes:
         experiment = experiment_on(model, x)
@@ -207,26 +205,3 @@ def test_an_experiment_keeps_no_soft_targets(two_gpus):
     with allocations() as sizes:
         F.cross_entropy(scores, y)
     assert sum(sizes) < y.nbytes // 2
-
-
-@pytest.mark.parametrize(
-    "write",
-    [
-        lambda weight: weight.data.zero_(),
-        lambda weight: weight.T[0].zero_(),
-        lambda weight: weight.detach().numpy().fill(0),
-        lambda weight: torch._foreach_zero_([weight]),
-        lambda weight: torch.zeros(4, 4, out=weight),
-        lambda weight: F.embedding(torch.arange(4), weight, None, 0.01),
-    ],
-)
-@pytest.mark.parametrize("method", ["train", "forward"])
-def test_a_copy_that_writes_into_its_weights_leaves_the_original_alone(two_gpus, write, method):
-    def writing(self, value):
-        write(self[0].weight)
-        return getattr(nn.Sequential, method)(self, value)
-
-    model = type("Writes", (nn.Sequential,), {method: writing})(nn.Linear(4, 4))
-    before, version = model[0].weight.detach().clone(), model[0].weight._version
-    experiment_on(model, torch.randn(4, 4))
-    assert torch.equal(model[0].weight, before) and model[0].weight._version == version

@@ -18,6 +18,7 @@ from torchsan.compat.internals import (
     no_torch_function,
     parts_of,
 )
+from torchsan.probe.events.faults import is_gpu_lost
 from torchsan.probe.loop.readings import read_now
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
 from torchsan.probe.values import MOST_AT_ONCE, blocks_of, by_blocks
@@ -93,8 +94,9 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
                         tensors[pooled] = [pool.flat]
                     if set(map(_dtype_of, tensors)) == {torch.float32}:
                         return Norms([torch.stack(foreach_norm(tensors))], None, len(tensors), pool)
-        except RuntimeError:  # They are sparse, or on several devices.
-            pass
+        except RuntimeError as error:  # They are sparse, or on several devices.
+            if is_gpu_lost(error):
+                raise
         groups: dict[tuple[torch.dtype, int], dict[int, Tensor]] = {}
         for position, tensor in enumerate(tensors):
             if (values := _values(tensor)) is not None:

@@ -28,8 +28,6 @@ T = TypeVar("T")
 MOST_BYTES = 256 << 20
 """The limit for the model's weights, and for the results that are kept to compare with."""
 ROUTING = ("topk", "sort", "argsort", "nonzero", "bincount", "unique", "masked_select", "index_add", "index_add_")
-READING = ("linear", "embedding", "conv1d", "conv2d", "conv3d", "shape", "size", "dtype", "device")
-LENDERS = (nn.Linear, nn.Embedding, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 Maker = Callable[[], Tensor]
 """Makes an input anew for each run, which may write into it."""
 
@@ -105,10 +103,9 @@ class Experiment:
 
     def _run(self, given: Tensor, recorder: "_Recorder") -> None:
         def run(twin: nn.Module, args: Any, kwargs: Any) -> None:
-            with loans:
-                twin.train(self.is_training)
-                with recorder:
-                    output = twin(*args, **kwargs)
+            twin.train(self.is_training)
+            with recorder:
+                output = twin(*args, **kwargs)
             predictions = [each for each in tensors_in(output) if each.dim() and each.is_floating_point()]
             if not self.output and predictions:
                 self.output = recorder.numbers.get(predictions[0], 0)
@@ -123,7 +120,6 @@ class Experiment:
             for context in only_default_device(), torch.no_grad(), call_state.under(self.autocast):
                 stack.enter_context(context)
             try:
-                loans = _Loans(self.model, copies)
                 run_copy(self.model, self.arguments, run, copies)
             except Exception as error:
                 raise Unfit from error
@@ -155,29 +151,6 @@ def _refuse_in(thread: threading.Thread, original: Callable[..., Any], /, *args:
     if threading.current_thread() is thread:
         raise Unfit
     return original(*args)
-
-
-class _Loans(TorchFunctionMode):
-    """Lets the copy use the memory of the stock layers' weights, until it does anything but read one."""
-
-    def __init__(self, model: nn.Module, copies: Copies) -> None:
-        super().__init__()
-        layers = (each for each in model.modules() if type(each) in LENDERS)
-        weights = {id(each): each for layer in layers for each in layer.parameters(recurse=False)}
-        with no_torch_function():  # `detach` would share the count of writes, too.
-            copies |= {key: (nn.Parameter(each.data, each.requires_grad), each) for key, each in weights.items()}
-        self._lent = {id(copies[key][0]) for key in weights}
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        name = getattr(getattr(func, "__self__", None), "__name__", "") if name == "__get__" else name
-        if name not in READING or kwargs.get("max_norm") is not None or "out" in kwargs:
-            for operand in tensors_given((*args, *kwargs.values())):
-                if id(operand) in self._lent:
-                    self._lent.remove(id(operand))
-                    with no_torch_function():
-                        operand.data = operand.detach().clone()
-        return func(*args, **kwargs)
 
 
 class _Recorder(TorchFunctionMode):
