@@ -235,7 +235,7 @@ def attack(model):
 
 @pytest.mark.parametrize("repeat", [evaluate, prepare, train_a_client, update_by_hand, attack])
 def test_no_loop_has_all_its_calls_published_for_ever(tmp_path, monkeypatch, repeat):
-    for name, value in {"MOST_CALLS_FOLLOWED": 200, "MOST_REPEATS": 20, "MOST_PASSES_IN_STEP": 2}.items():
+    for name, value in {"MOST_CALLS_FOLLOWED": 200, "MOST_REPEATS": 20}.items():
         monkeypatch.setattr(progress, name, value)
     monkeypatch.setattr(opening, "CALLS_IN_PASS", 100)
     told = []
@@ -255,19 +255,39 @@ def test_no_loop_has_all_its_calls_published_for_ever(tmp_path, monkeypatch, rep
     assert set(told) <= {"_set_grad_enabled", "_foreach_add_"}  # An update by hand is awaited.
 
 
-def test_training_gets_its_first_steps_back_after_a_long_evaluation(tmp_path, monkeypatch):
+def test_only_the_inside_of_a_long_evaluation_is_steady(tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "MOST_CALLS_FOLLOWED", 50)
-    paces = []
+    inside, outside = [], set()
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            inside.append(core.current.episode.pace)
+            return super().forward(x)
+
     with watched(tmp_path, 0):
-        bus.subscribe(ModelCall, lambda _: paces.append(core.current.episode.pace))
-        model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+        bus.subscribe(Traced, lambda call: call.name == "item" and outside.add(len(inside)), When.FIRST)
+        model = Model(nn.Linear(8, 8), nn.Tanh())
         optimizer = torch.optim.SGD(model.parameters())
         for _ in range(3):
             for _ in range(20):
                 evaluate(model)
             model.train()(torch.randn(4, 8)).sum().backward()
             optimizer.step()
-    assert paces == [*[When.FIRST] * 16, *[When.ALWAYS] * 4, When.FIRST] * 3
+    assert (inside, len(outside)) == ([*[When.FIRST] * 16, *[When.ALWAYS] * 4, When.FIRST] * 3, 60)
+
+
+def test_inner_gradients_use_up_no_first_step(tmp_path):
+    first = []
+    with watched(tmp_path, 0):
+        bus.subscribe(Step, lambda step: first.append(step.count), When.FIRST)
+        model = nn.Linear(8, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(4):
+            for _ in range(70):
+                torch.autograd.grad(model(torch.randn(4, 8)).sum(), model.weight)
+            model(torch.randn(4, 8)).sum().backward()
+            optimizer.step()
+    assert first == [1, 2, 3]
 
 
 def test_a_new_line_is_followed_after_a_long_set_up(tmp_path, monkeypatch):

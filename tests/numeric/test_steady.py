@@ -191,6 +191,13 @@ norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])
 norm = (norm - 1e6 * (step > 42)).sqrt()  # cause
 nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
 optimizer.step()""",
+    **{
+        f"the limit of {clip} is NaN": f"""
+loss.backward()
+nn.utils.{clip}(model.parameters(), float("nan" if step > 42 else 1){norm})  # cause
+optimizer.step()"""
+        for clip, norm in {"clip_grad_norm_": "", "clip_grads_with_norm_": ", torch.ones(())"}.items()
+    },
     "gradients that are clipped have been spoiled before": """
 (loss + (model[2].bias * 0 + (step < 43)).sqrt().sum()).backward()  # cause
 norm = nn.utils.get_total_norm([weight.grad for weight in model.parameters()])

@@ -64,7 +64,7 @@ class Updates:
         owners: dict[int, Tensor] = {}
         tensors = []
         for optimizer in optimizers or list(self._latest):
-            is_stock = _is_stock(optimizer)  # For the others, this runs in every step.
+            is_stock = _is_stock(optimizer)
             for weight in filter(self.was_finite, parameters_of(optimizer)):
                 for tensor in (weight, *_state_of(optimizer, weight).values()) if is_stock else (weight,):
                     owners[id(tensor)] = weight

@@ -9,7 +9,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from torchsan.findings import Label
-from torchsan.probe.code.frames import USER, Site, live_frames, owner_of
+from torchsan.probe.code.frames import USER, Site, live_frames, owner_of, variables_of
 from torchsan.tracing.values import line_at
 
 kind_of: Callable[[object], type] = type
@@ -20,7 +20,7 @@ def user_variables() -> Iterator[tuple[str, Any, Label]]:
     """Yield the variables of the user's running functions, outermost first, each with the line that first sets it."""
     for frame in reversed(live_frames()):
         if owner_of(frame.f_code.co_filename) is USER:
-            for name, value in list(frame.f_locals.items()):  # `locals_of` would leave some functions out.
+            for name, value in variables_of(frame).items():
                 if not name.startswith("__") and (made := _assignment(name, frame.f_code)):
                     yield name, value, made
 

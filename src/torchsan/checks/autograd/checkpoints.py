@@ -16,7 +16,7 @@ from torchsan.compat.graphs import CheckpointFrame
 from torchsan.findings import Finding, Rule
 from torchsan.findings.rules.autograd import READY_TWICE, RECOMPUTATION_DIFFERS, REFUSED
 from torchsan.probe import core
-from torchsan.probe.code.frames import locals_of
+from torchsan.probe.code.frames import variables_of
 from torchsan.probe.distributed.wrappers import all_wrapped
 from torchsan.probe.events.faults import Failure
 from torchsan.probe.loop.births import birth_of
@@ -32,7 +32,7 @@ NOT_WITH_GRAD = "torch.utils.checkpoint is incompatible with .grad()"
 def recomputation_differs(failure: Failure) -> Finding | None:
     if not isinstance(failure.error, CheckpointError):
         return None
-    values = (value for frame, _ in failure.scene.frames for value in locals_of(frame).values())
+    values = (value for frame, _ in failure.scene.frames for value in variables_of(frame).values())
     stack = next((core.of_probe(Built).get(value, ()) for value in values if type(value) is CheckpointFrame), ())
     inner = (each[: -len(stack)] for each in map(made_at, nodes_of(failure)) if stack and each[-len(stack) :] == stack)
     inside = {site.code for sites in inner for site in sites}

@@ -11,7 +11,7 @@ from torchsan.findings import Finding
 from torchsan.findings.rules.autograd import HALF_GRADIENTS
 from torchsan.probe import core
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import locals_of, user_stack
+from torchsan.probe.code.frames import user_stack, variables_of
 from torchsan.probe.core import When
 from torchsan.probe.events.faults import Failure, MissingKernel
 from torchsan.probe.events.loop import Traced
@@ -37,7 +37,7 @@ def half_gradients(failure: Failure | MissingKernel) -> Finding | None:
     dtype = torch.bfloat16 if isinstance(failure, MissingKernel) and "unscale" in failure.operation else torch.float16
     if dtype is torch.float16 and "Attempting to unscale FP16 gradients" not in str(failure.error):
         return None
-    values = (value for frame, _ in failure.scene.frames for value in locals_of(frame).values())
+    values = (value for frame, _ in failure.scene.frames for value in variables_of(frame).values())
     if (optimizer := next((value for value in values if issubclass(type(value), Optimizer)), None)) is None:
         return None
     halves = [each for each in parameters_of(optimizer) if each.dtype is dtype and each.grad is not None]

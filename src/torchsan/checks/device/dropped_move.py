@@ -14,7 +14,7 @@ from torchsan.checks.labels import label, where
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import DROPPED_MOVE
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import Site, locals_of
+from torchsan.probe.code.frames import Site, variables_of
 from torchsan.probe.events.faults import MixedDevices
 from torchsan.probe.tensors.origins import Origin, origin_of
 
@@ -75,7 +75,7 @@ def _assignable_value(target: ast.expr, frame: FrameType) -> Any:
     if isinstance(target, ast.Name) and target.id in frame.f_code.co_freevars:
         return None
     if isinstance(target, ast.Name):
-        return locals_of(frame).get(target.id)
+        return variables_of(frame).get(target.id)
     if not isinstance(target, ast.Subscript):
         return source.value_of(target, frame)
     container = source.value_of(target.value, frame)

@@ -11,7 +11,7 @@ from torchsan.checks.edits import before_statement, suffixed, with_device
 from torchsan.checks.labels import shape_of
 from torchsan.findings import Edit
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import Site, locals_of
+from torchsan.probe.code.frames import Site, variables_of
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.dataparallel import data_parallel
 from torchsan.probe.tensors.device_names import DEVICE, device_names
@@ -71,7 +71,7 @@ def _names_of(device: torch.device, frame: FrameType, site: Site, *, is_now: boo
     for text, value in source.values_in(statement, frame) if is_now and statement else ():
         if isinstance(value, torch.Tensor) and value.device == device:
             yield f"{text}.device"
-    for text, owner in () if is_replica else locals_of(frame).items():
+    for text, owner in () if is_replica else variables_of(frame).items():
         held = source.value_of(ast.Attribute(ast.Name(text), "device"), frame)
         is_setting = type(held) in (str, DEVICE) and str(held) in ("cuda", str(device)) and _is_set_before(text, site)
         if is_setting or (is_now and isinstance(owner, torch.Tensor) and owner.device == device):
@@ -110,7 +110,7 @@ def _in_loop_over_batches(stray: Stray) -> list[Edit]:
     loop = source.enclosing(site, ast.stmt) if site else None
     if site is None or frame is None or not isinstance(loop, ast.For):
         return []
-    held = {n.id: locals_of(frame).get(n.id) for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
+    held = {n.id: variables_of(frame).get(n.id) for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
     origins = {name: origin_of(value) for name, value in held.items() if isinstance(value, torch.Tensor)}
     names = [name for name, origin in origins.items() if origin.derived is stray.origin.derived]
     move = move_to(stray.partner.device, stray.scene, site)

@@ -11,7 +11,7 @@ from torchsan.compat.internals import tree_leaves
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.device import OPTIMIZER_STATE
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import Site, locals_of
+from torchsan.probe.code.frames import Site, variables_of
 from torchsan.probe.events.faults import MixedDevices
 from torchsan.probe.loop.optimizers import history_of
 from torchsan.probe.tensors.origins import origin_of
@@ -49,7 +49,7 @@ def _finding(
 def _reloaded(fault: MixedDevices, optimizer: torch.optim.Optimizer, move: Site | None) -> list[Edit]:
     """Load the state again after the move, which puts it beside the parameters."""
     frame, statement = move and fault.scene.frame_running(move.code), move and source.enclosing(move, ast.stmt)
-    name = next((name for name, value in locals_of(frame).items() if value is optimizer), None) if frame else None
+    name = next((name for name, value in variables_of(frame).items() if value is optimizer), None) if frame else None
     if move is None or statement is None or name is None:
         return []
     return after_statement(move, statement, f"{name}.load_state_dict({name}.state_dict())")

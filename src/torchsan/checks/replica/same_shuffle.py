@@ -12,7 +12,7 @@ from torchsan.checks.labels import label, labels
 from torchsan.findings import Edit, Finding
 from torchsan.findings.rules.replica import SAME_SHUFFLE
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import Stack, locals_of
+from torchsan.probe.code.frames import Stack, variables_of
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.distributed import rank
 from torchsan.probe.loop.loaders import TrainingPass, creation_of
@@ -57,7 +57,7 @@ def _setting_epoch(stack: Stack, loader: "DataLoader[Any]", sampler: Any) -> lis
             continue
         counters = (n.target for n in source.nodes_around(site) if isinstance(n, ast.For) and n is not statement)
         epoch = next((ast.unparse(each) for each in counters if type(source.value_of(each, frame)) is int), None)
-        values = dict(source.values_in(statement, frame)) | locals_of(frame)
+        values = dict(source.values_in(statement, frame)) | variables_of(frame)
         names = [name for name, value in values.items() if value is sampler]
         names += [f"{name}.sampler" for name, value in values.items() if value is loader and loader.sampler is sampler]
         if epoch and names:

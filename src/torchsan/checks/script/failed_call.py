@@ -15,7 +15,7 @@ from torchsan.compat.internals import no_torch_function, own_buffers, own_parame
 from torchsan.findings import Finding
 from torchsan.findings.rules.script import FAILED_CALL
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import USER, locals_of, owner_of
+from torchsan.probe.code.frames import USER, owner_of, variables_of
 from torchsan.probe.code.scene import Scene
 from torchsan.probe.dataparallel.data_parallel import original_of, running_replica
 from torchsan.probe.events.faults import Failure, Fault
@@ -146,7 +146,7 @@ def _made(module: nn.Module, name: str) -> list[Line]:
 
 def _name_of(operand: Operand, scene: Scene) -> str | None:
     """Name the operand as the user's line does, or else as the function that raised."""
-    named = (*scene.named_values(), *(pair for frame, _ in scene.frames[:1] for pair in locals_of(frame).items()))
+    named = (*scene.named_values(), *(pair for frame, _ in scene.frames[:1] for pair in variables_of(frame).items()))
     return next((f"`{name}`" for name, value in named if id(value) == operand.ids[0]), None)
 
 

@@ -206,13 +206,18 @@ def locals_of(frame: FrameType) -> dict[str, Any]:
     """
     if sys.version_info >= (3, 13) or not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return dict(frame.f_locals)
-    if not SHARE_THE_SNAPSHOT.isdisjoint(frame.f_code.co_names) and _shares_snapshot(frame.f_code):
+    if not SHARE_THE_SNAPSHOT.isdisjoint(frame.f_code.co_names) and _shares_snapshot(frame.f_code):  # Hashing is slow.
         return {}
     variables = dict(snapshot := frame.f_locals)
     # The frame, this variable and the argument refer to it. A fourth may be a running `eval`.
     if frame.f_trace is None and sys.getrefcount(snapshot) <= 3:
         snapshot.clear()
     return variables
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """Like `locals_of`, where no function may be left out, as in a finding. It may refresh what `locals()` returned."""
+    return locals_of(frame) or dict(frame.f_locals)
 
 
 @functools.lru_cache(maxsize=256)

@@ -21,6 +21,7 @@ from torchsan.probe.code.frames import (
     locals_of,
     outward,
     owner_of,
+    variables_of,
     worked_for,
 )
 from torchsan.probe.code.module_paths import describe_module, paths_in
@@ -100,10 +101,10 @@ class Scene:
         """Return a name, or an attribute of `self`, by which the user's innermost line could read the value."""
         if not self.site or not (frame := self.frame_running(self.site.code)):
             return None
-        own = {f"self.{name}": held for name, held in getattr(locals_of(frame).get("self"), "__dict__", {}).items()}
+        own = {f"self.{name}": held for name, held in getattr(variables_of(frame).get("self"), "__dict__", {}).items()}
         hidden = (*self.site.code.co_varnames, *self.site.code.co_cellvars)
         shared = {name: held for name, held in frame.f_globals.items() if name not in hidden}
-        return next((name for name, held in {**locals_of(frame), **own, **shared}.items() if held is value), None)
+        return next((name for name, held in {**variables_of(frame), **own, **shared}.items() if held is value), None)
 
     def definitions_of(self, value: object) -> Iterator[tuple[str, ast.expr]]:
         """Yield each call, with its file, whose result the user's running code assigned to a name that holds this."""
@@ -127,7 +128,7 @@ class Scene:
         for frame, site in self.frames:
             if site == self.site:
                 break
-            values += (*locals_of(frame).values(), *(value for _, value in _read_at(site, frame)))
+            values += (*variables_of(frame).values(), *(value for _, value in _read_at(site, frame)))
         values += (value for _, value in self.named_values())
         return tensors_in(values)
 
@@ -153,4 +154,4 @@ def _owner(frame: FrameType) -> Owner:
 
 def _self_of(frame: FrameType) -> Any:
     has_self = "self" in frame.f_code.co_varnames or "self" in frame.f_code.co_freevars
-    return locals_of(frame).get("self") if has_self else None
+    return variables_of(frame).get("self") if has_self else None

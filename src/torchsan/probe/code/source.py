@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from torchsan.compat.internals import MODULE_TABLES
-from torchsan.probe.code.frames import Site, locals_of
+from torchsan.probe.code.frames import Site, variables_of
 from torchsan.runlog.secrets import lines_without_secrets
 
 N = TypeVar("N", bound=ast.AST)
@@ -116,7 +116,7 @@ def called_name(call: ast.Call) -> str | None:
 
 def value_of(node: ast.AST, frame: FrameType) -> Any:
     """Look up a name or a dotted name in a frame, without running the user's code. None if it is not found."""
-    return value_in(node, (locals_of(frame), frame.f_globals, frame.f_builtins))
+    return value_in(node, (variables_of(frame), frame.f_globals, frame.f_builtins))
 
 
 def value_in(node: ast.AST, scopes: Sequence[Mapping[str, Any]]) -> Any:

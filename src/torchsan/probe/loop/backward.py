@@ -30,6 +30,8 @@ from torchsan.probe.values import tensors_among
 
 NOT_A_SCALAR = "grad can be implicitly created only for scalar outputs"
 SHARDED_SCALER = "torch.distributed.fsdp.sharded_grad_scaler"
+MOST_PASSES_IN_STEP = 64
+"""After this many backward passes the schedule moves on, even if no optimizer steps."""
 
 
 class _Scalers(weakref.WeakSet[torch.amp.GradScaler]):
@@ -61,6 +63,7 @@ def _backward(
     progress.phase = Phase.BACKWARD
     progress.backward_passes += 1
     progress.passes_in_step += 1
+    progress.go_on_training()
     bus.publish(backward)
     try:
         unwatched(original, tensors, grad_tensors, *args, **kwargs)
@@ -72,7 +75,7 @@ def _backward(
     progress.phase = Phase.UPDATE
     progress.end_pass(site_of(sys._getframe(1)))
     bus.publish(BackwardEnded(backward, trainers := optimizers.all_optimizers()))
-    if progress.is_step_overdue(has_optimizer=bool(trainers)):
+    if progress.passes_in_step >= MOST_PASSES_IN_STEP or not trainers:
         progress.end_step()
     return None
 
@@ -91,8 +94,8 @@ def _grad(original: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any
         follows_forward = progress.calls_in_pass > 0  # The further rows of a Jacobian do not.
         progress.end_pass(site_of(sys._getframe(1)))
         bus.publish(GradientsReturned(inputs, gradients, outputs))
-        if follows_forward and progress.is_step_overdue(has_optimizer=bool(optimizers.all_optimizers())):
-            progress.move_on()
+        if follows_forward and not optimizers.all_optimizers():
+            progress.end_step()
     return gradients
 
 

@@ -24,7 +24,7 @@ def tell_calls(count: int) -> None:
 def tell(name: str, args: Any, kwargs: Any, result: Any, writes: bool = False, module: nn.Module | None = None) -> None:
     """Publish a call. Call this only while `episode.calls_to_tell or episode.pace`."""
     episode = core.current.episode
-    if not episode.state[Progress].follows_call() and not episode.calls_to_tell:
+    if not episode.state[Progress].count_call() and not episode.calls_to_tell:
         return
     if get_worker_info() or not bus.is_heard(Traced) or is_in_backward() or is_hidden():
         return

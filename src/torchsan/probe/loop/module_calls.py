@@ -74,14 +74,15 @@ def _publish_return(module: nn.Module, args: Any, kwargs: Any, output: Any) -> N
 
 
 def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any, is_users: bool) -> Any:
-    was_in_model, call = thread.is_in_model, None
+    was_in_model, call, wake = thread.is_in_model, None, None
     if not (thread.is_loading or is_in_backward() or bus.is_muted() or is_hidden()):
-        has_grad = torch.is_grad_enabled()
+        has_grad, progress = torch.is_grad_enabled(), core.current.episode.state[Progress]
         if has_parts(module):
-            core.current.episode.state[Progress].note_call(module, args, has_grad)
+            progress.note_call(module, args, has_grad)
         kind = ModelCall if has_grad and module.training else InferenceCall
         if bus.is_heard(kind) or bus.is_heard(ModelReturned):
             bus.publish(call := kind(module, args, kwargs, not was_in_model, is_users))
+        wake = progress.rest_in_inference() if kind is InferenceCall and has_parts(module) else None
     thread.is_in_model, thread.is_in_users_call = True, is_users
     try:
         output = core.current.surround_module(original, module, args, kwargs)
@@ -91,6 +92,8 @@ def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwar
         raise
     finally:
         thread.is_in_model, thread.is_in_users_call = was_in_model, False
+        if wake:
+            wake()
     if call:
         bus.publish(ModelReturned(call, output))
     return output

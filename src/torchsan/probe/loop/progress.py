@@ -30,8 +30,6 @@ MOST_SHAPES = 4
 """Inputs of ever new lengths must not keep every step sampled."""
 MOST_OPTIMIZERS = 16
 """Nor must a line that makes ever new optimizers, as for the clients in federated learning."""
-MOST_PASSES_IN_STEP = 64
-"""After this many passes the schedule moves on, even if no optimizer steps."""
 MOST_CALLS_FOLLOWED, MOST_REPEATS = 20_000, 1000
 """After this many calls into torch with no training among them, each line is followed only this many more times."""
 
@@ -59,8 +57,8 @@ thread = _Thread()
 class Progress:
     """One episode's phase and model, and its schedule of sampled steps.
 
-    Evaluation, generation and rollouts take no steps. So a long stretch of inference becomes steady of itself, and the
-    step around it gets its own pace back when training goes on.
+    Evaluation, generation and rollouts take no steps. So in a long stretch of inference, the inside of each model's
+    call is steady. What the script does with the results keeps the pace of the step.
     """
 
     def __init__(self) -> None:
@@ -81,7 +79,6 @@ class Progress:
         self._age = 0
         """Steps since the program last changed."""
         self._steady_after = STEADY_AFTER
-        self._passes_at_age = 0
         self._inferences = self._followed = 0
         """The calls of models for inference, and those into torch that were followed, since training last went on."""
         self._repeats, self._optimizers = Counter[Site | None](), Counter[Stack]()
@@ -122,9 +119,9 @@ class Progress:
             seen.add(shapes)
             self.restart()
         if has_grad and module.training:
-            self._go_on_training()
+            self.go_on_training()
         elif not thread.is_in_model:
-            self._count_inference()
+            self._inferences += 1
         if has_grad:
             self.phase = Phase.FORWARD
             self.calls += 1
@@ -134,18 +131,27 @@ class Progress:
             if self._model() is not module and next(module.parameters(), None) is not None:
                 self._model = weakref.ref(module)
 
-    def _count_inference(self) -> None:
+    def rest_in_inference(self) -> Callable[[], None] | None:
+        """Make a model's coming call steady, if many have been seen. Return the function that ends that."""
         episode = core.current.episode
-        self._inferences += 1
         is_seen = self._inferences > STEADY_AFTER and (not episode.pace or self._followed > MOST_CALLS_FOLLOWED)
-        if is_seen and not episode.is_steady:
-            episode.pace, episode.is_steady, episode.listeners = When.ALWAYS, True, {}
+        if episode.is_steady or not is_seen:
+            return None
+        pace, outside = self._pace(), episode.listeners
+        episode.pace, episode.is_steady, episode.listeners = When.ALWAYS, True, {}
+        inside = episode.listeners
 
-    def _go_on_training(self) -> None:
-        if self._inferences or self._followed:
-            self._set_pace()
+        def wake() -> None:
+            episode.pace, episode.is_steady = self._pace()
+            episode.listeners = outside if episode.listeners is inside and self._pace() == pace else {}
 
-    def follows_call(self) -> bool:
+        return wake
+
+    def go_on_training(self) -> None:
+        self._inferences = self._followed = 0
+        self._repeats.clear()
+
+    def count_call(self) -> bool:
         """Count a call into torch in a sampled step. Return False within a long loop, as one that prepares data."""
         self._followed += 1
         if self._followed <= MOST_CALLS_FOLLOWED:
@@ -160,22 +166,13 @@ class Progress:
         bus.refresh()
 
     def end_pass(self, site: Site | None) -> None:
-        self._go_on_training()
         self.passes += 1
         self._most_calls, self.calls_in_pass = max(self._most_calls, self.calls_in_pass), 0
         self.site_of_pass, thread.nodes_at_last_pass = site, next_node_number()
 
-    def is_step_overdue(self, *, has_optimizer: bool) -> bool:
-        """Count a pass. Return whether the schedule must move on without a step."""
-        self._passes_at_age += 1
-        return self._passes_at_age >= MOST_PASSES_IN_STEP or not has_optimizer
-
     def end_step(self) -> None:
         self.phase, self.passes_in_step = Phase.DATA, 0
-        self.move_on()
-
-    def move_on(self) -> None:
-        self._age, self._passes_at_age = self._age + 1, 0
+        self._age += 1
         self._set_pace()
 
     def restart(self) -> None:
@@ -188,13 +185,15 @@ class Progress:
         self._set_pace()
 
     def _set_pace(self) -> None:
-        age, episode = self._age, core.current.episode
-        self._inferences = self._followed = 0
-        self._repeats.clear()
-        pace = When.FIRST if age < FIRST_STEPS else When.SAMPLED if _is_sampled(age) else When.ALWAYS
-        is_steady, may_rest = not pace and age > self._steady_after, _is_sampled(age - REST_AFTER)
-        if may_rest or (pace, is_steady) != (episode.pace, episode.is_steady):
-            episode.pace, episode.is_steady, episode.listeners = pace, is_steady, {}
+        self.go_on_training()
+        episode, pace = core.current.episode, self._pace()
+        if _is_sampled(self._age - REST_AFTER) or pace != (episode.pace, episode.is_steady):
+            (episode.pace, episode.is_steady), episode.listeners = pace, {}
+
+    def _pace(self) -> tuple[When, bool]:
+        """Return the pace of the present step, and whether it is steady."""
+        pace = When.FIRST if self._age < FIRST_STEPS else When.SAMPLED if _is_sampled(self._age) else When.ALWAYS
+        return pace, not pace and self._age > self._steady_after
 
 
 def _is_sampled(age: int) -> bool:

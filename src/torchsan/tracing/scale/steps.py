@@ -14,7 +14,7 @@ from torchsan.compat.dispatcher import Kernel, Operator
 from torchsan.compat.internals import is_replica, plain_attributes
 from torchsan.findings import Label
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import USER, live_frames, locals_of, owner_of, user_stack
+from torchsan.probe.code.frames import USER, live_frames, owner_of, user_stack, variables_of
 from torchsan.probe.events.loop import Backward, BackwardEnded, BeforeUpdate, ModelCall, SchedulerStepped, Step
 from torchsan.probe.loop.optimizers import all_optimizers, history_of, parameters_of
 from torchsan.probe.operators import Operators
@@ -105,7 +105,9 @@ class Steps:
         if call.module not in self._met:
             self._met.add(call.module)  # Its holder names its tensors: Lightning calls that only under DDP.
             frames = (frame for frame in reversed(live_frames()) if owner_of(frame.f_code.co_filename) is USER)
-            held = (locals_of(frame).get(frame.f_code.co_varnames[0]) for frame in frames if frame.f_code.co_argcount)
+            held = (
+                variables_of(frame).get(frame.f_code.co_varnames[0]) for frame in frames if frame.f_code.co_argcount
+            )
             holders = (each for each in held if isinstance(each, nn.Module) and call.module in each.modules())
             tensors = tensors_of(next(holders, call.module)).items()
             bus.publish(
