@@ -292,6 +292,15 @@ REMEDIES = {
     "step skipped": remedies.AGREE,
     "parted in a function that all call now and then": remedies.AGREE,
 }
+AVERAGE_AT_THE_END = """
+        model, optimizer = wrap()
+        for step in range(3):
+            with model.no_sync():
+                train(model, optimizer)
+        flat = nn.utils.parameters_to_vector(net.parameters()).detach() / 2
+        dist.all_reduce(flat)
+        nn.utils.vector_to_parameters(flat, net.parameters())
+"""
 CORRECT = {
     "what a rank drops is freed, and its variables stay its own": """
         import weakref
@@ -328,24 +337,10 @@ CORRECT = {
                 dist.all_reduce(total)
                 parameter.data.copy_(total / 2)
     """,
-    "local sgd through one flat copy, only at the end": """
-        model, optimizer = wrap()
-        for step in range(3):
-            with model.no_sync():
-                train(model, optimizer)
-        flat = nn.utils.parameters_to_vector(net.parameters()).detach() / 2
-        dist.all_reduce(flat)
-        nn.utils.vector_to_parameters(flat, net.parameters())
-    """,
-    "local sgd through one flat copy, of a model that is then dropped": """
+    "local sgd through one flat copy, only at the end": AVERAGE_AT_THE_END,
+    "local sgd through one flat copy, of a model that is then dropped": f"""
         import gc, weakref
-        model, optimizer = wrap()
-        for step in range(3):
-            with model.no_sync():
-                train(model, optimizer)
-        flat = nn.utils.parameters_to_vector(net.parameters()).detach() / 2
-        dist.all_reduce(flat)
-        nn.utils.vector_to_parameters(flat, net.parameters())
+        {AVERAGE_AT_THE_END}
         alive = weakref.ref(flat.untyped_storage())
         model = optimizer = net = flat = None
         gc.collect()

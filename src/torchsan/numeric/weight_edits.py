@@ -40,7 +40,7 @@ def note(weight: Tensor, function: str) -> bool:
             writes.loads[weight] = site_of(sys._getframe())
         return False
     edit = writes.edits.get(weight)
-    if edit and (edit.site == site or (edit.site.code, edit.site.line) == (site.code, site.line)):
+    if edit and (edit.site.code, edit.site.line) == (site.code, site.line):
         edit.site, edit.function, edit.last_step = site, function, step
     else:
         writes.edits[weight] = WeightEdit(site, function, step, step)

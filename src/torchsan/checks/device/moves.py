@@ -110,7 +110,8 @@ def _in_loop_over_batches(stray: Stray) -> list[Edit]:
     loop = source.enclosing(site, ast.stmt) if site else None
     if site is None or frame is None or not isinstance(loop, ast.For):
         return []
-    held = {n.id: variables_of(frame).get(n.id) for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
+    variables = variables_of(frame)
+    held = {n.id: variables.get(n.id) for n in ast.walk(loop.target) if isinstance(n, ast.Name)}
     origins = {name: origin_of(value) for name, value in held.items() if isinstance(value, torch.Tensor)}
     names = [name for name, origin in origins.items() if origin.derived is stray.origin.derived]
     move = move_to(stray.partner.device, stray.scene, site)

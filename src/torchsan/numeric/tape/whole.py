@@ -26,6 +26,7 @@ from torchsan.numeric.tape.calls import Tape, values_in
 from torchsan.probe import core
 from torchsan.probe.core import When
 from torchsan.probe.dataparallel.rerun import is_record
+from torchsan.probe.loop.function_mode import is_resting
 from torchsan.probe.loop.function_traits import LOSS_ENDINGS
 from torchsan.probe.loop.progress import Progress
 from torchsan.probe.values import NO_TENSORS, tensors_in
@@ -87,7 +88,7 @@ class WholeModules:
         return whole
 
     def is_trusted(self, whole: WholeModule, module: nn.Module, args: Any, kwargs: Any) -> bool:
-        if not self._episode.is_steady or self._episode.calls_to_tell or whole.has_failed or whole.passed < TRIALS:
+        if not is_resting() or whole.has_failed or whole.passed < TRIALS:
             return False
         if whole.hooks_seen != RemovableHandle.next_id:
             if not _runs_only_forward(module):

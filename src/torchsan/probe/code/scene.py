@@ -101,10 +101,11 @@ class Scene:
         """Return a name, or an attribute of `self`, by which the user's innermost line could read the value."""
         if not self.site or not (frame := self.frame_running(self.site.code)):
             return None
-        own = {f"self.{name}": held for name, held in getattr(variables_of(frame).get("self"), "__dict__", {}).items()}
+        variables = variables_of(frame)
+        own = {f"self.{name}": held for name, held in getattr(variables.get("self"), "__dict__", {}).items()}
         hidden = (*self.site.code.co_varnames, *self.site.code.co_cellvars)
         shared = {name: held for name, held in frame.f_globals.items() if name not in hidden}
-        return next((name for name, held in {**variables_of(frame), **own, **shared}.items() if held is value), None)
+        return next((name for name, held in {**variables, **own, **shared}.items() if held is value), None)
 
     def definitions_of(self, value: object) -> Iterator[tuple[str, ast.expr]]:
         """Yield each call, with its file, whose result the user's running code assigned to a name that holds this."""

@@ -77,12 +77,12 @@ def _call_model(original: Callable[..., Any], module: nn.Module, args: Any, kwar
     was_in_model, call, wake = thread.is_in_model, None, None
     if not (thread.is_loading or is_in_backward() or bus.is_muted() or is_hidden()):
         has_grad, progress = torch.is_grad_enabled(), core.current.episode.state[Progress]
-        if has_parts(module):
+        if is_model := has_parts(module):
             progress.note_call(module, args, has_grad)
         kind = ModelCall if has_grad and module.training else InferenceCall
         if bus.is_heard(kind) or bus.is_heard(ModelReturned):
             bus.publish(call := kind(module, args, kwargs, not was_in_model, is_users))
-        wake = progress.rest_in_inference() if kind is InferenceCall and has_parts(module) else None
+        wake = progress.rest_in_inference() if is_model and kind is InferenceCall else None
     thread.is_in_model, thread.is_in_users_call = True, is_users
     try:
         output = core.current.surround_module(original, module, args, kwargs)
