@@ -25,6 +25,7 @@ class OtherRanksGpu:
         bus.refresh()
 
     @on(Collective)
+    @bus.only_while(lambda self: self._loads or bus.is_unsteady())
     def communicated(self, collective: Collective) -> None:
         if collective.operation != "barrier":
             self._own.update(tensor.get_device() for tensor in collective.tensors[:1] if tensor.is_cuda)

@@ -86,13 +86,14 @@ def _call_whole(mode: FunctionMode, call: Any, module: nn.Module, whole: WholeMo
     pop_mode()
     try:
         thread.is_in_whole_call = whole.is_used = True
+        thread.skips_modules = thread.is_in_users_call and not core.current.options.virtual_gpus
         output = call(module, *args, **kwargs)
         recorder.record(whole, name, args, kwargs, output, randomness, depth=5)
     except Exception as error:
         contained(_record_failure)(recorder, whole, name, args, kwargs, error, randomness)
         raise
     finally:
-        thread.is_in_whole_call = False
+        thread.is_in_whole_call = thread.skips_modules = False
         resume(mode)
     if (nodes := next_node_number() - nodes) not in whole.graphs:
         whole.note_graph(nodes)

@@ -1,8 +1,6 @@
 """Keep what a replay on one rank needs from the others: the weights that FSDP gathers, and what DTensor receives."""
 
 import functools
-import itertools
-import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -15,7 +13,6 @@ from torchsan.compat.interception import Unobserved
 from torchsan.compat.internals import FSDP_GATHERING, FUNCTIONAL_COLLECTIVES, StorageBase, is_in_backward
 from torchsan.numeric.tape.calls import MOST_KEPT_BYTES, Tapes
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import outward
 from torchsan.probe.events.program import Collective
 from torchsan.probe.loop.function_mode import unwatched
 from torchsan.probe.patches import Patches
@@ -23,7 +20,7 @@ from torchsan.virtual.machine import memory
 
 MOST_HOST_BYTES = 1 << 30
 """The room for weights on the CPU, and so on virtual GPUs. A real GPU has less to spare."""
-FRAMES_TO_CALLER = 16
+FRAMES_TO_CALLER = 8
 
 
 class Gathered:
@@ -53,7 +50,7 @@ class Gathered:
 
 def keep_received(collective: Collective) -> None:
     """Put the result of a functional collective on the tape. These are the ones that DTensor makes."""
-    frames = itertools.islice(outward(sys._getframe()), FRAMES_TO_CALLER)
+    frames = collective.frames[:FRAMES_TO_CALLER]
     if collective.tensors and any(frame.f_code.co_filename.endswith(FUNCTIONAL_COLLECTIVES) for frame in frames):
         core.of_episode(Tapes).current.receive(collective.operation, collective.tensors[0])
 

@@ -3,48 +3,33 @@
 import contextlib
 import functools
 import os
-import sys
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from torchsan.compat import dispatcher
 from torchsan.compat.dispatcher import BACKEND_SELECT, Kernel, KeySet, Operator, Registrations
 from torchsan.compat.gpus import is_coalescing
 from torchsan.compat.interception import hide_from_compiler
-from torchsan.compat.internals import (
-    BROADCAST_OF_BUFFERS,
-    DDP_PRE_FORWARD,
-    DDP_SYNC_BUFFERS,
-    ENGINE_CODE,
-    at_end_of_backward,
-    is_in_backward,
-)
+from torchsan.compat.internals import BROADCAST_OF_BUFFERS, DDP_SYNC_BUFFERS, at_end_of_backward, is_in_backward
 from torchsan.probe import bus, core
-from torchsan.probe.code.frames import USER, Owner, outward, owner_of
 from torchsan.probe.distributed import rank
 from torchsan.probe.distributed.backends import backend_for
+from torchsan.probe.distributed.callers import Callers, find_callers
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.distributed.terms import OPERATORS, terms_of
 from torchsan.probe.events.program import Collective
 from torchsan.probe.guard import contained, guarded
-from torchsan.probe.loop.function_mode import unwatched
+from torchsan.probe.loop.function_mode import unwatched, unwatched_if_steady
 from torchsan.probe.patches import Patches
 from torchsan.probe.values import tensors_among
 from torchsan.runlog.ranks import Waited
 
 BELOW = dispatcher.keys_below(BACKEND_SELECT)
-DDP_FILE = os.path.join("nn", "parallel", "distributed.py")
 C10D_FILE = os.path.join("distributed", "distributed_c10d.py")
-DDP_ROLES = {DDP_SYNC_BUFFERS: "buffers", DDP_PRE_FORWARD: "buckets", "__init__": "setup"}
-FILE_ROLES = {
-    os.path.join("algorithms", "join.py"): "join",
-    os.path.join("nn", "modules", "_functions.py"): "batchnorm",
-    os.path.join("distributed", "fsdp", ""): "fsdp",
-}
 WAITED_FOR_IN_CPP = ("buffers", "buckets", "setup")
 
 
@@ -66,6 +51,7 @@ def install(patches: Patches, registrations: Registrations) -> None:
             registrations.add(name, BACKEND_SELECT, kernel)
     patches.wrap(dist, BROADCAST_OF_BUFFERS, unwatched)  # Else the function mode would see what our kernels do.
     hide_from_compiler(getattr(dist, BROADCAST_OF_BUFFERS))
+    patches.wrap(DistributedDataParallel, DDP_SYNC_BUFFERS, unwatched_if_steady)  # It asks each for its version.
     if rank.logs_calls():
         patches.wrap(dist.Work, "wait", _wait)
 
@@ -81,8 +67,8 @@ def _log_and_run(operator: Operator, run: Kernel, keys: KeySet, /, *args: Any, *
     tensors = tensors_among(args[:2])
     if me is None or group is None or any(tensor.is_meta for tensor in tensors):
         return run(keys, *args, **kwargs)
-    name, role = OPERATORS[operator.packet][0], _role()
-    bus.publish(Collective(name, group, role, tensors))
+    name, callers = OPERATORS[operator.packet][0], find_callers()
+    bus.publish(Collective(name, group, role := callers.role, tensors, callers.between))
     if not rank.logs_calls():
         return run(keys, *args, **kwargs)
     backend = backend_for(process_group, tensors)
@@ -91,11 +77,11 @@ def _log_and_run(operator: Operator, run: Kernel, keys: KeySet, /, *args: Any, *
     peer, is_queued, connects = arguments.get("dst", arguments.get("src")), False, False
     if peer is not None:
         peer = [me.global_rank(group, peer), 0 if backend == "nccl" else arguments["tag"]]  # NCCL ignores tags.
-        is_queued = backend == "nccl" and _is_unbatched(process_group) and me.is_alone()
+        is_queued = backend == "nccl" and _is_unbatched(process_group, callers) and me.is_alone()
         connects = is_queued and (group, peer[0]) not in me.peers  # The first call blocks until the peer joins.
         me.peers.add((group, peer[0]))
     with me.group_locks[group] if peer is None else contextlib.nullcontext():
-        call = me.issue(group, name, terms, is_blocking or connects, role=role, peer=peer, is_queued=is_queued)
+        call = me.issue(group, name, terms, is_blocking or connects, callers, peer, is_queued)
         result = run(keys, *args, **kwargs)
     if role == "gradients" and is_in_backward():
         at_end_of_backward(functools.partial(_log_wait, me, call))
@@ -107,35 +93,10 @@ def _log_and_run(operator: Operator, run: Kernel, keys: KeySet, /, *args: Any, *
     return result
 
 
-def _is_unbatched(group: Any) -> bool:
+def _is_unbatched(group: Any, callers: Callers) -> bool:
     """Whether this send or recv is known to stand alone. One that comes from C++ may be part of a batch."""
-    callers = {each.f_code.co_name for each in outward(sys._getframe()) if each.f_code.co_filename.endswith(C10D_FILE)}
-    return not (
-        callers.isdisjoint(("isend", "irecv", "recv")) or "batch_isend_irecv" in callers or is_coalescing(group)
-    )
-
-
-def _role() -> str:
-    """Name the part of torch that makes this collective, by the frames between it and the user's code."""
-    if isinstance(threading.current_thread(), threading._DummyThread) and not is_in_backward():
-        return "callback"  # On another rank the same call may run at once, inside `backward`.
-    roles, frame = [], sys._getframe().f_back
-    while frame is not None and owner_of(filename := frame.f_code.co_filename) is not USER:
-        roles.append(_role_of(filename, frame.f_code.co_name))
-        frame = frame.f_back
-    if frame is None and is_in_backward():  # CUDA's backward has a thread of its own.
-        roles.append("gradients")
-    return "join" if "join" in roles else next(filter(None, roles), "")
-
-
-@functools.cache
-def _role_of(filename: str, function: str) -> str:
-    if (filename, function) == (ENGINE_CODE.co_filename, ENGINE_CODE.co_name):
-        return "gradients"
-    if filename.endswith(DDP_FILE):
-        return DDP_ROLES.get(function, "")
-    is_torch = owner_of(filename) is Owner.PLATFORM
-    return next((role for part, role in FILE_ROLES.items() if is_torch and part in filename), "")
+    names = {each.f_code.co_name for each in callers.between if each.f_code.co_filename.endswith(C10D_FILE)}
+    return not (names.isdisjoint(("isend", "irecv", "recv")) or "batch_isend_irecv" in names or is_coalescing(group))
 
 
 def _wait(original: Callable[..., bool], work: "dist.Work", /, *args: Any, **kwargs: Any) -> bool:

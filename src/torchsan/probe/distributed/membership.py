@@ -15,6 +15,7 @@ from torchsan.config import cast
 from torchsan.probe import bus, core
 from torchsan.probe.code.frames import USER, Stack, owner_of, user_stack
 from torchsan.probe.distributed import rank
+from torchsan.probe.distributed.callers import find_callers
 from torchsan.probe.distributed.rank import Rank
 from torchsan.probe.events.program import Crash, Exit, RankLeaving
 from torchsan.probe.patches import Patches
@@ -67,7 +68,8 @@ def _new_group(on_join: Callable[[], object], original: Callable[..., Any], /, *
         if me.number in members and rank.logs_calls():
             # Without a device, NCCL connects at the group's first call.
             has_gloo = "gloo" in str(c10d.BackendConfig(given["backend"]))
-            me.issue(group, "new_group", "", is_blocking=has_gloo or me.is_eager or bool(given.get("device_id")))
+            is_blocking = has_gloo or me.is_eager or bool(given.get("device_id"))
+            me.issue(group, "new_group", "", is_blocking, find_callers()._replace(role=""))
     return original(*args, **kwargs)
 
 

@@ -3,8 +3,6 @@
 import ast
 import dis
 import functools
-import itertools
-import sys
 import threading
 from collections import Counter, deque
 from types import FrameType
@@ -15,7 +13,8 @@ from torch import nn
 from torchsan.compat.internals import is_in_backward
 from torchsan.probe import core
 from torchsan.probe.code import source
-from torchsan.probe.code.frames import LIBRARY, USER, Site, Stack, locals_of, outward, owner_of, user_stack
+from torchsan.probe.code.frames import USER, Site, Stack, locals_of, owner_of
+from torchsan.probe.distributed.callers import Callers
 from torchsan.probe.distributed.conditions import values_in_conditions
 from torchsan.probe.loop.constructions import built_at
 from torchsan.runlog.marks import outline
@@ -24,7 +23,6 @@ from torchsan.runlog.secrets import KnownValues, known_values
 
 MOST_LANDMARKS = 48
 MOST_KEY_CHARACTERS = 80
-MOST_LIBRARY_FRAMES = 16
 FOR_ITER = dis.opmap["FOR_ITER"]
 
 
@@ -59,11 +57,11 @@ class Rank:
 
     def stack_id(self, stack: Stack, *, is_running: bool = False) -> int:
         with self.lock:
-            if stack not in self._stacks:
-                self._stacks[stack] = len(self._stacks)
+            if (known := self._stacks.get(stack)) is None:
+                known = self._stacks[stack] = len(self._stacks)
                 frames = [list(source.span_of(site)) for site in reversed(stack)]
-                self.write(StackDefined(self._stacks[stack], frames, values_in_conditions() if is_running else None))
-            return self._stacks[stack]
+                self.write(StackDefined(known, frames, values_in_conditions() if is_running else None))
+            return known
 
     def define_group(self, key: object, name: str, members: list[int] | None, backend: str = "") -> int:
         with self.lock:
@@ -98,20 +96,24 @@ class Rank:
     def pass_landmark(self, kind: str, stack: Stack) -> None:
         self._landmarks.append((kind, stack))
 
-    def issue(self, group: int, operation: str, terms: str, is_blocking: bool, **more: Any) -> int:
+    def issue(
+        self,
+        group: int,
+        operation: str,
+        terms: str,
+        is_blocking: bool,
+        callers: Callers,
+        peer: list[int] | None = None,
+        is_queued: bool = False,
+    ) -> int:
         """Log a collective, send or recv. Return its number, by which a later wait names it."""
-        library = [] if more.get("role") else _library_frames()
-        counters, key = _loop_variables(library)
+        libraries = callers.libraries()
+        counters, key = _loop_variables(libraries, callers.users)
+        progress, key = [self.batch_position, *counters], key and _masked_key(key, self._secrets)
         with self.lock:
-            stack = self.stack_id(_responsible(library, user_stack()), is_running=True)
-            details = {
-                "step": core.step_number(),
-                "progress": [self.batch_position, *counters],
-                "path": self._take_path(),
-                "key": key and _masked_key(key, self._secrets),
-                **more,
-            }
-            self.write(Issued(group, operation, terms, stack, is_blocking and self.is_alone(), **details))
+            stack = self.stack_id(_responsible(libraries, callers.stack()), is_running=True)
+            call = group, operation, terms, stack, is_blocking and self.is_alone(), callers.role
+            self.write(Issued(*call, core.step_number(), progress, self._take_path(), key, peer, is_queued))
             self._issued += 1
             return self._issued - 1
 
@@ -128,6 +130,8 @@ class Rank:
         return not self.has_helper_threads and all(thread.daemon for thread in others)
 
     def _take_path(self) -> list[list[Any]]:
+        if not self._landmarks:
+            return []
         landmarks, self._landmarks = self._landmarks, deque(maxlen=MOST_LANDMARKS)
         return [[kind, self.stack_id(stack)] for kind, stack in list(landmarks)]
 
@@ -149,21 +153,14 @@ def become(rank: Rank | None) -> None:
     core.current.state[Membership].rank = rank
 
 
-def _library_frames() -> list[FrameType]:
-    """The nearest frames of the libraries that make this call for the user's code."""
-    frames = itertools.takewhile(lambda each: owner_of(each.f_code.co_filename) is not USER, outward(sys._getframe()))
-    return [each for each in frames if owner_of(each.f_code.co_filename) is LIBRARY][:MOST_LIBRARY_FRAMES]
-
-
-def _responsible(library: list[FrameType], stack: Stack) -> Stack:
+def _responsible(libraries: list[FrameType], stack: Stack) -> Stack:
     """Trace a framework's call back to the user's hook that asked for it, as by logging a metric that is synced later.
 
     That hook built a module whose method now makes the call, during the same call of the framework.
     """
-    outer = stack if _is_users(stack) else ()
-    for frame in library:
+    for frame in libraries:
         if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := locals_of(frame).get("self"), nn.Module):
-            built = built_at(owner)
+            built, outer = built_at(owner), stack if _is_users(stack) else ()
             if _is_users(built) and len(built) > len(outer) and built[len(built) - len(outer) :] == outer:
                 return built
     return stack
@@ -173,12 +170,12 @@ def _is_users(stack: Stack) -> bool:
     return bool(stack) and owner_of(stack[0].code.co_filename) is USER
 
 
-def _loop_variables(library: list[FrameType]) -> tuple[list[int], str]:
+def _loop_variables(libraries: list[FrameType], users: list[FrameType]) -> tuple[list[int], str]:
     """The counters of the user's enclosing loops; and the innermost string of theirs, and of a library's."""
     counters: list[int] = []
     keys: dict[bool, str] = {}
-    for frame in outward(sys._getframe()):
-        if (is_users := owner_of(frame.f_code.co_filename) is USER) or frame in library:
+    for is_users, frames in (False, libraries), (True, users):
+        for frame in frames:
             names = _loop_targets(Site(frame.f_code, frame.f_lasti))
             for value in map(locals_of(frame).get, names) if names else ():
                 if type(value) is int and is_users:

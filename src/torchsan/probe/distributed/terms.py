@@ -35,7 +35,7 @@ OPERATORS: dict[str, tuple[str, tuple[str, ...]]] = {
 def terms_of(packet: str, arguments: dict[str, Any]) -> str:
     """Describe what the ranks must agree on in a call, as in "float32[4, 8], SUM, root 0"."""
     name, sized = OPERATORS[packet]
-    described = list(map(_describe, tensors_among(arguments[argument] for argument in sized)))
+    described = list(map(_describe, tensors_among(map(arguments.get, sized))))
     parts = described[:1] if len(set(described)) == 1 else described
     if name.startswith("all_to_all"):
         parts = [_dtype(tensors_among(arguments.values())[0])]

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -65,6 +66,8 @@ class Collective:
     group: int
     role: str
     tensors: list[torch.Tensor]
+    frames: list[FrameType]
+    """Those of torch and of libraries, from the call to the user's code."""
 
 
 @dataclass

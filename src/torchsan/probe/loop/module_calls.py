@@ -29,7 +29,7 @@ def install(patches: Patches) -> None:
     # Not `patches.wrap`: the profiler reads `self` from the frames of `Module.__call__`, and crashes without it.
     @functools.wraps(stock)
     def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or frame_callback() is not None:
+        if is_dynamo_compiling() or thread.skips_modules or frame_callback() is not None:
             return stock(self, *args, **kwargs)
         probe = core.current
         writes = probe.writes_from_gpu

@@ -46,6 +46,8 @@ class _Thread(threading.local):
     is_in_users_call = False
     is_in_whole_call = False
     """The running module is taped as one call, and its parts are not observed."""
+    skips_modules = False
+    """It is also the user's call, and no GPU is virtual. Nothing is then left to do for a part."""
     is_loading = is_in_grad = False
     nodes_at_last_pass = 0
     """Each thread numbers autograd's nodes on its own."""

@@ -48,9 +48,9 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
             refuse(CpuInNccl(RuntimeError("No backend type associated with device type cpu"), operator.packet, tensor))
             set_origin(tensor, anywhere(state.current))
     on_gpu = next((tensor for tensor in tensors if place_of(tensor) >= 0), None)
-    is_nccl = backend_for(group, tensors) == "nccl"
+    is_nccl, reduction = backend_for(group, tensors) == "nccl", gloo.reduction_of(call)
     if is_nccl and not any(tensor.is_meta for tensor in tensors):
-        if refusal := _refusal_of(call):
+        if refusal := _refusal_of(call, tensors, reduction):
             refuse(refusal)
         if on_gpu is not None:
             _claim_gpu(group, on_gpu)
@@ -60,7 +60,8 @@ def _collective(operator: Operator, keys: KeySet, /, *args: Any, **kwargs: Any) 
             set_origin(tensor, origin.derived)
     dispatcher.include(INNER, False)
     try:
-        result = gloo.carry(call, group) if is_nccl and not core.current.options.full_size else call.run()
+        is_carried = is_nccl and not core.current.options.full_size
+        result = gloo.carry(call, group, tensors, reduction) if is_carried else call.run()
     finally:
         dispatcher.include(INNER, True)
     accesses.publish_collective(call, group, result, is_nccl=is_nccl)
@@ -78,8 +79,8 @@ def _barrier(operator: Operator, keys: KeySet, /, tensor: Tensor, boxed: Any, *a
     return operator.redispatch(keys & BELOW, tensor, boxed, *args, **kwargs)
 
 
-def _refusal_of(call: OperatorCall) -> RefusedByNccl | None:
-    packet, reduction = call.operator.packet, gloo.reduction_of(call)
+def _refusal_of(call: OperatorCall, tensors: list[Tensor], reduction: str | None) -> RefusedByNccl | None:
+    packet = call.operator.packet
     if packet == "recv_any_source_":
         return RefusedByNccl(RuntimeError("ProcessGroupNCCL does not support recvAnysource"), "any source")
     for tensor in tensors_among(call.args[LAYOUT_IS_CHECKED.get(packet, slice(0))]):
@@ -89,7 +90,7 @@ def _refusal_of(call: OperatorCall) -> RefusedByNccl | None:
             return RefusedByNccl(ValueError("Tensors must be contiguous"), "strided", tensor)
     if reduction in BITWISE:
         return RefusedByNccl(ValueError(f"Cannot use ReduceOp.{reduction} with NCCL"), "bitwise")
-    for tensor in call.tensors():
+    for tensor in tensors:
         if tensor.dtype == torch.int16:
             message = "Input tensor data type is not supported for NCCL process group: Short"
             return RefusedByNccl(TypeError(message), "int16", tensor)

@@ -40,20 +40,19 @@ class Deferred(dict[Any, Callable[[], None]]):
 _thread = _Thread()
 
 
-def carry(call: OperatorCall, group: Any) -> Any:
+def carry(call: OperatorCall, group: Any, tensors: list[Tensor], reduction: str | None) -> Any:
     packet = call.operator.packet
     if (carrier := of_probe(Carriers).get(group)) is not None:
         call, group = _with(call, process_group=carrier.boxed()), carrier
-    if packet in FLATTENED and all(tensor.is_contiguous() for tensor in call.tensors()):
+    if packet in FLATTENED and all(tensor.is_contiguous() for tensor in tensors):
         call = call.with_tensors(lambda tensor: tensor.detach().view(-1))  # NCCL counts elements, and gloo shapes.
-    if any(map(is_float8, call.tensors())):
+    if any(map(is_float8, tensors)):
         call = call.with_tensors(lambda tensor: tensor.detach().view(torch.uint8))
-    reduction = reduction_of(call)
     if reduction == "PREMUL_SUM":
         call = _as_sum(_premultiplied(call))
-    elif reduction == "AVG" and not call.tensors()[0].is_floating_point():
+    elif reduction == "AVG" and not tensors[0].is_floating_point():
         return _corrected(_as_sum(call), group, lambda total: total.div_(group.size(), rounding_mode="trunc"))
-    elif reduction == "SUM" and call.tensors()[0].dtype == torch.bool:
+    elif reduction == "SUM" and tensors[0].dtype == torch.bool:
         return _corrected(call, group, lambda count: count.view(torch.uint8).clamp_(max=1))
     return RULES.get(packet, _plain)(call, group)
 
