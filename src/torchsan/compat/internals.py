@@ -104,6 +104,11 @@ def contents_of(wrapper: Any) -> list[torch.Tensor]:
     return [tensor for tensor in inside if isinstance(tensor, torch.Tensor)]
 
 
+def local_shard(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a DTensor's values on this rank, or any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def with_contents(wrapper: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
     """Return a wrapper such as DTensor anew, with no graph, and with each tensor inside it changed."""
     names, context = wrapper.__tensor_flatten__()

@@ -15,6 +15,7 @@ from torchsan.compat.internals import (
     contents_of,
     flatten_all,
     foreach_norm,
+    local_shard,
     no_torch_function,
     parts_of,
 )
@@ -86,7 +87,9 @@ def start_norms(tensors: Sequence[Tensor], pooled: slice | None = None) -> Norms
     tensors, pool = list(tensors), None
     with no_torch_function(), dispatcher.excluded(dispatcher.INNER):
         try:
-            if (kinds := set(map(type, tensors))) == {Tensor} or (kinds <= PLAIN_TYPES and _have_memory(tensors)):
+            if not (are_bare := set(map(type, tensors)) == {Tensor}):
+                tensors = list(map(local_shard, tensors))
+            if are_bare or (PLAIN_TYPES.issuperset(map(type, tensors)) and _have_memory(tensors)):
                 with dispatcher.below_autograd():
                     sizes = list(map(TensorBase.numel, tensors[pooled])) if pooled else []
                     if pooled and len(sizes) >= LEAST_POOLED and sum(sizes) <= MOST_POOLED_ELEMENTS:

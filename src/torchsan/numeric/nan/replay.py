@@ -249,9 +249,9 @@ class Replay:
         if real.layout is torch.strided and storage is None:
             raise CannotReplay("a tensor that it needs is of a class that wraps others")
         if storage is not None and real.numel() and not storage.nbytes():
-            if (gathered := core.of_episode(Gathered).copies.get(storage)) is None:
+            if (kept := core.of_episode(Gathered).of(storage)) is None or kept.copy is None:
                 raise CannotReplay("the sharded weights are too large to keep; a smaller model or virtual GPUs may do")
-            return real.new_empty(0).set_(gathered, real.storage_offset(), real.shape, real.stride()), False
+            return real.new_empty(0).set_(kept.copy, real.storage_offset(), real.shape, real.stride()), False
         if (memory := self._memories.get(id(storage))) is not None and memory.dtype == real.dtype:
             return memory.as_strided(real.shape, real.stride(), real.storage_offset()).detach(), True
         values, gpu = TensorBase.data.__get__(real), facts_of(storage).left

@@ -126,7 +126,7 @@ class Search:
     def _beyond_tape(self, source: NanSource, tapes: Sequence[Tape]) -> NanSource | None:
         if source.kind is not SourceKind.OUTSIDE or (tensor := source.tensor) is None:
             return source
-        if any(storage in core.of_episode(Gathered).copies for storage in storages_of(tensor)):
+        if any(map(core.of_episode(Gathered).of, storages_of(tensor))):
             self.obstacle = "it came from another rank's shard of the weights"
             shards = non_finite(parameters_of(*all_optimizers()))
             return next(filter(None, (self.of_weight(shard) for shard in shards)), None)

@@ -1,13 +1,14 @@
 """Keep what a replay on one rank needs from the others: the weights that FSDP gathers, and what DTensor receives."""
 
 import functools
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from torchsan.compat.interception import Unobserved
 from torchsan.compat.internals import FSDP_GATHERING, FUNCTIONAL_COLLECTIVES, StorageBase, is_in_backward
@@ -23,36 +24,51 @@ MOST_HOST_BYTES = 1 << 30
 FRAMES_TO_CALLER = 8
 
 
+@dataclass(slots=True)
+class Kept:
+    storage: weakref.ref[Any]
+    copy: Any
+    """Another storage, or None if there was no room."""
+    is_current: bool = True
+
+
 class Gathered:
     """The latest contents of each storage that FSDP has emptied, as it does after each use of its weights."""
 
     def __init__(self) -> None:
-        self.copies = WeakIdKeyDictionary()
-        """For each such storage another one, or None if there was no room."""
-        self._is_copied = WeakIdKeyDictionary()
+        self._kept: dict[int, Kept] = {}
+        """By the storage's id. This is asked four times in a step for each weight, and weak keys are slow."""
+
+    def of(self, storage: Any) -> Kept | None:
+        return self._kept.get(id(storage))
 
     def before_resize(self, storage: Any, size: int) -> None:
-        if size:
-            if not is_in_backward():  # That gathers the weights of the forward pass again.
-                self._is_copied[storage] = False
-        elif storage.nbytes() and not self._is_copied.get(storage):
-            self._is_copied[storage] = True
-            with bus.muted(), memory.exempt(), Unobserved():
-                if storage not in self.copies:
-                    self.copies[storage] = storage.clone() if self._has_room(storage) else None
-                elif (copy := self.copies[storage]) is not None and copy.nbytes() == storage.nbytes():
-                    copy.copy_(storage)
+        if (kept := self._kept.get(key := id(storage))) is None:
+            if not size and storage.nbytes():
+                with bus.muted(), memory.exempt(), Unobserved():
+                    copy = storage.clone() if self._has_room(storage) else None
+                self._kept[key] = Kept(weakref.ref(storage, lambda _: self._kept.pop(key)), copy)
+        elif kept.copy is None:
+            return
+        elif size:
+            kept.is_current &= is_in_backward()  # That gathers the weights of the forward pass again.
+        elif not kept.is_current and kept.copy.nbytes() == storage.nbytes():
+            kept.is_current = True
+            with bus.muted(), Unobserved():
+                kept.copy.copy_(storage)
 
     def _has_room(self, storage: Any) -> bool:
         room = MOST_HOST_BYTES if StorageBase.device.__get__(storage).type == "cpu" else MOST_KEPT_BYTES
-        return bool(storage.nbytes() + sum(copy.nbytes() for copy in self.copies.values() if copy is not None) <= room)
+        copies = [kept.copy for kept in list(self._kept.values()) if kept.copy is not None]
+        return sum(each.nbytes() for each in (storage, *copies)) <= room
 
 
 def keep_received(collective: Collective) -> None:
     """Put the result of a functional collective on the tape. These are the ones that DTensor makes."""
-    frames = collective.frames[:FRAMES_TO_CALLER]
-    if collective.tensors and any(frame.f_code.co_filename.endswith(FUNCTIONAL_COLLECTIVES) for frame in frames):
-        core.of_episode(Tapes).current.receive(collective.operation, collective.tensors[0])
+    for frame in collective.frames[:FRAMES_TO_CALLER] if collective.tensors else ():
+        if frame.f_code.co_filename.endswith(FUNCTIONAL_COLLECTIVES):
+            core.of_episode(Tapes).current.receive(collective.operation, collective.tensors[0])
+            return
 
 
 def install(patches: Patches) -> None:
@@ -72,6 +88,7 @@ def _gather(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _resize(original: Callable[..., Any], storage: Any, size: int) -> Any:
-    if not is_compiling() and (tapes := core.of_episode(Tapes)).is_sharded and not tapes.obstacle:
-        core.of_episode(Gathered).before_resize(storage, size)
+    state = core.current.episode.state
+    if not is_compiling() and (tapes := state[Tapes]).is_sharded and not tapes.obstacle:
+        state[Gathered].before_resize(storage, size)
     return original(storage, size)
