@@ -116,6 +116,31 @@ def test_a_model_that_would_not_repeat_itself_stays_taped_in_full(name, tmp_path
     assert (finding.rule.id, {finding.cause.line}, whole_calls) == (VALUE, marked_lines(script), [])
 
 
+def test_a_layer_of_such_a_model_is_one_call_all_the_same(check, tmp_path, whole_calls):
+    verdict = check(
+        """
+        class Root(nn.Module):
+            def forward(self, x, shift):
+                return (x.square() + shift).sqrt()  # cause
+        class Counting(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.linear, self.root, self.count = nn.Linear(4, 4), Root(), 0
+            def forward(self, x):
+                self.count += 1
+                return self.root(self.linear(x), -100.0 if self.count == 22 else 1.0)
+        optimizer = torch.optim.SGD((model := Counting()).parameters())
+        for step in range(24):
+            optimizer.zero_grad()
+            model(torch.randn(6, 4)).mean().backward()
+            optimizer.step()
+        """,
+        gpus=0,
+    )
+    (finding,) = verdict.findings
+    assert ({finding.cause.line}, whole_calls) == (marked_lines(tmp_path / "train.py"), ["Root"] * 5)
+
+
 def test_a_model_that_the_script_switches_within_a_step_stays_taped_in_full(tmp_path, whole_calls):
     switch = "model.shift = 0.0\nloss = loss + model({'x': torch.randn(6, 4)}, float(step != 21))['out'].sum()"
     script = program(tmp_path, "h = root(h, max(ok, self.shift))", f"{switch}\nmodel.shift = 1.0")

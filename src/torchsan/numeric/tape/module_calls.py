@@ -1,5 +1,6 @@
 """Tape the calls of modules, autograd Functions and TorchScript. What runs only torch's code is a single call."""
 
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,6 +26,7 @@ from torchsan.numeric.tape.calls import Scope
 from torchsan.numeric.tape.recorder import TapeRecorder, active_recorder
 from torchsan.numeric.tape.whole import MOST_GRAPHS, WholeModule, WholeModules
 from torchsan.probe import bus, core
+from torchsan.probe.code.frames import sites_of
 from torchsan.probe.dataparallel.data_parallel import running_replica
 from torchsan.probe.events.loop import LossCalled
 from torchsan.probe.guard import contained
@@ -192,7 +194,8 @@ class ModuleCalls:
             self._models.note(module)
             self.wholes.judge_trials(tapes.current)
         is_main = recorder is self._main and recorder.tapes is tapes
-        if not module.__dict__.get(CHILDREN_KEY) or not is_main or tapes.is_sharded:
+        is_layer = recorder.scope is not None and type(module) not in STOCK  # Such as a library's own RMSNorm.
+        if not (is_layer or module.__dict__.get(CHILDREN_KEY)) or not is_main or tapes.is_sharded:
             return self._in_full(mode, call, module, args, kwargs)
         wholes, tape = self.wholes, tapes.current
         if wholes.is_trusted(whole := wholes.of(module), module, args, kwargs):
@@ -211,11 +214,13 @@ class ModuleCalls:
         if self._will_last(module) and (kinds := _kinds_if_among(module, self._stock)) is not None:
             return _call_stock(mode, call, module, not MAY_DRAW.isdisjoint(kinds), args, kwargs)
         recorder = mode.tape
-        outer, recorder.scope = recorder.scope, Scope(weakref.ref(self._models.original_of(module)), recorder.device)
+        outer = recorder.scope, recorder.walked
+        recorder.scope = Scope(weakref.ref(self._models.original_of(module)), recorder.device)
+        recorder.walked = sys._getframe(), *sites_of(sys._getframe(3), recorder.walked)
         try:
             return call(module, *args, **kwargs)
         finally:
-            recorder.scope = outer
+            recorder.scope, recorder.walked = outer
 
     def _will_last(self, module: nn.Module) -> bool:
         """Whether a replay would find the module as it is. A `Sequential` may be a slice, made for one call."""

@@ -15,7 +15,7 @@ from torchsan.numeric.tape.call_state import Randomness
 from torchsan.numeric.tape.calls import Scope, TapedCall, Tapes
 from torchsan.numeric.tape.compiled import CompiledCall
 from torchsan.probe import core, guard
-from torchsan.probe.code.frames import Site, is_users_function, sites_of
+from torchsan.probe.code.frames import NOT_WALKED, Site, is_users_function, sites_of
 from torchsan.probe.loop.function_mode import COMPILED, NO_KEYWORDS, MainMode, active_mode
 from torchsan.probe.loop.function_traits import Traits
 from torchsan.probe.values import NO_TENSORS
@@ -43,6 +43,8 @@ class TapeRecorder:
         self.listener = listener
         self.device = device
         self.scope: Scope | None = None
+        self.walked = NOT_WALKED
+        """The start of the call that `scope` stands for."""
         self.is_checkpointing = False
         self.compiled: CompiledCall | None = None
         self._site = site
@@ -66,7 +68,7 @@ class TapeRecorder:
                 return
             result = args[0]
             self.tapes.current.effects += 1
-        tape, (site, library) = self.tapes.current, sites_of(sys._getframe(depth))
+        tape, (site, library) = self.tapes.current, sites_of(sys._getframe(depth), self.walked)
         fields = (
             function,
             name,

@@ -166,17 +166,27 @@ def user_stack() -> Stack:
     return tuple(sites) or best_sites(Site(frame.f_code, frame.f_lasti) for frame in live_frames())
 
 
-def sites_of(frame: FrameType | None) -> tuple[Site | None, Site | None]:
-    """Return the site of the innermost user's frame, and that of the innermost library's frame within it."""
-    library = None
-    while frame is not None:  # Runs for every call on the tape.
+Walked = tuple[FrameType | None, Site | None, Site | None]
+"""A running frame, with what `sites_of` has returned for it."""
+NOT_WALKED: Walked = None, None, None
+
+
+def sites_of(frame: FrameType | None, walked: Walked = NOT_WALKED) -> tuple[Site | None, Site | None]:
+    """Return the site of the innermost user's frame, and that of the innermost library's frame within it.
+
+    This runs for every call on the tape. Within a library's model, the user's frame is some fifty further out.
+    """
+    library, end = None, walked[0]
+    while frame is not end:
+        if frame is None:
+            return None, library
         owner = owner_of((code := frame.f_code).co_filename)
         if owner is USER:
             return tuple.__new__(Site, (code, frame.f_lasti)), library
         if owner is LIBRARY and library is None:
             library = Site(code, frame.f_lasti)
         frame = frame.f_back
-    return None, library
+    return walked[1], library or walked[2]
 
 
 def site_of(frame: FrameType | None) -> Site | None:

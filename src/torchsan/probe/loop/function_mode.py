@@ -80,6 +80,8 @@ class FunctionMode(TorchFunctionMode):
             elif tape is not None:
                 tape.record(function, traits.name, args, kwargs, result)
             episode = core.current.episode
+            if not (episode.pace or episode.calls_to_tell or traits.writes or traits.is_loss or kwargs):
+                return result
             writes = (traits.writes or "out" in kwargs or kwargs.get("inplace")) and traits.name not in ("data", "grad")
             if writes and (episode.pace or torch.is_grad_enabled()):
                 bus.publish(Wrote(kwargs.get("out", args[:1])))
