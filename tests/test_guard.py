@@ -243,16 +243,17 @@ def test_wrong_arguments_are_the_scripts_fault(wrapped, failures):
     assert failures == []
 
 
-def test_an_error_that_passes_through_keeps_nothing_alive(tmp_path):
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_error_that_passes_through_keeps_nothing_alive(error, tmp_path):
     class Failing(nn.Module):
         def forward(self):
             self.hidden = weakref.ref(hidden := torch.ones(2))
-            raise ValueError(len(hidden))
+            raise error(len(hidden))
 
     with watched(tmp_path, 0):
         gc.disable()
         try:
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(error):
                 (model := Failing())()
             assert model.hidden() is None
         finally:
@@ -286,9 +287,9 @@ def test_a_collective_that_we_fail_to_log_proves_no_hang(tmp_path):
         from torchsan.probe.distributed import collectives
 
         dist.init_process_group("gloo")
-        role, total = collectives._role, torch.ones(1)
+        find, total = collectives.find_callers, torch.ones(1)
         for step in range(3):
-            collectives._role = None if step == dist.get_rank() == 1 else role
+            collectives.find_callers = None if step == dist.get_rank() == 1 else find
             dist.all_reduce(total)
         dist.destroy_process_group()
         assert total == 8

@@ -34,9 +34,9 @@ class Original:
             raise
         return self._result
 
-    def holds_back(self, error: Exception) -> bool:
+    def holds_back(self, error: BaseException) -> bool:
         """Take an error that has left the wrapper. Return False if it is the script's, and must be raised."""
-        if error is self._error or _is_scripts(error):
+        if error is self._error or not isinstance(error, Exception) or _is_scripts(error):
             self._error = None  # Its traceback leads back here, and would keep the script's tensors alive.
             return False
         self._ours = error
@@ -64,7 +64,7 @@ def guarded(around: Callable[..., Any], function: Callable[..., Any]) -> Callabl
         original = Original(function)
         try:
             return around(original, *args, **kwargs)
-        except Exception as error:
+        except BaseException as error:
             if not original.holds_back(error):
                 raise
         return original.finish(*args, **kwargs)

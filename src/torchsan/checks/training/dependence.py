@@ -26,7 +26,6 @@ from torchsan.probe import bus, core
 from torchsan.probe.code import source
 from torchsan.probe.code.frames import Stack, user_stack
 from torchsan.probe.dataparallel.parallel_call import Arguments
-from torchsan.probe.dataparallel.rerun import without_frames
 from torchsan.probe.events.loop import BackwardEnded, Batch, LossCalled, ModelCall
 from torchsan.probe.loop.function_mode import unwatched
 from torchsan.runlog import Kind
@@ -101,8 +100,7 @@ class Dependence:
             return None
         try:
             found = self._judge(experiment, targets)
-        except Unfit as error:
-            without_frames(error)
+        except Unfit:
             self._note_obstacle("its copy fails, routes samples by their values, or needs other ranks")
             return None
         self._note_obstacle("" if experiment.output else "it returns no prediction that comes from its input")

@@ -33,7 +33,6 @@ from torchsan.probe.dataparallel.parallel_call import Arguments, ParallelCall, S
 from torchsan.probe.patches import Patches
 
 T = TypeVar("T")
-E = TypeVar("E", bound=BaseException)
 NUMPY_STATE = ("numpy.ndarray", "numpy.random.")
 
 
@@ -88,14 +87,9 @@ def rerun(call: ParallelCall, arguments: Arguments, alter: Callable[[nn.Module],
             with _Recorder(record, undo, copies):
                 record.output = module(*args, **kwargs)
         except Exception as error:
-            record.error = without_frames(error)
+            record.error = error
+            error.__traceback__ = error.__cause__ = error.__context__ = None  # Its frames hold the activations.
     return record
-
-
-def without_frames(error: E) -> E:
-    """Cut a copy's error off from the frames that it left. They refer to it, and hold the copy and its activations."""
-    error.__traceback__ = error.__cause__ = error.__context__ = None
-    return error
 
 
 def run_copy(module: nn.Module, arguments: Arguments, run: Callable[..., T], copies: Copies | None = None) -> T:

@@ -53,7 +53,7 @@ def install(patches: Patches) -> None:
             if writes != probe.writes_from_gpu:
                 _publish_return(self, args, kwargs, output)
             return output
-        except Exception as error:
+        except BaseException as error:
             if not original.holds_back(error):
                 hide_own_frames(error)
                 raise
