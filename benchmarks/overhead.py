@@ -86,7 +86,7 @@ def report(title, pairs_by_workload):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS + MORE_WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS + MORE_WORKLOADS)}, fsdp-thin")
     parser.add_argument("--only", default="", help="only the tables, or else the rows, with this in their name")
     parser.add_argument("--quick", action="store_true", help="one start of the main rows, in about 5 minutes")
     parser.add_argument("--starts", type=int, help="how often the processes are started afresh (2)")
