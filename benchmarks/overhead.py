@@ -79,9 +79,9 @@ def report(title, pairs_by_workload):
             if "--gpus" in name:
                 means[name].append(f"{statistics.mean(own.mean_cpu / plain.mean_cpu for plain, own in pairs):.2f}")
                 peaks[name].append(f"{statistics.median(own.peak / plain.peak for plain, own in pairs):.2f}")
-    print_table(f"Step time, {title}", list(pairs_by_workload), times)
-    print_table(f"Mean step time, {title}", list(pairs_by_workload), means)
-    print_table(f"Peak memory, {title}", list(pairs_by_workload), peaks)
+    for heading, rows in ("Step time", times), ("Mean step time", means), ("Peak memory", peaks):
+        if rows:
+            print_table(f"{heading}, {title}", list(pairs_by_workload), rows)
 
 
 def main():
