@@ -700,3 +700,22 @@ def test_sharded_models(tmp_path):
     report = torchsan(tmp_path, "run", "--gpus", 2, *torchrun(2), script).report
     assert (report["command_status"], report["problems"]) == (0, [])
     assert {finding["cause"]["line"] for finding in report["findings"]} == marked_lines(script)
+
+
+def test_sharded_weights_that_are_too_large_to_keep_are_named_as_the_obstacle(tmp_path):
+    source = """
+        from torch.distributed.fsdp import fully_shard
+        from torchsan.numeric.tape import shards
+        shards.MOST_HOST_BYTES = 0
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(torch.distributed.get_rank())
+        model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).cuda()
+        for part in *model, model:
+            fully_shard(part)
+        optimizer = torch.optim.SGD(model.parameters())
+        (model(torch.randn(4, 4, device="cuda")) - 100).sqrt().mean().backward()
+        optimizer.step()
+        torch.distributed.destroy_process_group()
+    """
+    (finding,) = torchsan(tmp_path, "run", "--gpus", 2, *torchrun(2), write_script(tmp_path, source)).report["findings"]
+    assert "the sharded weights are too large to keep" in str(finding["notes"])

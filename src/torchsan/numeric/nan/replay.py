@@ -44,6 +44,8 @@ from torchsan.probe.tensors.origins import storage_of
 from torchsan.probe.values import leaves_of
 from torchsan.virtual.machine.thread_state import placed
 
+GONE = "a tensor that it needs is gone"
+
 
 class Resort(Enum):
     """What a replay does only after one without it has found nothing."""
@@ -60,7 +62,7 @@ class Replay:
         self._hooks = Hooks(self.mode, are_run=Resort.RUN_HOOKS in resorts)
         self._moves_back, self._has_moved_tensors = Resort.MOVE_BACK in resorts, False
         self.obstacle: str | None = None
-        """Why the first call that could not be replayed failed."""
+        """Why a call could not be replayed: the first reason, unless that is `GONE` and a later one says more."""
         self.run_again: list[str] = []
         """The classes of the modules whose own code has run."""
         self._models = models
@@ -159,7 +161,7 @@ class Replay:
             if (result := self._results.get(id(named))) is not None:
                 return result
             if (real := named()) is None and (real := self._kept.get(id(named))) is None:
-                raise CannotReplay("a tensor that it needs is gone")
+                raise CannotReplay(GONE)
             return self._stand_in(real)
         if type(named) in SEQUENCES:
             return type(named)(map(self.resolve, named))
@@ -226,12 +228,10 @@ class Replay:
                     self.mode.blame(self._stand_in(real), source)
 
     def _note(self, error: Exception) -> None:
-        reason = (
-            str(error)
-            if isinstance(error, CannotReplay)
-            else f"`{self._call.name if self._call else 'backward'}` failed"
-        )
-        self.obstacle = self.obstacle or reason
+        if not isinstance(error, CannotReplay):
+            self.obstacle = self.obstacle or f"`{self._call.name if self._call else 'backward'}` failed"
+        elif self.obstacle in (None, GONE):  # Tensors are also gone for calls that don't matter, as `model.cuda()`.
+            self.obstacle = str(error)
 
     def _stand_in(self, real: Tensor) -> Tensor:
         """Return a tensor that shares only its memory with the real one, or a copy of that if the tape wrote to it."""
