@@ -6,6 +6,7 @@ import pytest
 from harness import marked_lines, verdict_on, write_script
 
 from torchsan.numeric.tape import module_calls
+from torchsan.numeric.tape.whole import WholeModules
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -116,19 +117,22 @@ def test_a_model_that_would_not_repeat_itself_stays_taped_in_full(name, tmp_path
     assert (finding.rule.id, {finding.cause.line}, whole_calls) == (VALUE, marked_lines(script), [])
 
 
-def test_a_layer_of_such_a_model_is_one_call_all_the_same(check, tmp_path, whole_calls):
+def test_a_layer_of_such_a_model_may_depend_on_its_state(check, tmp_path):
     verdict = check(
         """
-        class Root(nn.Module):
-            def forward(self, x, shift):
-                return (x.square() + shift).sqrt()  # cause
+        def temperature():
+            return float(model.count != 22)
+        class Scaled(nn.Module):
+            def forward(self, x):
+                return x / temperature()  # cause
         class Counting(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.linear, self.root, self.count = nn.Linear(4, 4), Root(), 0
+                self.linear, self.scaled, self.count = nn.Linear(4, 4), Scaled(), 0
             def forward(self, x):
+                x = self.scaled(self.linear(x))
                 self.count += 1
-                return self.root(self.linear(x), -100.0 if self.count == 22 else 1.0)
+                return x
         optimizer = torch.optim.SGD((model := Counting()).parameters())
         for step in range(24):
             optimizer.zero_grad()
@@ -138,7 +142,42 @@ def test_a_layer_of_such_a_model_is_one_call_all_the_same(check, tmp_path, whole
         gpus=0,
     )
     (finding,) = verdict.findings
-    assert ({finding.cause.line}, whole_calls) == (marked_lines(tmp_path / "train.py"), ["Root"] * 5)
+    assert (finding.rule.id, {finding.cause.line}) == (VALUE, marked_lines(tmp_path / "train.py"))
+
+
+def test_a_module_that_is_made_for_one_call_is_not_tried(check, monkeypatch):
+    tried, original = [], WholeModules.begin_trial
+
+    def noting(wholes, whole, module, *others):
+        tried.append(len(module))
+        return original(wholes, whole, module, *others)
+
+    monkeypatch.setattr(WholeModules, "begin_trial", noting)
+    source = """
+        model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(24):
+            optimizer.zero_grad()
+            model(model[:2](torch.randn(6, 4))).mean().backward()
+            optimizer.step()
+    """
+    assert (check(source, gpus=0).findings, set(tried)) == ([], {3})
+
+
+def test_a_late_write_of_a_layer_in_a_checkpoint_is_blamed_on_its_setting(check, tmp_path):
+    source = """
+        from torch.utils.checkpoint import checkpoint
+        def block(x):
+            return relu(x.exp()) if step == 21 else x.exp()
+        relu = nn.ReLU(inplace=True)  # cause
+        optimizer = torch.optim.SGD((model := nn.Linear(4, 4)).parameters())
+        for step in range(22):
+            optimizer.zero_grad()
+            checkpoint(block, model(torch.randn(6, 4)), use_reentrant=True).mean().backward()
+            optimizer.step()
+    """
+    (finding,) = check(source, gpus=0).findings
+    assert {finding.cause.line} == marked_lines(tmp_path / "train.py")
 
 
 def test_a_model_that_the_script_switches_within_a_step_stays_taped_in_full(tmp_path, whole_calls):

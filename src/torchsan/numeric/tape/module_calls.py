@@ -194,8 +194,7 @@ class ModuleCalls:
             self._models.note(module)
             self.wholes.judge_trials(tapes.current)
         is_main = recorder is self._main and recorder.tapes is tapes
-        is_layer = recorder.scope is not None and type(module) not in STOCK  # Such as a library's own RMSNorm.
-        if not (is_layer or module.__dict__.get(CHILDREN_KEY)) or not is_main or tapes.is_sharded:
+        if not module.__dict__.get(CHILDREN_KEY) or not is_main or tapes.is_sharded:
             return self._in_full(mode, call, module, args, kwargs)
         wholes, tape = self.wholes, tapes.current
         if wholes.is_trusted(whole := wholes.of(module), module, args, kwargs):

@@ -98,7 +98,7 @@ class WholeModules:
 
     def is_due(self, whole: WholeModule, tape: Tape) -> bool:
         is_sampled = self._episode.pace is When.SAMPLED and (whole.is_used or whole.passed < MOST_TRIALS)
-        is_wanted = whole.passed < TRIALS or is_sampled
+        is_wanted = bool(whole.graphs) and (whole.passed < TRIALS or is_sampled)  # A first call may be the only one.
         return is_wanted and not whole.has_failed and whole.tried_on() is not tape
 
     def begin_trial(self, whole: WholeModule, module: nn.Module, tape: Tape, inputs: Any) -> Callable[[Any], None]:

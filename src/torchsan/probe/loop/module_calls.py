@@ -34,7 +34,8 @@ def install(patches: Patches) -> None:
         probe = core.current
         writes = probe.writes_from_gpu
         is_part = thread.is_in_whole_call and (thread.is_in_users_call or not _is_called_by_user())
-        if is_part or (probe.episode.is_steady and is_in_backward()):  # A checkpoint computes its modules again.
+        # A checkpoint computes its modules again.
+        if is_part or (probe.episode.is_steady and is_in_backward() and not vars(self).get("inplace")):
             output = stock(self, *args, **kwargs)
             if writes != probe.writes_from_gpu:
                 _publish_return(self, args, kwargs, output)
