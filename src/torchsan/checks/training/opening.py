@@ -19,6 +19,7 @@ from torchsan.probe.events.program import Crash, Exit
 from torchsan.probe.loop.calls import tell, tell_calls
 from torchsan.probe.loop.function_mode import MainMode
 from torchsan.probe.loop.optimizers import all_optimizers
+from torchsan.probe.loop.progress import MOST_OPTIMIZERS
 from torchsan.probe.loop.readings import Readings
 from torchsan.probe.patches import Patches
 from torchsan.probe.tensors.origins import PLAIN_TYPES, storage_of
@@ -27,7 +28,7 @@ from torchsan.virtual.ops.computing import Computing
 F = TypeVar("F", bound=Callable[..., Any])
 STEPS, MOST_STEPS = 4, 12
 """The opening ends when each optimizer has taken the first number of steps, or one of them the second."""
-MOST_PASSES, MOST_OPENINGS, CALLS_IN_PASS = 128, 16, 10_000
+MOST_PASSES, CALLS_IN_PASS = 128, 10_000
 MOST_CALLS_WITHOUT_PASS, MOST_UNREAD = 64, 4096
 RIPE = 256
 """What has not happened in this many steps is reported without waiting for the end of the run."""
@@ -57,7 +58,7 @@ class Opening:
     @bus.on(OptimizerCreated)
     def reopen(self, event: OptimizerCreated) -> None:
         self._openings += self._passes > 0
-        self._passes, self.is_open = 0, self._openings < MOST_OPENINGS
+        self._passes, self.is_open = 0, self._openings < MOST_OPTIMIZERS
         self._steps.clear()
         bus.refresh()
         self.go_on_telling(event)
